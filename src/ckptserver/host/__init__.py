@@ -1,0 +1,1 @@
+"""Private. What this host says of itself and its users."""

@@ -1,0 +1,75 @@
+"""JSON objects from a peer or a disk, and typed access to their fields."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from .errors import failure
+from .limits import MAX_SIZE
+
+Fields = dict[str, Any]
+T = TypeVar("T")
+
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def dump(fields: Mapping[str, Any]) -> bytes:
+    """One line of ASCII, without the newline."""
+    return _encode(fields).encode()
+
+
+def load(raw: bytes) -> Fields:
+    try:
+        fields = json.loads(raw.decode())
+    except (ValueError, RecursionError) as error:
+        raise failure("protocol", f"malformed JSON ({error})") from None
+    if not isinstance(fields, dict):
+        raise failure("protocol", "expected a JSON object")
+    return fields
+
+
+def optional(fields: Mapping[str, Any], name: str, kind: type[T]) -> T | None:
+    value = fields.get(name)
+    # Exact types, since True would pass for an integer.
+    if value is None or type(value) is kind:
+        return value
+    raise failure("protocol", f"the field '{name}' must be of type {kind.__name__}")
+
+
+def required(fields: Mapping[str, Any], name: str, kind: type[T]) -> T:
+    value = optional(fields, name, kind)
+    if value is None:
+        raise failure("protocol", f"the field '{name}' is missing")
+    return value
+
+
+def flag(fields: Mapping[str, Any], name: str) -> bool:
+    return bool(optional(fields, name, bool))
+
+
+def optional_count(fields: Mapping[str, Any], name: str) -> int | None:
+    value = optional(fields, name, int)
+    if value is not None and not 0 <= value <= MAX_SIZE:
+        raise failure("protocol", f"the field '{name}' must be between 0 and 2^63-1")
+    return value
+
+
+def count(fields: Mapping[str, Any], name: str) -> int:
+    required(fields, name, int)
+    return optional_count(fields, name) or 0
+
+
+def optional_seconds(fields: Mapping[str, Any], name: str) -> float | None:
+    value = fields.get(name)
+    if value is None:
+        return None
+    if type(value) not in (int, float) or not 0 <= value <= MAX_SIZE:
+        raise failure("protocol", f"the field '{name}' must be a number of seconds")
+    return float(value)
+
+
+def text_map(fields: Mapping[str, Any], name: str) -> dict[str, str]:
+    value = optional(fields, name, dict) or {}
+    if not all(type(item) is str for item in value.values()):
+        raise failure("protocol", f"the field '{name}' must map text to text")
+    return value

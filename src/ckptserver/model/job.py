@@ -1,0 +1,275 @@
+"""A job's state, and every transition of it.
+
+Each transition is a pure function from one state to the next, or raises. A storage applies it
+under the job's lock and makes the difference durable, so the rules of a job live only here.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from attrs import evolve, field, frozen
+
+from .errors import Damaged, Finished, Invalid, NotFound, Superseded
+from .names import Job
+from .summary import Summary
+
+_KEYS_REMEMBERED = 16
+
+
+@frozen(kw_only=True)
+class Record:
+    """The facts of a job that its checkpoints do not hold."""
+
+    run: int = 0
+    floor: int = 0
+    """No number up to this is given again, whatever checkpoints are left."""
+    changed: float = 0.0
+    finished: float | None = None
+    tombstone: float | None = None
+    keys: tuple[str, ...] = ()
+    """The keys of the latest starts. The last belongs to the current run."""
+    resume_from: int | None = None
+    damaged: Mapping[int, str] = field(factory=dict)
+    rejected: frozenset[int] = frozenset()
+    removed: frozenset[int] = frozenset()
+    """Checkpoints that are gone even while their files remain, which makes a removal atomic."""
+    removal: str | None = None
+    """The id of the latest removal, so that a repeat of it does no more."""
+
+
+@frozen
+class JobState:
+    job: Job
+    record: Record = Record()
+    checkpoints: Mapping[int, Summary | None] = field(factory=dict)
+    """By number, ascending. None stands for a manifest that cannot be read."""
+    known: bool = False
+    """Whether there is a record, be it a tombstone."""
+    unreadable: str | None = None
+    """Why the record cannot be read. `record` is then a cautious guess."""
+
+    @property
+    def exists(self) -> bool:
+        return self.known and self.record.tombstone is None
+
+    @property
+    def highest(self) -> int:
+        return max(self.record.floor, *self.checkpoints, *self.record.removed, 0)
+
+    @property
+    def summaries(self) -> dict[int, Summary]:
+        return {number: summary for number, summary in self.checkpoints.items() if summary}
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(summary.stored_bytes for summary in self.summaries.values())
+
+    @property
+    def changed(self) -> float:
+        return max([self.record.changed, *(each.time for each in self.summaries.values())])
+
+    def damage(self, number: int) -> str | None:
+        if self.checkpoints[number] is None:
+            return self.record.damaged.get(number, "the manifest cannot be read")
+        return self.record.damaged.get(number)
+
+    def condition(self, number: int) -> str:
+        if self.damage(number):
+            return "damaged"
+        return "rejected" if number in self.record.rejected else "good"
+
+    @property
+    def good(self) -> list[int]:
+        return [number for number in self.checkpoints if self.condition(number) == "good"]
+
+    def number_of(self, upload: str) -> int | None:
+        return next((n for n, each in self.summaries.items() if each.upload == upload), None)
+
+
+def with_guessed_record(
+    job: Job, checkpoints: Mapping[int, Summary | None], runs: Iterable[int], why: str
+) -> JobState:
+    """The state of a job whose record is lost. The guess fences every run that left a trace."""
+    runs = [0, *runs, *(summary.run for summary in checkpoints.values() if summary)]
+    return JobState(job, Record(run=max(runs) + 1), checkpoints, known=True, unreadable=why)
+
+
+def _recorded(state: JobState, record: Record) -> JobState:
+    return evolve(state, record=record, known=True, unreadable=None)
+
+
+def _without(state: JobState, numbers: Iterable[int]) -> JobState:
+    gone = set(numbers)
+    return evolve(state, checkpoints={n: s for n, s in state.checkpoints.items() if n not in gone})
+
+
+def check_readable(state: JobState) -> None:
+    if state.unreadable:
+        raise Damaged(
+            f"the record of {state.job} cannot be read ({state.unreadable}); "
+            "the admin can mend it with `ckptserver check --repair`"
+        )
+
+
+def check_exists(state: JobState, number: int | None = None) -> None:
+    check_readable(state)
+    if not state.exists:
+        raise NotFound(f"{state.job} has no checkpoint: the server has no such job")
+    if number is not None and number not in state.checkpoints:
+        raise NotFound(f"{state.job} has no checkpoint {number}; `ckpt ls` shows those it has")
+
+
+def _check_unfinished(state: JobState) -> None:
+    if state.record.finished is not None:
+        raise Finished(f"{state.job} has finished; `ckpt start --reopen` runs it again")
+
+
+def _check_current(state: JobState, run: int | None) -> None:
+    check_readable(state)
+    current = state.record.run
+    if run is None or run == current:
+        return
+    if run > current:
+        raise Invalid(f"run {run} of {state.job} was never started; check --run and CKPT_RUN")
+    cause = "the job was removed" if state.record.tombstone else f"run {current} has replaced it"
+    raise Superseded(f"run {run} of {state.job} must stop: {cause}")
+
+
+def writing_run(state: JobState, run: int | None) -> int:
+    """The run that an upload belongs to, if it may write at all."""
+    _check_current(state, run)
+    _check_unfinished(state)
+    return state.record.run
+
+
+def choose(state: JobState, number: int | None = None, label: str | None = None) -> int:
+    """The checkpoint to restore. A rejected one is given only to who asks for its number."""
+    check_exists(state, number)
+    matching = [
+        candidate
+        for candidate, summary in state.checkpoints.items()
+        # An unreadable manifest might hold the label, so it rules out "none".
+        if number in (None, candidate) and (summary is None or label in (None, summary.label))
+    ]
+    if not matching:
+        wanted = f" labelled {label}" if label else ""
+        raise NotFound(f"{state.job} has no checkpoint{wanted}")
+    acceptable = ("good",) if number is None else ("good", "rejected")
+    for candidate in reversed(matching):
+        if state.condition(candidate) in acceptable:
+            return candidate
+    causes = "; ".join(describe_unusable(state, candidate) for candidate in matching[-3:])
+    raise Damaged(
+        f"{state.job} has no usable checkpoint{'' if number is None else f' {number}'} ({causes}); "
+        "see `ckpt ls`, or start over with `ckpt rm`"
+    )
+
+
+def describe_unusable(state: JobState, number: int) -> str:
+    damage = state.damage(number)
+    return f"checkpoint {number} is " + (f"damaged: {damage}" if damage else "rejected")
+
+
+def surplus(state: JobState, keep: int) -> list[int]:
+    """What pruning takes: all that is older than the `keep` newest good checkpoints."""
+    retained = {number for number, summary in state.summaries.items() if summary.retain}
+    counted = [number for number in state.good if number not in retained]
+    if len(counted) < keep:
+        return []
+    oldest_kept = counted[-keep] if keep else state.highest + 1
+    return [n for n in state.checkpoints if n < oldest_kept and n not in retained]
+
+
+def start(state: JobState, key: str, reopen: bool, now: float) -> JobState:
+    check_readable(state)
+    record = state.record
+    if not reopen:
+        _check_unfinished(state)
+    if record.finished is None and key in record.keys:
+        if key != record.keys[-1]:
+            raise Superseded(f"a newer run of {state.job} has replaced the one with this key")
+        return state
+    # With only unusable checkpoints this raises Damaged, lest the run begin from zero.
+    resume_from = choose(state) if state.checkpoints else None
+    started = evolve(
+        record,
+        run=record.run + 1,
+        keys=(*(each for each in record.keys if each != key), key)[-_KEYS_REMEMBERED:],
+        resume_from=resume_from,
+        finished=None,
+        tombstone=None,
+        changed=now,
+    )
+    return _recorded(state, started)
+
+
+def revive(state: JobState, now: float) -> JobState:
+    """Make the job exist, as the first write to it does."""
+    if state.exists:
+        return state
+    return _recorded(state, evolve(state.record, tombstone=None, changed=now))
+
+
+def commit(state: JobState, summary: Summary, keep: int) -> JobState:
+    check_readable(state)
+    if state.number_of(summary.upload) is not None:
+        return state
+    writing_run(state, summary.run)
+    state = revive(state, summary.time)
+    state = evolve(state, checkpoints={**state.checkpoints, state.highest + 1: summary})
+    return _without(state, surplus(state, keep))
+
+
+def finish(state: JobState, run: int | None, now: float) -> JobState:
+    _check_current(state, run)
+    if state.record.finished is None:
+        state = _recorded(state, evolve(state.record, finished=now, tombstone=None, changed=now))
+    return _without(state, surplus(state, 1))
+
+
+def reject(state: JobState, number: int, undo: bool, now: float) -> JobState:
+    check_exists(state, number)
+    rejected = state.record.rejected - {number} if undo else state.record.rejected | {number}
+    return _recorded(state, evolve(state.record, rejected=rejected, changed=now))
+
+
+def set_damage(state: JobState, number: int, damage: str | None) -> JobState:
+    """Mark a checkpoint, or clear its mark. One that has gone meanwhile needs neither."""
+    if state.unreadable or number not in state.checkpoints:
+        return state
+    damaged = {n: why for n, why in state.record.damaged.items() if n != number}
+    if damage is not None:
+        damaged[number] = damage
+    return _recorded(state, evolve(state.record, damaged=damaged))
+
+
+def remove(state: JobState, number: int | None, removal: str, now: float) -> JobState:
+    """Remove one checkpoint, or with no number the job, which leaves a tombstone."""
+    record = state.record
+    if record.removal == removal:
+        return state
+    if number is not None or not state.unreadable:
+        check_exists(state, number)
+    numbers = set(state.checkpoints) if number is None else {number}
+    if number is None:
+        record = Record(run=record.run + 1, tombstone=now)
+    record = evolve(
+        record,
+        floor=state.highest,
+        removed=state.record.removed | numbers,
+        removal=removal,
+        changed=now,
+    )
+    return _without(_recorded(state, record), numbers)
+
+
+def forget(state: JobState, removed_before: float) -> JobState:
+    """Drop a tombstone that has stood its time."""
+    tombstone = state.record.tombstone
+    if tombstone is None or tombstone > removed_before or state.checkpoints:
+        return state
+    return JobState(state.job)
+
+
+def adopt_guess(state: JobState, now: float) -> JobState:
+    """Replace an unreadable record with the guess at it."""
+    return _recorded(state, evolve(state.record, changed=now)) if state.unreadable else state

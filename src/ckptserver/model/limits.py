@@ -1,0 +1,18 @@
+"""The bounds that the format and the protocol fix. docs/limits.md explains each."""
+
+BLOCK_SIZE = 1 << 20
+MAX_SIZE = (1 << 63) - 1
+MAX_MESSAGE_BYTES = 1 << 20
+# Small, so that a peer who has proved nothing yet can hold little memory.
+MAX_GREETING_BYTES = 16 << 10
+MAX_OWNER_BYTES = 255
+MAX_NAME_BYTES = 1024
+MAX_LABEL_BYTES = 1024
+MAX_META_BYTES = 64 << 10
+MAX_PLATFORM_BYTES = 4 << 10
+# Linux's PATH_MAX less the NUL, and its NAME_MAX.
+MAX_PATH_BYTES = 4095
+MAX_COMPONENT_BYTES = 255
+MAX_PATH_DEPTH = 256
+MAX_READ_RANGES = 1024
+MAX_PARTS = 65536

@@ -1,0 +1,89 @@
+"""What is known of a checkpoint as a whole: the last two lines of its manifest."""
+
+from typing import NamedTuple
+
+from .blocks import digest_of
+from .errors import CheckpointError, Damaged
+from .fields import (
+    Fields,
+    count,
+    dump,
+    flag,
+    load,
+    optional,
+    optional_count,
+    optional_seconds,
+    required,
+    text_map,
+)
+
+
+class Summary(NamedTuple):
+    job: str
+    upload: str
+    run: int
+    time: float
+    label: str | None
+    meta: dict[str, str]
+    platform: dict[str, str]
+    require: dict[str, str]
+    files: int
+    bytes: int
+    stored_bytes: int
+    """`bytes` without the blocks of zeros, which take no room."""
+    entries_bytes: int
+    entries_digest: str
+    """The length and the digest of the manifest up to the summary."""
+    retain: bool = False
+    """Exempt from pruning: whoever stored it also removes it."""
+    parts: int | None = None
+
+
+def parse_summary(fields: Fields) -> Summary:
+    return Summary(
+        job=required(fields, "job", str),
+        upload=required(fields, "upload", str),
+        run=count(fields, "run"),
+        time=optional_seconds(fields, "time") or 0.0,
+        label=optional(fields, "label", str),
+        meta=text_map(fields, "meta"),
+        platform=text_map(fields, "platform"),
+        require=text_map(fields, "require"),
+        files=count(fields, "files"),
+        bytes=count(fields, "bytes"),
+        stored_bytes=count(fields, "stored_bytes"),
+        entries_bytes=count(fields, "entries_bytes"),
+        entries_digest=required(fields, "entries_digest", str),
+        retain=flag(fields, "retain"),
+        parts=optional_count(fields, "parts"),
+    )
+
+
+def _checksum_line(line: bytes) -> bytes:
+    return b'{"type":"checksum","xxh3":"%s"}\n' % digest_of(line).hex().encode()
+
+
+def checksummed(fields: Fields) -> bytes:
+    """A line of JSON, and a second line with its digest."""
+    line = dump(fields) + b"\n"
+    return line + _checksum_line(line)
+
+
+def load_checksummed(tail: bytes) -> Fields:
+    """The inverse of `checksummed`, from any bytes that end in the two lines."""
+    end = tail.rfind(b"\n", 0, -1) + 1
+    line = tail[tail.rfind(b"\n", 0, max(end - 1, 0)) + 1 : end]
+    if tail[end:] != _checksum_line(line):
+        raise Damaged("its checksum is wrong")
+    return load(line)
+
+
+def encode_summary(summary: Summary) -> bytes:
+    return checksummed({"type": "summary", **summary._asdict()})
+
+
+def decode_summary(tail: bytes) -> Summary:
+    try:
+        return parse_summary(load_checksummed(tail))
+    except CheckpointError as error:
+        raise Damaged(f"the manifest is broken: {error}") from None

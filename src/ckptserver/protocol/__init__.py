@@ -1,0 +1,1 @@
+"""Private. Frames, messages and proofs of identity: no sockets, files or clocks."""
