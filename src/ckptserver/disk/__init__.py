@@ -1,0 +1,1 @@
+"""Private. Fast and durable file access, shared by the spool and the client."""

@@ -1,0 +1,1 @@
+"""Private. Checkpoints on a local disk: blocking, and no network."""

@@ -1,0 +1,198 @@
+"""The storage interface on a local disk.
+
+The files are the truth, and are read afresh for each request. One lock per job covers reading
+its state, and each update from the fence check to the last fsync: nobody sees a half-made change.
+"""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from weakref import WeakValueDictionary
+
+from ..disk import durable
+from ..disk.buffers import BufferPool
+from ..model.errors import NotFound
+from ..model.fields import Fields
+from ..model.job import JobState
+from ..model.names import Job
+from ..model.record import record_fields
+from ..model.storage import Space, Transition, Upload
+from ..model.summary import checksummed
+from . import history
+from .ballast import Ballast
+from .jobfolder import load_state, name_within
+from .layout import HISTORY, RECORD, Layout, component, is_component, number_name
+from .reader import SpoolReader
+from .trash import Trash
+from .upload import SpoolUpload
+from .uploads import Uploads
+
+_SYNCED_REMEMBERED = 10_000
+
+
+class Spool:
+    def __init__(self, root: str, pool: BufferPool, create: bool = True) -> None:
+        self.layout = Layout(root)
+        self._lock_fd, self.store_id = self.layout.claim(create)
+        self.ballast = Ballast(self.layout.ballast)
+        self.trash = Trash(self.layout.trash)
+        self._uploads = Uploads(self.layout.uploads, self.trash, pool)
+        self._locks: WeakValueDictionary[Job, threading.Lock] = WeakValueDictionary()
+        self._locks_lock = threading.Lock()
+        self._synced: set[Job] = set()
+
+    def close(self) -> None:
+        os.close(self._lock_fd)
+
+    def _lock(self, job: Job) -> threading.Lock:
+        with self._locks_lock:
+            return self._locks.setdefault(job, threading.Lock())
+
+    def load(self, job: Job) -> JobState:
+        with self._lock(job):
+            return load_state(self.layout.job(job), job)
+
+    def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
+        folder = self.layout.job(job)
+        with self._lock(job):
+            old = load_state(folder, job)
+            new = transition(old)
+            if not new.known:
+                if old.known:
+                    self._forget(folder, old)
+                return new
+            try:
+                self._apply(folder, old, new, upload)
+            except BaseException:
+                self._synced.discard(job)
+                raise
+            return new
+
+    def _apply(self, folder: str, old: JobState, new: JobState, upload: Upload | None) -> None:
+        frees_space = bool(new.record.removed)
+        if not old.known:
+            self._synced.discard(new.job)
+            self.ballast.with_room(partial(os.makedirs, folder, 0o700, exist_ok=True))
+        self._sync_path_once(folder, new.job)
+        if (new.record, new.known, new.unreadable) != (old.record, old.known, old.unreadable):
+            content = checksummed(record_fields(new.job, new.record))
+            write = partial(durable.replace_file, f"{folder}/{RECORD}", content)
+            self.ballast.with_room(write, urgent=frees_space)
+        for number in new.checkpoints.keys() - old.checkpoints.keys():
+            assert isinstance(upload, SpoolUpload)
+            self._publish(upload, f"{folder}/{number_name(number)}")
+        # The change is durable by now, so a failure to clear up must not be called its failure.
+        # The next update finds the same work again.
+        with suppress(OSError):
+            for number in old.checkpoints.keys() - new.checkpoints.keys() | new.record.removed:
+                discard = partial(self.trash.add, f"{folder}/{number_name(number)}")
+                self.ballast.with_room(discard, urgent=True)
+            if frees_space:
+                # The record forgets a removal once the folder is gone, so it must stay gone.
+                self._synced.discard(new.job)
+
+    def _sync_path_once(self, folder: str, job: Job) -> None:
+        """A killed daemon, or a failed update, can leave names that are visible but not durable."""
+        if job in self._synced:
+            return
+        for each in (folder, os.path.dirname(folder), self.layout.jobs):
+            durable.sync_folder(each)
+        if len(self._synced) >= _SYNCED_REMEMBERED:
+            self._synced.clear()
+        self._synced.add(job)
+
+    def _publish(self, upload: SpoolUpload, target: str) -> None:
+        os.rename(upload.folder, target)
+        try:
+            durable.sync_folder(os.path.dirname(target))
+        except OSError:
+            with suppress(OSError):
+                self.trash.add(target)
+            raise
+        upload.committed = True
+
+    def _forget(self, folder: str, state: JobState) -> None:
+        self._synced.discard(state.job)
+        for number in state.record.removed:
+            self.trash.add(f"{folder}/{number_name(number)}")
+        with suppress(FileNotFoundError):
+            os.unlink(f"{folder}/{HISTORY}")
+        # Anything that outlived the record would read as a damaged job.
+        durable.sync_folder(folder)
+        os.unlink(f"{folder}/{RECORD}")
+        with suppress(OSError):  # someone's own files may be in it
+            os.rmdir(folder)
+
+    def owners(self) -> list[str]:
+        owners = set()
+        for name in _subfolders(self.layout.jobs):
+            if "~" not in name:
+                owners.add(name)
+                continue
+            folder = f"{self.layout.jobs}/{name}"
+            jobs = (name_within(f"{folder}/{each}") for each in _subfolders(folder))
+            if job := next((job for job in jobs if job and component(job.owner) == name), None):
+                owners.add(job.owner)
+        return sorted(owners)
+
+    def jobs(self, owner: str) -> Iterator[JobState]:
+        folder = self.layout.owner(owner)
+        for name in _subfolders(folder):
+            job = name_within(f"{folder}/{name}") if "~" in name else Job(owner, name)
+            if job is not None and component(job.name) == name:
+                state = self.load(Job(owner, job.name))
+                if state.known:
+                    yield state
+
+    def nameless(self) -> Iterator[str]:
+        """The job folders that `jobs` cannot show, since nothing in them is readable."""
+        for owner in _subfolders(self.layout.jobs):
+            for name in _subfolders(f"{self.layout.jobs}/{owner}"):
+                folder = f"{self.layout.jobs}/{owner}/{name}"
+                if "~" in owner + name and os.listdir(folder) and name_within(folder) is None:
+                    yield folder
+
+    def open_upload(self, job: Job, upload_id: str) -> SpoolUpload:
+        return self._uploads.open(job, upload_id)
+
+    def drop_uploads(self, older_than: float, owner: str | None = None) -> int:
+        return self._uploads.drop(older_than, owner)
+
+    def kept_upload_bytes(self, owner: str) -> int:
+        return self._uploads.kept_bytes(owner)
+
+    def open_checkpoint(self, job: Job, number: int, part: int | None = None) -> SpoolReader:
+        folder = f"{self.layout.job(job)}/{number_name(number)}"
+        with self._lock(job):
+            try:
+                os.lstat(folder)
+            except FileNotFoundError:
+                raise NotFound(f"{job} no longer has checkpoint {number}") from None
+            return SpoolReader(folder, part, self.trash)
+
+    def append_history(self, job: Job, event: Fields) -> None:
+        folder = self.layout.job(job)
+        with self._lock(job):
+            if os.path.exists(f"{folder}/{RECORD}"):
+                history.append(f"{folder}/{HISTORY}", event)
+
+    def history(self, job: Job) -> list[Fields]:
+        with self._lock(job):
+            return history.read(f"{self.layout.job(job)}/{HISTORY}")
+
+    def space(self) -> Space:
+        status = os.statvfs(self.layout.root)
+        return Space(status.f_bavail * status.f_frsize, status.f_blocks * status.f_frsize)
+
+    def reclaim(self) -> None:
+        self.trash.empty()
+
+
+def _subfolders(folder: str) -> list[str]:
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(e.name for e in entries if is_component(e.name) and e.is_dir())
+    except FileNotFoundError:
+        return []
