@@ -1,0 +1,1 @@
+"""Private. Listeners, sessions, authentication and the metrics port, on trio."""

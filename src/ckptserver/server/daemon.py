@@ -1,0 +1,156 @@
+"""The daemon: its parts put together, started, and stopped."""
+
+import signal
+import socket
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, closing
+
+import structlog
+import trio
+
+from ..disk.buffers import BufferPool
+from ..model.address import format_host_port
+from ..model.errors import CheckpointError, local_failure
+from ..model.settings import Settings
+from ..model.version import __version__
+from ..service import expiry
+from ..service.context import Context
+from ..service.scrub import Scrub
+from ..service.service import Service
+from ..spool.spool import Spool
+from ..spool.transferlog import TransferLog
+from .connections import Connections
+from .handshake import Greeter
+from .keyring import KeyFile
+from .listeners import accept_forever, listen_local, listen_tcp
+from .monitoring import Monitoring
+from .tls import Tls, load_tls
+from .upkeep import Upkeep
+
+log = structlog.get_logger()
+
+_POOL_BLOCKS = 96
+
+
+def open_service(stack: ExitStack, settings: Settings, create: bool) -> tuple[Spool, Service]:
+    pool = BufferPool(_POOL_BLOCKS)
+    try:
+        spool = stack.enter_context(closing(Spool(settings.spool, pool, create)))
+    except OSError as error:
+        raise local_failure("open the spool", settings.spool, error) from None
+    transfer_log = TransferLog(spool.layout.transfer_log, spool.ballast)
+    return spool, Service(Context(settings, spool, pool, transfer_log.append))
+
+
+class Daemon:
+    """Making one takes the spool and the ports, which `stack` lets go again."""
+
+    def __init__(self, stack: ExitStack, settings: Settings) -> None:
+        self._settings = settings
+        tls = self._load_tls()
+        self.spool, self.service = open_service(stack, settings, create=not settings.no_create)
+        keys = KeyFile(settings.key_file or self.spool.layout.key)
+        self._listeners = listen_tcp(stack, *settings.listen, "--listen")
+        self.port: int = self._listeners[0].getsockname()[1]
+        addresses = [listener.getsockname()[0] for listener in self._listeners]
+        self._local = listen_local(stack, self.port)
+        self._metrics = (
+            listen_tcp(stack, *settings.metrics, "--metrics") if settings.metrics else []
+        )
+        self.metrics_port = self._metrics[0].getsockname()[1] if self._metrics else None
+        control = self.service.context.control
+        self._greeter = Greeter(settings, self.spool.store_id, keys, tls, control, addresses)
+        self._stop = trio.Event()
+        self._drain = trio.CancelScope()
+
+    def _load_tls(self) -> Tls | None:
+        cert_file = self._settings.tls_cert
+        return None if cert_file is None else load_tls(cert_file, self._settings.tls_key)
+
+    def stop(self) -> None:
+        """The first call stops accepting and lets transfers finish; a second cuts them off."""
+        if self._stop.is_set():
+            self._drain.cancel()
+        self._stop.set()
+
+    def reload(self) -> None:
+        try:
+            self._greeter.tls = self._load_tls()
+        except CheckpointError as error:
+            log.error("certificate-not-reloaded", error=str(error))
+        else:
+            log.info("reloaded")
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        context = self.service.context
+        upkeep = Upkeep(context, self.spool)
+        await upkeep.probe()
+
+        def trouble() -> str | None:
+            return "stopping" if self._stop.is_set() else upkeep.trouble()
+
+        async with trio.open_nursery() as tasks:
+            connections = Connections(self.service, self._greeter, tasks)
+            monitoring = Monitoring(context.metrics.registry, trouble, tasks)
+            for listener in self._metrics:
+                tasks.start_soon(accept_forever, listener, monitoring.admit, connections.shed)
+            tasks.start_soon(connections.send_notices)
+            tasks.start_soon(context.tend_queues)
+            tasks.start_soon(upkeep.watch_disk)
+            tasks.start_soon(upkeep.empty_trash)
+            tasks.start_soon(expiry.expire_uploads, self.service)
+            tasks.start_soon(expiry.expire_jobs, self.service)
+            tasks.start_soon(Scrub(self.service, self.spool.layout.scrub_position).run)
+            async with trio.open_nursery() as accepting:
+                for listener in (*self._listeners, self._local):
+                    accepting.start_soon(
+                        accept_forever, listener, connections.admit, connections.shed
+                    )
+                self._announce(connections.limit)
+                task_status.started()
+                await self._stop.wait()
+                accepting.cancel_scope.cancel()
+            log.info("stopping", transfers=len(context.transfers))
+            self._drain.deadline = trio.current_time() + self._settings.drain_timeout
+            with self._drain:
+                await connections.drain()
+            tasks.cancel_scope.cancel()
+        log.info("stopped")
+
+    def _announce(self, max_connections: int) -> None:
+        if self._settings.no_auth:
+            log.warning("no-auth", detail="whoever reaches the port may read or remove any job")
+        log.info(
+            "ready",
+            version=__version__,
+            spool=self.spool.layout.root,
+            listen=_shown(self._listeners),
+            metrics=_shown(self._metrics),
+            tls=self._greeter.tls is not None,
+            max_connections=max_connections,
+        )
+
+
+def _shown(listeners: list[socket.socket]) -> list[str]:
+    return [format_host_port(*listener.getsockname()[:2]) for listener in listeners]
+
+
+async def serve(settings: Settings) -> None:
+    """Run until SIGTERM or SIGINT."""
+    with (
+        trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals,
+        ExitStack() as stack,
+    ):
+        daemon = Daemon(stack, settings)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(_obey, daemon, signals)
+            await daemon.run()
+            nursery.cancel_scope.cancel()
+
+
+async def _obey(daemon: Daemon, signals: AsyncIterator[int]) -> None:
+    async for number in signals:
+        if number == signal.SIGHUP:
+            daemon.reload()
+        else:
+            daemon.stop()

@@ -1,0 +1,1 @@
+"""Private. The operations behind every front door, over one storage interface."""

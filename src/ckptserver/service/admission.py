@@ -1,0 +1,218 @@
+"""Which transfers run now.
+
+When many jobs share a link fairly, all finish late, and under a deadline all die together. So a
+few hold a slot at a time and the rest queue. Three rules keep that from doing harm:
+
+- The earliest deadline goes first. Without deadlines, owners take turns.
+- A transfer that waits on a slow peer gives up its slot and goes on beside the others. It queues
+  again when it speeds up.
+- A transfer that has had a while gives way to one that is far smaller or more urgent, or whose
+  owner holds fewer slots. It keeps its place, so it is the next to go on.
+"""
+
+import heapq
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable
+from enum import Enum, auto
+
+import trio
+
+from .transfer import Transfer
+
+TICK_SECONDS = 0.05
+_WINDOW_SECONDS = 0.2
+_SLOW_BYTES_PER_SECOND = 1 << 20
+_QUANTUM_SECONDS = 0.5
+_FAR_SMALLER = 8
+# No run of deadlines can keep another owner waiting for longer than this.
+_STARVED_SECONDS = 10.0
+# Each slow transfer may hold a block of memory.
+_MAX_SLOW = 1024
+_MAX_SLOW_PER_OWNER = 256
+
+
+class _State(Enum):
+    QUEUED = auto()
+    RUNNING = auto()
+    SLOW = auto()
+    ENDED = auto()
+
+
+class Turn:
+    """One transfer's place. Whoever entered it must `leave`."""
+
+    def __init__(self, queue: "Admission", transfer: Transfer, deadline: float, order: int) -> None:
+        self.transfer = transfer
+        self.owner = transfer.job.owner
+        self.deadline = deadline
+        self.order = order
+        self.state = _State.QUEUED
+        self.since = self.window_start = 0.0
+        self.window_bytes = 0
+        self.granted = trio.Event()
+        self._queue = queue
+
+    @property
+    def queued(self) -> bool:
+        return self.state is _State.QUEUED
+
+    @property
+    def remaining(self) -> float:
+        expected = self.transfer.expected
+        return math.inf if expected is None else expected - self.transfer.settled
+
+    def position(self) -> int:
+        return self._queue.position(self)
+
+    async def wait(self) -> None:
+        """Call between blocks. Returns at once unless the transfer is queued."""
+        while self.queued:
+            await self.granted.wait()
+
+    def leave(self) -> None:
+        self._queue.leave(self)
+
+
+class _OwnerQueue:
+    def __init__(self, now: float) -> None:
+        # Entries of turns that have left the queue stay until they reach the top.
+        self.heap: list[tuple[float, int, int, Turn]] = []
+        self.waiting_since = now
+
+    def head(self) -> Turn | None:
+        while self.heap and not self.heap[0][-1].queued:
+            heapq.heappop(self.heap)
+        return self.heap[0][-1] if self.heap else None
+
+
+class Admission:
+    """The slots of one direction. Someone must call `tick` while it is `busy`."""
+
+    def __init__(self, slots: int, on_wait: Callable[[float], None]) -> None:
+        self.queued: set[Turn] = set()
+        self.running: set[Turn] = set()
+        self.slow: set[Turn] = set()
+        self._slots = slots
+        self._on_wait = on_wait
+        self._owners: dict[str, _OwnerQueue] = {}
+        self._counter = itertools.count()
+        self._served_at: dict[str, int] = {}
+        self._ended_bytes = 0
+        self._positions: dict[Turn, int] = {}
+        self._positions_expire = -math.inf
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.queued or self.running or self.slow)
+
+    @property
+    def moved(self) -> int:
+        """Grows for as long as the queue is being served."""
+        return self._ended_bytes + sum(turn.transfer.settled for turn in self.running)
+
+    def enter(self, transfer: Transfer, deadline: float | None) -> Turn:
+        due = math.inf if deadline is None else trio.current_time() + deadline
+        turn = Turn(self, transfer, due, next(self._counter))
+        self._enqueue(turn)
+        self._fill()
+        return turn
+
+    def leave(self, turn: Turn) -> None:
+        if turn.state is _State.RUNNING:
+            self._ended_bytes += turn.transfer.settled + 1
+        self._move(turn, _State.ENDED)
+        self._fill()
+        if not self.busy:
+            self._served_at.clear()
+            self._owners.clear()
+            self._positions.clear()
+
+    def position(self, turn: Turn) -> int:
+        """About how many are ahead, plus one."""
+        if trio.current_time() >= self._positions_expire:
+            ranked = sorted(self.queued, key=lambda each: (each.deadline, each.order))
+            self._positions = {each: index + 1 for index, each in enumerate(ranked)}
+            self._positions_expire = trio.current_time() + 0.5
+        return self._positions.get(turn, len(self.queued))
+
+    def tick(self) -> None:
+        now = trio.current_time()
+        for turn in (*self.running, *self.slow):
+            if (elapsed := now - turn.window_start) < _WINDOW_SECONDS:
+                continue
+            rate = (turn.transfer.activity - turn.window_bytes) / elapsed
+            turn.window_start, turn.window_bytes = now, turn.transfer.activity
+            if turn.state is _State.SLOW:
+                if rate >= 2 * _SLOW_BYTES_PER_SECOND:
+                    self._enqueue(turn)
+            elif rate < _SLOW_BYTES_PER_SECOND and self._may_step_aside(turn):
+                self._move(turn, _State.SLOW)
+        self._fill()
+        self._give_way(now)
+
+    def _may_step_aside(self, turn: Turn) -> bool:
+        if not turn.transfer.waiting_for_peer() or len(self.slow) >= _MAX_SLOW:
+            return False
+        return sum(each.owner == turn.owner for each in self.slow) < _MAX_SLOW_PER_OWNER
+
+    def _move(self, turn: Turn, state: _State) -> None:
+        groups = {_State.QUEUED: self.queued, _State.RUNNING: self.running, _State.SLOW: self.slow}
+        groups.get(turn.state, set()).discard(turn)
+        groups.get(state, set()).add(turn)
+        turn.state, turn.since = state, trio.current_time()
+        turn.window_start, turn.window_bytes = turn.since, turn.transfer.activity
+
+    def _enqueue(self, turn: Turn) -> None:
+        self._move(turn, _State.QUEUED)
+        turn.granted = trio.Event()
+        queue = self._owners.setdefault(turn.owner, _OwnerQueue(turn.since))
+        heapq.heappush(queue.heap, (turn.deadline, turn.order, next(self._counter), turn))
+
+    def _grant(self, turn: Turn) -> None:
+        now = trio.current_time()
+        self._on_wait(now - turn.since)
+        turn.transfer.waited += now - turn.since
+        self._move(turn, _State.RUNNING)
+        self._served_at[turn.owner] = next(self._counter)
+        self._owners[turn.owner].waiting_since = now
+        turn.granted.set()
+
+    def _next(self) -> Turn:
+        held = Counter(turn.owner for turn in self.running)
+        starved_before = trio.current_time() - _STARVED_SECONDS
+        ranked = []
+        for owner, queue in list(self._owners.items()):
+            if (head := queue.head()) is None:
+                del self._owners[owner]
+                continue
+            starved = not held[owner] and queue.waiting_since <= starved_before
+            due = -math.inf if starved and head.deadline == math.inf else head.deadline
+            ranked.append((due, held[owner], self._served_at.get(owner, -1), head.order, head))
+        return min(ranked)[-1]
+
+    def _fill(self) -> None:
+        while self.queued and len(self.running) < self._slots:
+            self._grant(self._next())
+
+    def _give_way(self, now: float) -> None:
+        seasoned = [turn for turn in self.running if now - turn.since >= _QUANTUM_SECONDS]
+        if not self.queued or not seasoned:
+            return
+        held = Counter(turn.owner for turn in self.running)
+        smallest = min(self.queued, key=lambda turn: (turn.remaining, turn.order))
+        seasoned.sort(key=lambda turn: (turn.deadline, turn.remaining), reverse=True)
+        for waiter in (self._next(), smallest):
+            for holder in seasoned:
+                if _should_give_way(holder, waiter, held):
+                    self._enqueue(holder)
+                    self._grant(waiter)
+                    return
+
+
+def _should_give_way(holder: Turn, waiter: Turn, held: Counter[str]) -> bool:
+    far_smaller = waiter.remaining * _FAR_SMALLER < holder.remaining
+    more_urgent = waiter.deadline < holder.deadline
+    fairer = held[waiter.owner] + 1 < held[holder.owner] and waiter.deadline <= holder.deadline
+    return far_smaller or more_urgent or fairer

@@ -1,0 +1,92 @@
+"""What all operations share."""
+
+from collections.abc import Callable
+
+import trio
+
+from ..disk.buffers import BufferPool
+from ..model import job as rules
+from ..model.job import JobState
+from ..model.names import Job
+from ..model.settings import Settings
+from ..model.storage import Storage, Transition, Upload
+from .admission import TICK_SECONDS, Admission, Turn
+from .metrics import Metrics
+from .recorder import Recorder
+from .space import Ledger
+from .threads import Lane
+from .transfer import RESTORE, STORE, Transfer
+
+
+class Context:
+    def __init__(
+        self,
+        settings: Settings,
+        storage: Storage,
+        pool: BufferPool,
+        append_to_log: Callable[[str], None],
+    ) -> None:
+        self.settings = settings
+        self.storage = storage
+        self.pool = pool
+        self.metrics = Metrics()
+        self.recorder = Recorder(storage, self.metrics, append_to_log)
+        self.ledger = Ledger(storage, settings)
+        self.control = Lane(16)
+        """For requests that read or write a few small files."""
+        self.bulk = Lane(8 + 2 * (settings.max_stores + settings.max_restores))
+        """For the disk work of transfers."""
+        self.background = Lane(4)
+        """For work that grows with the spool."""
+        self.transfers: set[Transfer] = set()
+        self.admission = {
+            STORE: self._admission(STORE, settings.max_stores),
+            RESTORE: self._admission(RESTORE, settings.max_restores),
+        }
+        self.metrics.reserved_bytes.set_function(lambda: self.ledger.outstanding)
+        self._entered = trio.Event()
+
+    def _admission(self, direction: str, slots: int) -> Admission:
+        metrics = self.metrics
+        queue = Admission(slots, metrics.queue_wait.labels(direction).observe)
+        metrics.active.labels(direction).set_function(lambda: len(queue.running) + len(queue.slow))
+        metrics.slow.labels(direction).set_function(lambda: len(queue.slow))
+        metrics.queued.labels(direction).set_function(lambda: len(queue.queued))
+        return queue
+
+    def enter_queue(self, transfer: Transfer, deadline: float | None) -> Turn:
+        self._entered.set()
+        return self.admission[transfer.direction].enter(transfer, deadline)
+
+    async def tend_queues(self) -> None:
+        while True:
+            await self._entered.wait()
+            await trio.sleep(TICK_SECONDS)
+            for queue in self.admission.values():
+                queue.tick()
+            if not any(queue.busy for queue in self.admission.values()):
+                self._entered = trio.Event()
+
+    def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
+        """Blocks. Every change of a job goes through here."""
+        state = self.storage.update(job, transition, upload)
+        self.ledger.note(state)
+        return state
+
+    def change(self, job: Job, transition: Transition) -> tuple[JobState, JobState]:
+        """Like `update`, and gives the state before as well."""
+        seen: list[JobState] = []
+
+        def watched(state: JobState) -> JobState:
+            seen.append(state)
+            return transition(state)
+
+        after = self.update(job, watched)
+        return seen[-1], after
+
+    def set_damage(self, job: Job, number: int, damage: str | None) -> None:
+        """Blocks. Mark a checkpoint as damaged, or clear its mark."""
+        before, after = self.change(job, lambda state: rules.set_damage(state, number, damage))
+        if number in after.record.damaged and number not in before.record.damaged:
+            self.metrics.damage.inc()
+            self.recorder.event(job, "damage", {"number": number, "detail": damage})

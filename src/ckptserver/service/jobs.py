@@ -1,0 +1,144 @@
+"""The operations on jobs that move no data. Each blocks, and checks who is asking."""
+
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from functools import partial
+
+from ..model import job as rules
+from ..model.errors import Damaged, NotFound
+from ..model.fields import Fields
+from ..model.job import JobState
+from ..model.names import Job
+from .access import Caller, Identity
+from .context import Context
+from .verify import verify_checkpoint
+from .views import checkpoint_view, job_view
+
+
+class Jobs:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._storage = context.storage
+
+    def start(self, caller: Caller, job: Job, key: str, reopen: bool) -> Fields:
+        caller.identity.check(job)
+        start = partial(rules.start, key=key, reopen=reopen, now=time.time())
+        before, after = self._context.change(job, start)
+        run, resume_from = after.record.run, after.record.resume_from
+        if run != before.record.run:
+            self._record(caller, job, "start", run=run, resume_from=resume_from, **caller.platform)
+        return {"job": str(job), "number": run, "resume_from": resume_from}
+
+    def finish(self, caller: Caller, job: Job, run: int | None) -> Fields:
+        caller.identity.check(job)
+        before, after = self._context.change(job, partial(rules.finish, run=run, now=time.time()))
+        if before.record.finished is None:
+            self._record(caller, job, "finish", run=after.record.run)
+        return job_view(after)
+
+    def reject(self, caller: Caller, job: Job, number: int, undo: bool) -> Fields:
+        caller.identity.check(job)
+        reject = partial(rules.reject, number=number, undo=undo, now=time.time())
+        before, after = self._context.change(job, reject)
+        if before.record.rejected != after.record.rejected:
+            event = "unreject" if undo else "reject"
+            self._record(caller, job, event, run=after.record.run, number=number)
+        return checkpoint_view(after, number)
+
+    def remove(self, caller: Caller, job: Job, number: int | None, removal: str) -> Fields:
+        caller.identity.check(job)
+        remove = partial(rules.remove, number=number, removal=removal, now=time.time())
+        before, _ = self._context.change(job, remove)
+        if before.record.removal != removal:
+            self._record(caller, job, "remove", run=before.record.run, number=number)
+        return {"job": str(job)}
+
+    def _record(self, caller: Caller, job: Job, event: str, /, **facts: object) -> None:
+        who = {"user": caller.identity.owner, "peer": caller.address}
+        self._context.recorder.event(job, event, who | facts)
+
+    def checkpoints(self, caller: Caller, job: Job) -> Iterator[Fields]:
+        caller.identity.check(job)
+        state = self._storage.load(job)
+        rules.check_exists(state)
+        yield from (checkpoint_view(state, number) for number in state.checkpoints)
+
+    def visible(self, identity: Identity) -> Iterator[JobState]:
+        if identity.job is not None and not identity.admin:
+            states: Iterator[JobState] = iter(
+                [self._storage.load(Job(identity.owner, identity.job))]
+            )
+        else:
+            owners = self._storage.owners() if identity.admin else [identity.owner]
+            states = (state for owner in owners for state in self._storage.jobs(owner))
+        yield from (state for state in states if state.exists)
+
+    def owners(self, caller: Caller) -> Iterator[Fields | None]:
+        """Each owner's totals. Yields None for each job on the way, as a sign of life."""
+        totals: dict[str, Fields] = {}
+        for state in self.visible(caller.identity):
+            owner, quota = state.job.owner, self._context.settings.quota
+            empty = {"owner": owner, "jobs": 0, "checkpoints": 0, "bytes": 0, "quota": quota}
+            total = totals.setdefault(owner, empty)
+            total["jobs"] += 1
+            total["checkpoints"] += len(state.checkpoints)
+            total["bytes"] += state.stored_bytes
+            yield None
+        yield from totals.values()
+
+    def remove_idle(self, caller: Caller, idle: float, dry_run: bool) -> Iterator[Fields | None]:
+        """Yields each job that goes, and None for each that stays."""
+        for state in self.visible(caller.identity):
+            goes = self.unused_since(state, time.time() - idle)
+            if goes and not dry_run and (goes := self.remove_unchanged(state)):
+                self._record(caller, state.job, "remove", run=state.record.run, idle=idle)
+            yield job_view(state) if goes else None
+
+    def unused_since(self, state: JobState, moment: float) -> bool:
+        if state.unreadable or state.changed > moment or self.in_use(state.job):
+            return False
+        uses = (e for e in self._storage.history(state.job) if e.get("event") != "damage")
+        return all(event.get("time", 0) <= moment for event in uses)
+
+    def in_use(self, job: Job) -> bool:
+        return any(transfer.job == job for transfer in list(self._context.transfers))
+
+    def remove_unchanged(self, seen: JobState) -> bool:
+        """Remove a job, unless something has happened to it since it was `seen`."""
+
+        def remove(state: JobState) -> JobState:
+            unchanged = state == seen
+            return (
+                rules.remove(state, None, f"run {seen.record.run}", time.time())
+                if unchanged
+                else state
+            )
+
+        before, after = self._context.change(seen.job, remove)
+        return before.exists and not after.exists
+
+    def verify(
+        self, caller: Caller, job: Job, number: int | None
+    ) -> Generator[Fields | int, None, None]:
+        """Yields the size of each block read, and each checkpoint's view once it is checked."""
+        caller.identity.check(job)
+        state = self._storage.load(job)
+        rules.check_exists(state, number)
+        for each in state.checkpoints if number is None else [number]:
+            yield from self.examine(job, each)
+            if each in (state := self._storage.load(job)).checkpoints:
+                yield checkpoint_view(state, each)
+
+    def examine(self, job: Job, number: int) -> Iterator[int]:
+        """Read a whole checkpoint, and set or clear its mark by what is found."""
+        damage = None
+        try:
+            with closing(verify_checkpoint(self._storage, job, number)) as steps:
+                yield from steps
+        except NotFound:
+            return
+        except Damaged as error:
+            damage = str(error)
+        if self._storage.load(job).record.damaged.get(number) != damage:
+            self._context.set_damage(job, number, damage)

@@ -1,0 +1,195 @@
+"""One restore, from choosing a checkpoint to the client's confirmation."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
+
+from attrs import frozen
+
+from ..model import job as rules
+from ..model import paths
+from ..model.errors import CheckpointError, Damaged, Invalid, NotFound, failure
+from ..model.job import JobState
+from ..model.limits import BLOCK_SIZE
+from ..model.storage import Reader, as_damage
+from ..model.summary import Summary
+from .admission import Turn
+from .context import Context
+from .threads import Batches
+from .transfer import Transfer
+from .verify import verify_place
+
+# Below this, a copy costs less than a call of sendfile with its trip to a thread.
+_WORTH_SENDFILE = 256 << 10
+
+
+@frozen(kw_only=True)
+class RestoreRequest:
+    number: int | None = None
+    label: str | None = None
+    part: int | None = None
+    run: int | None = None
+    """Only for the record: a restore is never fenced."""
+    deadline: float | None = None
+
+
+@frozen
+class Opened:
+    number: int
+    summary: Summary
+    state: JobState
+    warnings: list[str]
+
+
+class Range(NamedTuple):
+    path: bytes
+    offset: int
+    length: int
+
+
+class Span(NamedTuple):
+    """Bytes that are still in a file. The descriptor lasts until the next piece is asked for."""
+
+    fd: int
+    where: Range
+
+
+class Outgoing:
+    """Made by `Service.restore`. It is a failure on record unless `confirm` is called."""
+
+    def __init__(self, context: Context, transfer: Transfer, request: RestoreRequest) -> None:
+        self.transfer = transfer
+        self.turn: Turn | None = None
+        self.closed = False
+        self._context = context
+        self._request = request
+        self._opened: Reader | None = None
+        self._file: tuple[bytes, int] | None = None
+        transfer.run, transfer.part = request.run, request.part
+
+    @property
+    def _reader(self) -> Reader:
+        assert self._opened is not None, "open() comes first"
+        return self._opened
+
+    async def open(self) -> Opened:
+        """The checkpoint is held against pruning from here on."""
+        return await self._context.control.run(self._open)
+
+    def _open(self) -> Opened:
+        request, transfer = self._request, self.transfer
+        tried = set()
+        while True:
+            state = self._context.storage.load(transfer.job)
+            if transfer.run is None and state.exists:
+                transfer.run = state.record.run
+            number = rules.choose(state, request.number, request.label)
+            if number in tried:
+                raise failure("busy", f"checkpoint {number} is changing; try again")
+            tried.add(number)
+            try:
+                self._open_number(number)
+            except NotFound:
+                continue  # pruned just now, so there is a newer one
+            except Damaged as damage:
+                self._close_reader()
+                self._context.set_damage(transfer.job, number, str(damage))
+                continue
+            summary = self._reader.summary
+            transfer.number, transfer.label = number, summary.label
+            transfer.expected, transfer.files = summary.bytes, summary.files
+            return Opened(number, summary, state, self._warnings(state, number))
+
+    def _open_number(self, number: int) -> None:
+        self._opened = self._context.storage.open_checkpoint(self.transfer.job, number)
+        for _ in self._reader.manifest():
+            pass
+
+    def _warnings(self, state: JobState, number: int) -> list[str]:
+        if self._request.number is not None:
+            rejected = state.condition(number) == "rejected"
+            return [rules.describe_unusable(state, number)] if rejected else []
+        skipped = [n for n in state.checkpoints if n > number and state.condition(n) != "good"]
+        return [
+            f"{rules.describe_unusable(state, n)}; using checkpoint {number}" for n in skipped[-5:]
+        ]
+
+    def manifest(self) -> Batches[bytes]:
+        return self._context.bulk.batches(self._reader.manifest(), len, BLOCK_SIZE)
+
+    def enter_queue(self) -> Turn:
+        """Only reading data takes a turn, so looking at a checkpoint never waits."""
+        if self.turn is None:
+            self.turn = self._context.enter_queue(self.transfer, self._request.deadline)
+        return self.turn
+
+    def pieces(self, ranges: list[Range], spans: bool) -> Iterator[bytes | Span]:
+        """Blocks. The bytes of the ranges in order: at most a block at a time, or as a Span."""
+        for where in ranges:
+            try:
+                yield from self._pieces(where, spans)
+            except Damaged:
+                self.examine(where, Invalid(f"the checkpoint has no {_describe(where)}"))
+
+    def _pieces(self, where: Range, spans: bool) -> Iterator[bytes | Span]:
+        path, offset, length = where
+        if self._file is None or self._file[0] != path:
+            self._close_file()
+            self._file = path, self._reader.open_file(paths.check_path(path))
+        fd = self._file[1]
+        if spans and length >= _WORTH_SENDFILE:
+            if os.fstat(fd).st_size < offset + length:
+                raise Damaged("the file is short")
+            yield Span(fd, where)
+            return
+        for start in range(offset, offset + length, BLOCK_SIZE):
+            wanted = min(BLOCK_SIZE, offset + length - start)
+            with as_damage("the file"):
+                piece = os.pread(fd, wanted, start)
+            if len(piece) < wanted:
+                raise Damaged("the file is short")
+            yield piece
+
+    def examine(self, where: Range | None, if_sound: CheckpointError) -> NoReturn:
+        """Blocks. Something seems wrong there. Marks the checkpoint only if its data shows it."""
+        number = self.transfer.number
+        assert number is not None
+        path, offset, length = where or (None, 0, 0)
+        end = min(offset + length, self._reader.summary.bytes)
+        try:
+            verify_place(self._reader, path, range(offset - offset % BLOCK_SIZE, end, BLOCK_SIZE))
+        except Damaged as damage:
+            self._context.set_damage(self.transfer.job, number, str(damage))
+            raise Damaged(
+                f"checkpoint {number} of {self.transfer.job} is damaged: {damage}; "
+                "it is now marked, and later restores skip it"
+            ) from None
+        raise if_sound
+
+    async def confirm(self) -> None:
+        await self._context.control.run(self.close, None)
+
+    def close(self, error: BaseException | None) -> None:
+        """Blocks. Lets go of everything, and puts the transfer on record."""
+        self.closed = True
+        self.transfer.end(error)
+        with suppress(OSError):
+            self._close_file()
+        with suppress(OSError):
+            self._close_reader()
+        self._context.recorder.transfer(self.transfer)
+
+    def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            os.close(file[1])
+
+    def _close_reader(self) -> None:
+        reader, self._opened = self._opened, None
+        if reader is not None:
+            reader.close()
+
+
+def _describe(where: Range) -> str:
+    return f"{where.length} bytes at {where.offset} in {paths.shown(where.path)}"

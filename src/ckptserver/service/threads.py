@@ -1,0 +1,87 @@
+"""Blocking work, in lanes that do not wait for each other."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Generic, Self, TypeVar, TypeVarTuple
+
+import trio
+
+from ..model.errors import CheckpointError, failure, server_failure
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+_SLICE_SECONDS = 0.05
+
+
+class Lane:
+    """Once begun, a piece of work runs to its end: cancellation waits for it."""
+
+    def __init__(self, threads: int) -> None:
+        self._limiter = trio.CapacityLimiter(threads)
+
+    async def run(self, work: Callable[[*Args], T], *args: *Args) -> T:
+        try:
+            return await trio.to_thread.run_sync(
+                work, *args, limiter=self._limiter, thread_name="ckpt-disk"
+            )
+        except OSError as error:
+            raise server_failure(error) from error
+        except RuntimeError as error:
+            if "can't start new thread" not in str(error):
+                raise
+            raise failure("busy", "the server is out of threads; try again") from None
+
+    async def run_surely(self, work: Callable[[*Args], None], *args: *Args) -> None:
+        """For clearing up: runs even when cancelled, and here if no thread is to be had."""
+        began = False
+
+        def noted() -> None:
+            nonlocal began
+            began = True
+            work(*args)
+
+        with trio.CancelScope(shield=True):
+            try:
+                await self.run(noted)
+            except CheckpointError:
+                if began:
+                    raise
+                work(*args)
+
+    def batches(self, items: Iterator[T], weigh: Callable[[T], int], limit: int) -> "Batches[T]":
+        return Batches(self, items, weigh, limit)
+
+
+class Batches(Generic[T]):
+    """A blocking iterator's items, in batches that are neither heavy nor slow to come.
+
+    A class, since an async generator that is left early would need an owner to close it.
+    """
+
+    def __init__(
+        self, lane: Lane, items: Iterator[T], weigh: Callable[[T], int], limit: int
+    ) -> None:
+        self._lane = lane
+        self._items = items
+        self._weigh = weigh
+        self._limit = limit
+        self._ended = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[T]:
+        if self._ended or not (batch := await self._lane.run(self._take)):
+            raise StopAsyncIteration
+        return batch
+
+    def _take(self) -> list[T]:
+        batch, weight, until = [], 0, time.monotonic() + _SLICE_SECONDS
+        for item in self._items:
+            batch.append(item)
+            weight += self._weigh(item)
+            if weight >= self._limit or time.monotonic() >= until:
+                return batch
+        self._ended = True
+        return batch
