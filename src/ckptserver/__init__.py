@@ -1,0 +1,58 @@
+"""The client library of ckptserver. The names in `__all__` are public, and nothing else is."""
+
+from typing import TYPE_CHECKING
+
+from .client.api import Client
+from .client.reading import Checkpoint
+from .client.results import CheckpointInfo, JobInfo, Progress, Restored, Run, Stored
+from .client.streaming import Upload
+from .model.errors import (
+    CheckpointError,
+    Damaged,
+    Denied,
+    Finished,
+    Incompatible,
+    Invalid,
+    NoSpace,
+    NotFound,
+    Superseded,
+    Unavailable,
+)
+from .model.version import __version__
+
+if TYPE_CHECKING:
+    from .client.trio_api import AsyncClient
+else:
+
+    def __getattr__(name: str) -> object:
+        # trio takes longer to import than `ckpt` takes to run.
+        if name == "AsyncClient":
+            from .client.trio_api import AsyncClient
+
+            return AsyncClient
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+__all__ = [
+    "AsyncClient",
+    "Checkpoint",
+    "CheckpointError",
+    "CheckpointInfo",
+    "Client",
+    "Damaged",
+    "Denied",
+    "Finished",
+    "Incompatible",
+    "Invalid",
+    "JobInfo",
+    "NoSpace",
+    "NotFound",
+    "Progress",
+    "Restored",
+    "Run",
+    "Stored",
+    "Superseded",
+    "Unavailable",
+    "Upload",
+    "__version__",
+]

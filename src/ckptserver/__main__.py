@@ -1,0 +1,5 @@
+import sys
+
+from .cli.daemon.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Private. The commands: they parse, call and print."""

@@ -1,0 +1,1 @@
+"""Private. The `ckpt` command. It imports neither trio, structlog nor prometheus-client."""

@@ -1,0 +1,84 @@
+"""The commands that change a job: `ckpt start`, `finish`, `reject` and `rm`."""
+
+from ...model.units import format_size, plural
+from . import options
+from .display import show
+from .listing import job_table
+
+
+def start(arguments: list[str]) -> None:
+    parser = options.command(
+        "start",
+        "Begin a run and print its number. Stores of earlier runs are refused from then on.",
+        "CKPT_RUN=$(ckpt start sim) && export CKPT_RUN",
+    )
+    parser.add_argument("job", metavar="JOB")
+    parser.add_argument("--key", metavar="K", help="calls with the same key share one run")
+    parser.add_argument("--reopen", action="store_true", help="run a finished job again")
+    flags = parser.parse_args(arguments)
+    with options.connect(flags) as client:
+        run = client.start(flags.job, key=flags.key, reopen=flags.reopen)
+    show(flags, vars(run) | {"run": run.number}, [str(run.number)], is_data=True)
+
+
+def finish(arguments: list[str]) -> None:
+    parser = options.command(
+        "finish",
+        "Record that a job has finished. Its newest checkpoint stays, and older ones go.\n"
+        "`start` and `store` then exit 9, and `restore` still works.",
+        "ckpt finish sim",
+    )
+    parser.add_argument("job", metavar="JOB")
+    options.add_run(parser)
+    flags = parser.parse_args(arguments)
+    with options.connect(flags) as client:
+        job = client.finish(flags.job, run=flags.run)
+    kept = f"checkpoint {job.newest} is kept" if job.newest else "it has no checkpoint"
+    show(flags, job, [f"{job.job} has finished; {kept}"])
+
+
+def reject(arguments: list[str]) -> None:
+    parser = options.command(
+        "reject",
+        "Set aside a checkpoint that crashes its job. Restores then take the next older one.",
+        "ckpt reject sim --number 7",
+        "ckpt reject sim --number 7 --undo",
+    )
+    parser.add_argument("job", metavar="JOB")
+    options.add_number(parser, "the checkpoint", required=True)
+    parser.add_argument("--undo", action="store_true", help="take the rejection back")
+    flags = parser.parse_args(arguments)
+    with options.connect(flags) as client:
+        marked = client.reject(flags.job, number=flags.number, undo=flags.undo)
+    show(flags, marked, [f"checkpoint {marked.number} of {marked.job} is {marked.state}"])
+
+
+def rm(arguments: list[str]) -> None:
+    parser = options.command(
+        "rm",
+        "Remove one checkpoint, a whole job, or all idle jobs that you may see.",
+        "ckpt rm sim --number 3",
+        "ckpt rm sim",
+        "ckpt rm --idle 30d --dry-run",
+    )
+    add = parser.add_argument
+    add("job", metavar="JOB", nargs="?")
+    options.add_number(parser, "only this checkpoint")
+    add("--idle", metavar="TIME", type=options.time_span, help="the jobs not used for this long")
+    add("--dry-run", action="store_true", help="with --idle: only show what would go")
+    flags = parser.parse_args(arguments)
+    if (flags.job is None) == (flags.idle is None):
+        parser.error("give either a JOB or --idle TIME")
+    if flags.dry_run if flags.idle is None else flags.number is not None:
+        parser.error("--dry-run goes with --idle, and --number with a JOB")
+    with options.connect(flags) as client:
+        if flags.idle is None:
+            client.remove(flags.job, number=flags.number)
+            what = (
+                flags.job if flags.number is None else f"checkpoint {flags.number} of {flags.job}"
+            )
+            return show(flags, {"job": flags.job, "number": flags.number}, [f"removed {what}"])
+        jobs = client.remove_idle(flags.idle, dry_run=flags.dry_run)
+    total = f"{plural(len(jobs), 'job')}, {format_size(sum(job.bytes for job in jobs))}"
+    last = f"{'would remove' if flags.dry_run else 'removed'} {total}"
+    return show(flags, jobs, [*job_table(jobs), last] if jobs else [last], flags.dry_run)

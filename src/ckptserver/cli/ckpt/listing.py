@@ -1,0 +1,76 @@
+"""`ckpt ls` and `ckpt verify`."""
+
+from ...client.results import CheckpointInfo, JobInfo
+from ...model.errors import Damaged, NotFound
+from ...model.units import format_size, plural
+from . import options
+from .display import local_time, show, table
+
+
+def job_table(jobs: list[JobInfo]) -> list[str]:
+    return table(
+        ("JOB", "STATE", ">RUN", ">NEWEST", ">KEPT", ">SIZE", "CHANGED"),
+        (
+            (
+                j.job,
+                j.state,
+                j.run,
+                j.newest,
+                j.checkpoints,
+                format_size(j.bytes),
+                local_time(j.time),
+            )
+            for j in jobs
+        ),
+    )
+
+
+def _checkpoint_row(each: CheckpointInfo) -> tuple[object, ...]:
+    stored, host = local_time(each.time), each.platform.get("host")
+    size = format_size(each.bytes)
+    return each.number, each.state, stored, each.run, host, each.files, size, each.label
+
+
+def ls(arguments: list[str]) -> None:
+    parser = options.command(
+        "ls",
+        "List your jobs, or one job's checkpoints, oldest first.",
+        "ckpt ls",
+        "ckpt ls sim --json",
+    )
+    parser.add_argument("job", metavar="JOB", nargs="?")
+    flags = parser.parse_args(arguments)
+    with options.connect(flags) as client:
+        if flags.job is None:
+            jobs = client.jobs()
+            return show(flags, jobs, job_table(jobs), is_data=True)
+        found = client.list(flags.job)
+    columns = (">NUMBER", "STATE", "STORED", ">RUN", "HOST", ">FILES", ">SIZE", "LABEL")
+    return show(flags, found, table(columns, map(_checkpoint_row, found)), is_data=True)
+
+
+def verify(arguments: list[str]) -> None:
+    parser = options.command(
+        "verify",
+        "Have the server read a job's checkpoints and compare them with their digests.\n"
+        "It marks the damaged ones, which restores then skip. Exits 7 if any is damaged.",
+        "ckpt verify sim",
+    )
+    parser.add_argument("job", metavar="JOB")
+    options.add_number(parser, "only this checkpoint")
+    flags = parser.parse_args(arguments)
+    with options.connect(flags) as client:
+        found = client.verify(flags.job, number=flags.number)
+    show(flags, found, map(_verdict, found))
+    if not found:
+        raise NotFound(f"{flags.job} has no checkpoint to verify")
+    if damaged := sum(each.damage is not None for each in found):
+        raise Damaged(
+            f"{flags.job} has {plural(damaged, 'damaged checkpoint')}, which restores skip; "
+            "tell the server's admin, since its disk may be failing"
+        )
+
+
+def _verdict(each: CheckpointInfo) -> str:
+    sound = f"sound ({plural(each.files, 'file')}, {format_size(each.bytes)})"
+    return f"checkpoint {each.number}: " + (f"damaged: {each.damage}" if each.damage else sound)

@@ -1,0 +1,74 @@
+"""The entry point of `ckpt`. Only the chosen command's module is imported."""
+
+import importlib
+import signal
+import sys
+
+from ...model.errors import Invalid
+from ...model.version import __version__
+from ..common import Terminated, run_command
+
+# Each command's module, and its line in the help.
+COMMANDS = {
+    "store": ("store", "store files, folders or a stream as a checkpoint"),
+    "restore": ("restore", "bring the newest good checkpoint into a folder"),
+    "cat": ("restore", "write one file of a checkpoint to stdout"),
+    "ls": ("listing", "list jobs, or a job's checkpoints"),
+    "verify": ("listing", "have the server read a job's checkpoints back"),
+    "start": ("jobs", "begin a run, which fences the earlier ones"),
+    "finish": ("jobs", "record that a job has finished"),
+    "reject": ("jobs", "set a checkpoint aside"),
+    "rm": ("jobs", "remove a checkpoint, a job, or idle jobs"),
+    "status": ("status", "show the server's space and load"),
+}
+
+_HELP = """\
+usage: ckpt COMMAND [options]
+
+Store a job's checkpoints on a ckptserver, and get them back on any node.
+A JOB is OWNER/NAME, or a bare NAME for one of your own.
+
+commands, each with its own --help:
+{commands}
+
+environment:
+  CKPT_SERVER                   HOST[:PORT], ckpt://... or ckpts://... (default localhost)
+  CKPT_TOKEN, CKPT_TOKEN_FILE   who you are; not needed on the server's own host
+  CKPT_CA_FILE, CKPT_TIMEOUT, CKPT_RUN
+
+exit status:
+  0 done    1 failed     2 wrong usage   3 there is none   4 unreachable or busy   5 denied
+  6 no space   7 damaged   8 superseded   9 job has finished   10 incompatible platform
+
+examples:
+  ckpt store sim state/ --label step-100
+  ckpt restore sim --to /scratch/sim
+  ckpt ls sim"""
+
+
+def _dispatch(arguments: list[str]) -> int | None:
+    name = arguments[0] if arguments else None
+    if name in ("-h", "--help", "help"):
+        if len(arguments) > 1:
+            return _dispatch([arguments[1], "--help"])
+        lines = (f"  {name:<10}{about}" for name, (_, about) in COMMANDS.items())
+        return print(_HELP.format(commands="\n".join(lines)))
+    if name == "--version":
+        return print(f"ckpt {__version__}")
+    if name not in COMMANDS:
+        if name is None or name.startswith("-"):
+            raise Invalid("name a command first, and its options after it; see `ckpt --help`")
+        raise Invalid(f"there is no command {name!r}; use one of {', '.join(COMMANDS)}")
+    module = importlib.import_module(f".{COMMANDS[name][0]}", __package__)
+    status: int | None = getattr(module, name)(arguments[1:])
+    return status
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise Terminated("SIGTERM")
+
+
+def main() -> int:
+    # So that a restore takes its staging away, and the server learns why a transfer ended.
+    signal.signal(signal.SIGTERM, _terminate)
+    return run_command("ckpt", lambda: _dispatch(sys.argv[1:]))

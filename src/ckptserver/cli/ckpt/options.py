@@ -1,0 +1,60 @@
+"""The options that `ckpt`'s commands share."""
+
+from argparse import Namespace
+
+from ...client.api import Client
+from ...model.errors import Invalid
+from ...model.units import parse_time
+from ..common import Parser, argument
+from .display import warn
+
+
+@argument
+def whole_number(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise Invalid(f"{text!r} is not a whole number")
+    return int(text)
+
+
+time_span = argument(parse_time)
+
+
+def command(name: str, description: str, *examples: str, usage: str | None = None) -> Parser:
+    epilog = "examples:\n" + "\n".join(f"  {example}" for example in examples)
+    parser = Parser(prog=f"ckpt {name}", usage=usage, description=description, epilog=epilog)
+    group = parser.add_argument_group("general options")
+    group.add_argument("--server", metavar="HOST[:PORT]", help="in place of CKPT_SERVER")
+    group.add_argument(
+        "--timeout", metavar="TIME", type=time_span, help="give up after this long without progress"
+    )
+    group.add_argument("--json", action="store_true", help="print the result as JSON")
+    group.add_argument("-q", "--quiet", action="store_true", help="print only data and problems")
+    return parser
+
+
+def add_number(parser: Parser, help: str, required: bool = False) -> None:
+    parser.add_argument("--number", metavar="N", type=whole_number, help=help, required=required)
+
+
+def add_run(parser: Parser) -> None:
+    parser.add_argument(
+        "--run", metavar="N", type=whole_number, help="the run to act as, in place of CKPT_RUN"
+    )
+
+
+def add_transfer_options(parser: Parser, require_help: str) -> None:
+    parser.add_argument("--require", metavar="KEY", action="append", default=[], help=require_help)
+    parser.add_argument("--compress", action="store_true", help="use zstd, for a slow link")
+
+
+def add_deadline(parser: Parser) -> None:
+    parser.add_argument(
+        "--deadline",
+        metavar="TIME",
+        type=time_span,
+        help="give up after this long; the earliest deadline is served first",
+    )
+
+
+def connect(flags: Namespace) -> Client:
+    return Client(flags.server, timeout=flags.timeout, on_warning=warn)

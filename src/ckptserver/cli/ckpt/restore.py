@@ -1,0 +1,89 @@
+"""`ckpt restore` and `ckpt cat`."""
+
+import sys
+from argparse import Namespace
+from typing import Any
+
+from ...client.reading import Checkpoint
+from ...disk import durable
+from ...model.errors import Damaged, Invalid
+from ...model.limits import BLOCK_SIZE
+from ..common import Parser, say
+from . import options
+from .display import ProgressDisplay, show, transfer_summary
+
+
+def _add_choice(parser: Parser) -> None:
+    parser.add_argument("job", metavar="JOB")
+    options.add_number(parser, "this checkpoint, and no other")
+    parser.add_argument("--label", metavar="L", help="the newest checkpoint with this label")
+    options.add_transfer_options(
+        parser, "a platform key that must match, or KEY=VALUE to state what is used here"
+    )
+    parser.add_argument("--force", action="store_true", help="go on despite --require")
+
+
+def _choice(flags: Namespace) -> dict[str, Any]:
+    names = ("number", "label", "require", "force", "compress")
+    return {name: getattr(flags, name) for name in names}
+
+
+def restore(arguments: list[str]) -> None:
+    parser = options.command(
+        "restore",
+        "Restore the newest good checkpoint. The folder changes only when all is fetched and\n"
+        "checked. Exit 3, and no other status, means that the job has no checkpoint.",
+        "ckpt restore sim --to /scratch/sim",
+        "ckpt restore sim --label step-100 --to state --exact",
+        usage="ckpt restore JOB [options]",
+    )
+    _add_choice(parser)
+    parser.add_argument("--to", metavar="DIR", default=".", help="the folder to fill (default .)")
+    parser.add_argument("--exact", action="store_true", help="delete all else that DIR holds")
+    options.add_deadline(parser)
+    flags = parser.parse_args(arguments)
+    with options.connect(flags) as client, ProgressDisplay(flags, "restoring") as display:
+        how = {"exact": flags.exact, "deadline": flags.deadline, "progress": display}
+        restored = client.restore(flags.job, flags.to, **_choice(flags), **how)
+    which = f"checkpoint {restored.number} of {restored.job}"
+    summary = transfer_summary(restored, display.seconds)
+    show(flags, restored, [f"restored {which} into {flags.to}: {summary}"])
+    if restored.finished and not flags.quiet:
+        say("ckpt", f"{restored.job} has finished; this checkpoint holds its results")
+
+
+def cat(arguments: list[str]) -> None:
+    parser = options.command(
+        "cat",
+        "Write one file of the newest good checkpoint to stdout. Every byte is checked first,\n"
+        "and only exit 0 means that the output is whole.",
+        "ckpt cat sim state/step.txt",
+        "ckpt cat sim | gunzip > image          # FILE may be left out if there is only one",
+        usage="ckpt cat JOB [FILE] [options]",
+    )
+    _add_choice(parser)
+    parser.add_argument("file", metavar="FILE", nargs="?")
+    flags = parser.parse_intermixed_args(arguments)
+    written, tried = 0, set()
+    with options.connect(flags) as client:
+        while True:
+            number = None
+            try:
+                with client.checkpoint(flags.job, **_choice(flags)) as saved:
+                    number = saved.number
+                    with saved.open(flags.file or _only_file(saved)) as file:
+                        while data := file.read(BLOCK_SIZE):
+                            durable.write_all(sys.stdout.fileno(), data)
+                            written += len(data)
+                return
+            except Damaged:
+                # An older checkpoint can take over only while nothing has been written.
+                if written or number is None or number in tried:
+                    raise
+                tried.add(number)
+
+
+def _only_file(saved: Checkpoint) -> str:
+    if len(saved.names) != 1:
+        raise Invalid(f"name a FILE: checkpoint {saved.number} has {saved._some_names()}")
+    return saved.names[0]

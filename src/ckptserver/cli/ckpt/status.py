@@ -1,0 +1,41 @@
+"""`ckpt status`."""
+
+from ...model.fields import Fields
+from ...model.units import format_size, format_time, plural
+from . import options
+from .display import show, table
+
+
+def status(arguments: list[str]) -> None:
+    parser = options.command(
+        "status",
+        "Show the server's space and load, and who it takes you for.",
+        "ckpt status",
+        "ckpt status --owners",
+    )
+    parser.add_argument("--owners", action="store_true", help="add what each owner uses")
+    flags = parser.parse_args(arguments)
+    with options.connect(flags) as client:
+        facts = client.status(owners=flags.owners)
+    lines = _overview(facts)
+    if flags.owners:
+        columns = ("OWNER", ">JOBS", ">CHECKPOINTS", ">SIZE", ">OF QUOTA")
+        lines += ["", *table(columns, map(_owner_row, facts["owners"]))]
+    show(flags, facts, lines, is_data=True)
+
+
+def _overview(facts: Fields) -> list[str]:
+    quota = "no quota" if facts["quota"] is None else f"{format_size(facts['quota'])} an owner"
+    return [
+        f"server    ckptserver {facts['version']}, up {format_time(facts['uptime'])}",
+        f"you       {facts['owner']}{' (admin)' if facts['admin'] else ''}",
+        f"space     {format_size(facts['free_bytes'])} free of {format_size(facts['total_bytes'])}",
+        f"keeps     {plural(facts['keep'], 'checkpoint')} a job, {quota}",
+        f"stores    {facts['stores_active']} active, {facts['stores_queued']} queued",
+        f"restores  {facts['restores_active']} active, {facts['restores_queued']} queued",
+    ]
+
+
+def _owner_row(owner: Fields) -> tuple[object, ...]:
+    share = f"{owner['bytes'] / owner['quota']:.0%}" if owner["quota"] else None
+    return owner["owner"], owner["jobs"], owner["checkpoints"], format_size(owner["bytes"]), share

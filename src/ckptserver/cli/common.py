@@ -1,0 +1,73 @@
+"""What both commands do alike: parse arguments, and end with one sentence and a status."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
+
+from ..model.errors import CheckpointError, Invalid, reason
+from ..model.names import printable
+
+T = TypeVar("T")
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, raised in the way of SIGINT."""
+
+
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        # With a width given, argparse does not import shutil, which is slow.
+        super().__init__(prog, max_help_position=30, width=100)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # No abbreviations: a script that used one would break when an option is added.
+        super().__init__(formatter_class=_Formatter, allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise Invalid(f"{message}; see `{self.prog} --help`")
+
+
+def argument(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """For argparse's `type=`, which would otherwise hide the parser's own sentence."""
+
+    def parse_argument(text: str) -> T:
+        try:
+            return parse(text)
+        except CheckpointError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parse_argument
+
+
+def say(program: str, text: str) -> None:
+    with suppress(OSError):
+        print(f"{program}: {printable(text)}", file=sys.stderr)
+
+
+def run_command(program: str, command: Callable[[], int | None]) -> int:
+    """The exit status. No failure that a user can cause shows a traceback."""
+    try:
+        status = command()
+        if sys.stdout is not None:
+            sys.stdout.flush()
+        return status or 0
+    except CheckpointError as error:
+        say(program, str(error))
+        return error.exit_status
+    except KeyboardInterrupt as interrupt:
+        say(program, "interrupted")
+        return 128 + (signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT)
+    except OSError as error:
+        # Python would otherwise try stdout again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if isinstance(error, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        where = "" if error.filename is None else f"{os.fsdecode(error.filename)}: "
+        say(program, where + reason(error))
+        return 1

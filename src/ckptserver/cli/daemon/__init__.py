@@ -1,0 +1,1 @@
+"""Private. The `ckptserver` command."""

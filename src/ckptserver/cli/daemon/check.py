@@ -1,0 +1,57 @@
+"""`ckptserver check`."""
+
+import json
+import os
+from contextlib import ExitStack
+from itertools import chain
+
+import attrs
+
+from ...model.errors import Damaged, Invalid
+from ...model.names import printable
+from ...model.units import format_size, plural
+from ...server.daemon import open_service
+from ...server.logs import configure_logging
+from ...service.check import Finding, Report, check_storage
+from ..common import Parser
+from .config import add_flags, load_settings, spool_of
+
+
+def check(arguments: list[str]) -> int:
+    parser = Parser(
+        prog="ckptserver check",
+        description="Read every checkpoint of a stopped spool, and compare it with its manifest.\n"
+        "It changes nothing without --repair, and never deletes. Exits 7 if it finds damage.",
+        epilog="example:\n  ckptserver check --spool /var/ckpt",
+    )
+    add_flags(parser, ("spool",))
+    parser.add_argument(
+        "--repair",
+        action="store_true",
+        help="mark damaged checkpoints, clear wrong marks, and rewrite unreadable job records",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    flags = parser.parse_args(arguments)
+    settings = load_settings(flags)
+    spool_of(settings)
+    configure_logging("critical")
+    report = Report()
+    with ExitStack() as stack:
+        spool, service = open_service(stack, settings, create=False)
+        if flags.repair and os.stat(spool.layout.format).st_uid != os.geteuid():
+            raise Invalid(
+                "run --repair as the spool's owner, or the daemon could not read the result"
+            )
+        nameless = (Finding(path, None, "no file names its job") for path in spool.nameless())
+        for finding in chain(check_storage(service.context, flags.repair, report), nameless):
+            report.findings.append(finding)
+            if not flags.json:
+                print(printable(str(finding)), flush=True)
+    if flags.json:
+        print(json.dumps(attrs.asdict(report)))
+    else:
+        print(
+            f"checked {plural(report.checkpoints, 'checkpoint')} of {plural(report.jobs, 'job')}, "
+            f"{format_size(report.bytes)}: {plural(len(report.findings), 'problem')}"
+        )
+    return Damaged.exit_status if any(not each.mended for each in report.findings) else 0

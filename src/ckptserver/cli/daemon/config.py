@@ -1,0 +1,75 @@
+"""Settings from flags, CKPTSERVER_* variables and a TOML file, in that order of strength."""
+
+import argparse
+import difflib
+import os
+from collections.abc import Collection, Mapping
+
+import attrs
+
+from ...disk import durable
+from ...model.errors import Invalid, reason
+from ...model.settings import Settings, parse_path, parse_switch
+from ...model.typed import parse_settings
+
+_FIELDS = attrs.fields_dict(Settings)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_flags(parser: argparse.ArgumentParser, names: Collection[str] = _FIELDS.keys()) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a TOML file of settings")
+    for name in names:
+        about = _FIELDS[name].metadata
+        text = about["help"].replace("%", "%%")
+        if about["parse"] is parse_switch:
+            parser.add_argument(_flag(name), action="store_const", const="true", help=text)
+        else:
+            default = f" (default {about['default']})" if about["default"] else ""
+            parser.add_argument(_flag(name), metavar=about["metavar"], help=text + default)
+
+
+def load_settings(flags: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> Settings:
+    config = flags.config or environ.get("CKPTSERVER_CONFIG")
+    # Each setting's text, and where it came from.
+    given = _from_file(config) if config else {}
+    for name in _FIELDS:
+        variable = f"CKPTSERVER_{name.upper()}"
+        if environ.get(variable):
+            given[name] = environ[variable], variable
+        if (text := getattr(flags, name, None)) is not None:
+            given[name] = text, _flag(name)
+    values = {}
+    for name, (text, source) in given.items():
+        try:
+            values[name] = _FIELDS[name].metadata["parse"](text)
+        except Invalid as error:
+            raise Invalid(f"{source}: {error}") from None
+    if "tls_key" in values and "tls_cert" not in values:
+        raise Invalid("--tls-key needs --tls-cert as well")
+    return Settings(**values)
+
+
+def _from_file(path: str) -> dict[str, tuple[str, str]]:
+    try:
+        table = parse_settings(durable.read_file(path), path)
+    except OSError as error:
+        raise Invalid(f"cannot read the config file {path}: {reason(error)}") from None
+    given = {}
+    for name, text in table.items():
+        if name not in _FIELDS:
+            near = difflib.get_close_matches(name.lower(), _FIELDS, 1)
+            hint = f"did you mean '{near[0]}'?" if near else "`ckptserver --help` lists them"
+            raise Invalid(f"'{name}' in {path} is not a setting; {hint}")
+        if _FIELDS[name].metadata["parse"] is parse_path and text:
+            text = os.path.join(os.path.dirname(path), os.path.expanduser(text))
+        given[name] = text, f"'{name}' in {path}"
+    return given
+
+
+def spool_of(settings: Settings) -> str:
+    if not settings.spool:
+        raise Invalid("no spool is named; give --spool DIR")
+    return settings.spool

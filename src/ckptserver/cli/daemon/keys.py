@@ -1,0 +1,105 @@
+"""`ckptserver token`, `revoke` and `key`. They work beside a running daemon."""
+
+import os
+import sys
+import time
+from argparse import Namespace
+
+from ...model.errors import CheckpointError, Invalid
+from ...model.names import check_owner, parse_job
+from ...model.units import parse_time
+from ...protocol import tokens
+from ...server.keyring import Keyring, edit_keyring, read_keyring
+from ...spool.layout import Layout
+from ..common import Parser, argument, say
+from .config import add_flags, load_settings, spool_of
+
+
+def _parser(name: str, description: str, examples: str) -> Parser:
+    parser = Parser(prog=f"ckptserver {name}", description=description, epilog=examples)
+    add_flags(parser, ("spool", "key_file"))
+    return parser
+
+
+def _key_file(flags: Namespace, must_exist: bool = True) -> str:
+    settings = load_settings(flags)
+    path = settings.key_file or Layout(spool_of(settings)).key
+    try:
+        os.stat(path)
+    except FileNotFoundError:
+        if must_exist or not settings.key_file:
+            raise CheckpointError(
+                f"there is no key file {path}; check the path, or start the daemon once to make it"
+            ) from None
+    return path
+
+
+def token(arguments: list[str]) -> None:
+    parser = _parser(
+        "token",
+        "Print a token. Keep it as secret as a password.",
+        "examples:\n"
+        "  ckptserver token alice --spool /var/ckpt > alice.token\n"
+        "  ckptserver token alice --spool /var/ckpt --job sim --expires 14d\n"
+        "  ckptserver token shadow --spool /var/ckpt --admin",
+    )
+    parser.add_argument("owner", metavar="OWNER", type=argument(check_owner))
+    scope = parser.add_mutually_exclusive_group()
+    scope.add_argument("--job", metavar="NAME", help="good only for the job OWNER/NAME")
+    scope.add_argument("--admin", action="store_true", help="good for every owner's jobs")
+    parser.add_argument(
+        "--expires", metavar="TIME", type=argument(parse_time), help="how long it is good for"
+    )
+    flags = parser.parse_args(arguments)
+    job = None if flags.job is None else parse_job(f"{flags.owner}/{flags.job}", flags.owner).name
+    expires = None if flags.expires is None else round(time.time() + flags.expires, 3)
+    made = read_keyring(_key_file(flags)).issue(flags.owner, job, flags.admin, expires)
+    if job is not None and job.startswith(f"{flags.owner}/"):
+        say("ckptserver", f"note that this token is for the job {flags.owner}/{job}")
+    print(made.reveal())
+    if sys.stderr.isatty():
+        say(
+            "ckptserver", f"its id, for revoking it, is {tokens.parse_claims(made.claims).token_id}"
+        )
+
+
+def revoke(arguments: list[str]) -> None:
+    parser = _parser(
+        "revoke",
+        "Revoke one token. A running daemon refuses its next request.",
+        "example:\n  ckptserver revoke - --spool /var/ckpt < alice.token",
+    )
+    parser.add_argument("token", metavar="TOKEN", help="the token, its id, or - to read either")
+    flags = parser.parse_args(arguments)
+    path = _key_file(flags)
+    token_id = sys.stdin.readline().strip() if flags.token == "-" else flags.token
+    if "." in token_id:
+        claims = tokens.parse_token(token_id, "TOKEN").claims
+        read_keyring(path).token_for(claims)
+        token_id = tokens.parse_claims(claims).token_id
+    edit_keyring(path, lambda keyring: keyring.with_revoked(token_id))
+    print(f"revoked the token {token_id}")
+
+
+def key(arguments: list[str]) -> None:
+    parser = _parser(
+        "key",
+        "list: show the keys.\n"
+        "rotate: add a key, which signs from now on. Earlier tokens stay good.\n"
+        "retire ID: drop a key, and with it every token that it signed.",
+        "example:\n  ckptserver key rotate --spool /var/ckpt",
+    )
+    parser.add_argument("action", choices=("list", "rotate", "retire"))
+    parser.add_argument("id", metavar="ID", nargs="?")
+    flags = parser.parse_intermixed_args(arguments)
+    if (flags.action == "retire") != (flags.id is not None):
+        raise Invalid("`retire` needs a key's id, and the other actions take none")
+    path = _key_file(flags, must_exist=flags.action != "rotate")
+    if flags.action == "rotate":
+        keyring = edit_keyring(path, Keyring.with_new_key)
+    elif flags.action == "retire":
+        keyring = edit_keyring(path, lambda keyring: keyring.without_key(flags.id))
+    else:
+        keyring = read_keyring(path)
+    *earlier, signing = keyring.keys
+    print(*(f"{key_id} verifies" for key_id in earlier), f"{signing} signs", sep="\n")

@@ -1,0 +1,1 @@
+"""Private. The client library; `ckptserver` exports its public names."""

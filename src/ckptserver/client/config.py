@@ -1,0 +1,130 @@
+"""Where the server is and who we are: from arguments, then variables, then files."""
+
+import os
+from typing import NamedTuple
+
+from ..disk import durable
+from ..model.address import DEFAULT_PORT, format_host_port, parse_host_port
+from ..model.errors import Denied, Invalid, reason
+from ..model.typed import decode_typed, parse_settings
+from ..model.units import parse_time
+from ..protocol.tokens import Token, parse_token
+
+StrPath = str | os.PathLike[str]
+
+SITE_CONFIG = "/etc/ckptserver/client.toml"
+_USER_TOKEN = "~/.config/ckptserver/token"
+_KEYS = ("server", "token_file", "ca_file", "timeout", "server_user")
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+    tls: bool
+
+    def __str__(self) -> str:
+        return format_host_port(self.host, self.port)
+
+
+class Config(NamedTuple):
+    endpoints: list[Endpoint]
+    token: Token | None
+    ca_file: str | None
+    timeout: float
+    server_user: str
+    """The account that may hold the local socket, beside root and ourselves."""
+
+
+def parse_servers(text: str) -> list[Endpoint]:
+    endpoints = []
+    for item in map(str.strip, text.split(",")):
+        scheme, _, address = item.rpartition("://")
+        if scheme.lower() not in ("", "ckpt", "ckpts"):
+            raise Invalid(f"{item!r} is not a server; write HOST[:PORT], ckpt://... or ckpts://...")
+        host, port = parse_host_port(address.removesuffix("/"), DEFAULT_PORT)
+        if not address or not port:
+            raise Invalid(f"{text!r} lacks a host or a port; write HOST or HOST:PORT")
+        endpoints.append(Endpoint(host or "localhost", port, scheme.lower() == "ckpts"))
+    return endpoints
+
+
+def load_config(
+    server: str | None,
+    token: str | None,
+    token_file: StrPath | None,
+    ca_file: StrPath | None,
+    timeout: str | float | None,
+) -> Config:
+    site = _site_settings()
+
+    def setting(name: str) -> str | None:
+        return os.environ.get(f"CKPT_{name.upper()}") or site.get(name)
+
+    return Config(
+        endpoints=parse_servers(server or setting("server") or "localhost"),
+        token=_find_token(token, token_file, site.get("token_file")),
+        ca_file=os.fspath(ca_file) if ca_file else setting("ca_file"),
+        timeout=parse_time((setting("timeout") or "5m") if timeout is None else timeout),
+        server_user=setting("server_user") or "ckptserver",
+    )
+
+
+def _site_settings() -> dict[str, str]:
+    named = os.environ.get("CKPT_CONFIG")
+    path = named or SITE_CONFIG
+    try:
+        settings = parse_settings(durable.read_file(path), path)
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and not named:
+            return {}
+        raise Invalid(f"cannot read {path}: {reason(error)}") from None
+    for key, value in settings.items():
+        if key not in _KEYS:
+            raise Invalid(f"'{key}' in {path} is not a setting; use {', '.join(_KEYS)}")
+        if key.endswith("_file"):
+            settings[key] = os.path.join(os.path.dirname(path), os.path.expanduser(value))
+    return settings
+
+
+def _find_token(token: str | None, file: StrPath | None, site_file: str | None) -> Token | None:
+    if token:
+        return _token_in(token, "the token argument")
+    if not file and (token := os.environ.get("CKPT_TOKEN")):
+        return _token_in(token, "CKPT_TOKEN")
+    if named := file or os.environ.get("CKPT_TOKEN_FILE"):
+        return _read_token(os.fspath(named))
+    usual = (site_file, os.path.expanduser(_USER_TOKEN))
+    return next((_read_token(path) for path in usual if path and os.path.exists(path)), None)
+
+
+def _read_token(path: str) -> Token:
+    try:
+        with open(path, "rb") as file:
+            return _token_in(decode_typed(file.read(1 << 16), path), path)
+    except OSError as error:
+        raise Denied(f"cannot read the token file {path}: {reason(error)}") from None
+    except Invalid as error:
+        raise Denied(str(error)) from None
+
+
+def _token_in(text: str, source: str) -> Token:
+    lines = {line.partition("#")[0].strip() for line in text.splitlines()} - {""}
+    if len(lines) > 1:
+        raise Denied(f"{source} has {len(lines)} lines; it must hold one token, on one line")
+    return parse_token("".join(lines), source)
+
+
+def run_number(job: str, run: int | None) -> int | None:
+    """`run`, else CKPT_RUN, unless CKPT_JOB shows that to be the run of another job."""
+    text, its_job = os.environ.get("CKPT_RUN", "").strip(), os.environ.get("CKPT_JOB")
+    if run is not None or not text or (its_job and job not in (its_job, its_job.partition("/")[2])):
+        return check_number("run", run)
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise Invalid(f"CKPT_RUN is {text!r}; it must be the number that `ckpt start` printed")
+    return int(text)
+
+
+def check_number(what: str, number: int | None) -> int | None:
+    if number is not None and (type(number) is not int or not 0 <= number < 1 << 63):
+        raise Invalid(f"the {what} must be a whole number, not {number!r}")
+    return number

@@ -1,0 +1,88 @@
+"""What the client's calls return. Later releases may add attributes.
+
+These are namespaces, since importing attrs or dataclasses would slow every run of `ckpt`.
+"""
+
+from types import SimpleNamespace
+from typing import Any, Self, dataclass_transform
+
+
+@dataclass_transform(kw_only_default=True)
+class _Result(SimpleNamespace):
+    @classmethod
+    def _from(cls, fields: dict[str, Any], **more: Any) -> Self:
+        return cls(**{name: fields.get(name) for name in cls.__annotations__} | more)
+
+
+class Stored(_Result):
+    """A checkpoint that is durable on the server."""
+
+    job: str
+    number: int | None
+    run: int
+    label: str | None
+    files: int
+    bytes: int
+    bytes_transferred: int
+
+
+class Restored(_Result):
+    """A checkpoint that is checked, in place and synced."""
+
+    job: str
+    number: int
+    label: str | None
+    meta: dict[str, str]
+    files: int
+    bytes: int
+    bytes_transferred: int
+    finished: bool
+
+
+class CheckpointInfo(_Result):
+    """One checkpoint of a job. `state` is "good", "damaged" or "rejected"."""
+
+    job: str
+    number: int
+    state: str
+    damage: str | None
+    label: str | None
+    files: int
+    bytes: int
+    time: float | None
+    run: int | None
+    meta: dict[str, str]
+    platform: dict[str, str]
+    require: dict[str, str]
+
+
+class JobInfo(_Result):
+    """One job. `state` is "open", "finished" or "damaged"; `bytes` is what counts as its usage."""
+
+    job: str
+    state: str
+    run: int
+    checkpoints: int
+    newest: int | None
+    bytes: int
+    time: float
+
+
+class Run(_Result):
+    """A run that has started, and the number of the checkpoint that it should resume from."""
+
+    job: str
+    number: int
+    resume_from: int | None
+
+
+class Progress(_Result):
+    """How a transfer stands. `phase` is "queued", "moving" or "retrying"."""
+
+    phase: str
+    done: int
+    total: int | None
+    position: int | None
+    """The place in the server's queue, while queued."""
+    error: str | None
+    """What failed, while retrying."""

@@ -1,0 +1,84 @@
+"""The servers of one client: which to try next, and the connections that lie idle."""
+
+import os
+import threading
+from contextlib import closing, suppress
+
+from ..model.errors import Invalid, Unavailable
+from ..model.fields import Fields
+from .config import Config
+from .connection import Connection
+from .dial import dial
+from .patience import Patience
+
+_MAX_IDLE = 8
+
+
+class Servers:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._lock = threading.Lock()
+        self._idle: list[Connection] = []
+        self._pid = os.getpid()
+        self._first = 0
+        self._store: tuple[object, str] | None = None
+
+    def acquire(self, patience: Patience, purpose: Fields) -> Connection:
+        if self._pid != os.getpid():  # after a fork, the connections are the parent's
+            self._lock, self._pid = threading.Lock(), os.getpid()
+            self.close()
+        while (connection := self._take_idle()) is not None:
+            if connection.is_quiet():
+                connection.patience, connection.written = patience, 0
+                return connection
+            connection.close()
+        return self._dial_any(patience, purpose)
+
+    def _take_idle(self) -> Connection | None:
+        with self._lock:
+            return self._idle.pop() if self._idle else None
+
+    def _dial_any(self, patience: Patience, purpose: Fields) -> Connection:
+        endpoints, first, errors = self.config.endpoints, self._first, []
+        for index in (*range(first, len(endpoints)), *range(first)):
+            try:
+                connection = self._dial(index, patience, purpose)
+            except Unavailable as error:
+                errors.append(error)
+                patience.check()
+            else:
+                self._first = index
+                return connection
+        raise next((error for error in errors if error.retry), errors[0])
+
+    def _dial(self, index: int, patience: Patience, purpose: Fields) -> Connection:
+        connection = dial(self.config, self.config.endpoints[index], patience, purpose)
+        store = connection.hello.get("store")
+        self._store = self._store or (store, connection.server)
+        if len(self.config.endpoints) > 1 and store != self._store[0]:
+            connection.close()
+            raise Invalid(
+                f"the servers {self._store[1]} and {connection.server} hold different checkpoints; "
+                "list only servers that share one store"
+            )
+        return connection
+
+    def check_agreement(self) -> None:
+        """Before "none" is believed, every other server that answers must be of the same store."""
+        for index in range(len(self.config.endpoints)):
+            if index != self._first:
+                with suppress(Unavailable), closing(self._dial(index, Patience(0), {})):
+                    pass
+
+    def prefer_next(self) -> None:
+        self._first = (self._first + 1) % len(self.config.endpoints)
+
+    def release(self, connection: Connection) -> None:
+        with self._lock:
+            if len(self._idle) < _MAX_IDLE:
+                return self._idle.append(connection)
+        return connection.close()
+
+    def close(self) -> None:
+        while (connection := self._take_idle()) is not None:
+            connection.close()
