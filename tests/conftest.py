@@ -1,0 +1,70 @@
+import itertools
+import os
+from contextlib import ExitStack
+
+import hypothesis
+import pytest
+
+from tests.support.servers import ProcessServer, ThreadServer
+from tests.support.trees import make_tree
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_environment(tmp_path_factory):
+    """No test sees the settings or the token of whoever runs it."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("CKPT_", "CKPTSERVER_"))]:
+            patch.delenv(name)
+        patch.setenv("CKPT_CONFIG", os.devnull)
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def _spools(tmp_path):
+    return (tmp_path / f"spool{index or ''}" for index in itertools.count())
+
+
+@pytest.fixture
+def serve(stack, _spools):
+    """Starts a daemon with these flags in a thread."""
+    return lambda *flags: stack.enter_context(ThreadServer(next(_spools), *flags))
+
+
+@pytest.fixture
+def spawn(stack, _spools):
+    """Starts the real `ckptserver` command with these flags."""
+    return lambda *flags, **how: stack.enter_context(ProcessServer(next(_spools), *flags, **how))
+
+
+@pytest.fixture
+def server(serve):
+    return serve()
+
+
+@pytest.fixture
+def client(server):
+    """Alice's client, over TCP."""
+    return server.client()
+
+
+@pytest.fixture
+def tree(tmp_path):
+    """Makes a new folder of these files, and gives the path that stores its contents."""
+    roots = (tmp_path / f"source{index}" for index in itertools.count())
+    return lambda files: make_tree(next(roots), files)
+
+
+@pytest.fixture
+def target(tmp_path):
+    """A folder to restore into. It does not exist yet."""
+    return tmp_path / "target"
