@@ -52,12 +52,27 @@ class BlockFile:
 
     def read(self, offset: int, buffer: memoryview) -> memoryview:
         """The filled part of `buffer`, which is short only at the end of the file."""
-        self._set_direct(_suits_direct(buffer))
+        return buffer[: self.read_many(offset, [buffer])]
+
+    def read_many(self, offset: int, buffers: list[memoryview]) -> int:
+        """Fill them in order, with one request to the disk. Returns how many bytes there were."""
+        self._set_direct(offset % BLOCK_SIZE == 0 and all(map(_suits_direct, buffers)))
         try:
-            return read_into(self.fd, offset, buffer)
+            filled = os.preadv(self.fd, buffers, offset)
         except OSError as error:
             self._give_up_direct(error)
-            return read_into(self.fd, offset, buffer)
+            filled = 0
+        end = 0
+        for buffer in buffers:
+            start, end = end, end + len(buffer)
+            if start <= filled < end:  # a short read need not mean the end of the file
+                self.use_cache()
+                filled += len(read_into(self.fd, offset + filled, buffer[filled - start :]))
+        return filled
+
+    def use_cache(self) -> None:
+        """Call before using the descriptor in any other way."""
+        self._set_direct(False)
 
     def digest(self, offset: int, buffer: memoryview, hole: bool) -> bytes:
         """Of the block that fits `buffer`, which holds it afterwards unless it is a hole."""

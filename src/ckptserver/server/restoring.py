@@ -20,7 +20,7 @@ from ..service.outgoing import Outgoing, Range, RestoreRequest, Span
 from ..service.transfer import RESTORE, Ended
 from ..service.views import checkpoint_view
 from .link import Link, no_news
-from .sendfile import SpanSender
+from .spans import SpanSender
 
 # A frame, the file bytes that it stands for, and the bytes of its payload.
 _Framed = tuple[bytes, int, int]
@@ -104,7 +104,7 @@ async def _send_ranges(link: Link, outgoing: Outgoing, ranges: list[Range], pack
     if turn.queued:
         link.notify()
         await turn.wait()
-    pieces = _framed(outgoing.pieces(ranges, spans=not (pack or channel.encrypted)), pack)
+    pieces = _framed(outgoing.pieces(ranges, spans=not pack), pack)
     # A span weighs enough to end its batch, since its descriptor lasts only until the next piece.
     async for batch in bulk.batches(pieces, _weight, limits.BLOCK_SIZE):
         if framed := [piece for piece in batch if not isinstance(piece, Span)]:

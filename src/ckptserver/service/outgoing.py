@@ -7,6 +7,7 @@ from typing import NamedTuple, NoReturn
 
 from attrs import frozen
 
+from ..disk.blockfile import BlockFile
 from ..model import job as rules
 from ..model import paths
 from ..model.errors import CheckpointError, Damaged, Invalid, NotFound, failure
@@ -20,8 +21,8 @@ from .threads import Batches
 from .transfer import Transfer
 from .verify import verify_place
 
-# Below this, a copy costs less than a call of sendfile with its trip to a thread.
-_WORTH_SENDFILE = 256 << 10
+# Shorter ranges are gathered, so that many share one trip to a thread and one send.
+_SPAN_BYTES = 256 << 10
 
 
 @frozen(kw_only=True)
@@ -49,9 +50,9 @@ class Range(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Bytes that are still in a file. The descriptor lasts until the next piece is asked for."""
+    """Bytes that are still in a file. It stays open until the next piece is asked for."""
 
-    fd: int
+    file: BlockFile
     where: Range
 
 
@@ -65,7 +66,7 @@ class Outgoing:
         self._context = context
         self._request = request
         self._opened: Reader | None = None
-        self._file: tuple[bytes, int] | None = None
+        self._file: tuple[bytes, BlockFile] | None = None
         transfer.run, transfer.part = request.run, request.part
 
     @property
@@ -136,17 +137,18 @@ class Outgoing:
         path, offset, length = where
         if self._file is None or self._file[0] != path:
             self._close_file()
-            self._file = path, self._reader.open_file(paths.check_path(path))
-        fd = self._file[1]
-        if spans and length >= _WORTH_SENDFILE:
-            if os.fstat(fd).st_size < offset + length:
+            self._file = path, BlockFile(self._reader.open_file(paths.check_path(path)))
+        file = self._file[1]
+        if spans and length >= _SPAN_BYTES:
+            if os.fstat(file.fd).st_size < offset + length:
                 raise Damaged("the file is short")
-            yield Span(fd, where)
+            yield Span(file, where)
             return
+        file.use_cache()
         for start in range(offset, offset + length, BLOCK_SIZE):
             wanted = min(BLOCK_SIZE, offset + length - start)
             with as_damage("the file"):
-                piece = os.pread(fd, wanted, start)
+                piece = os.pread(file.fd, wanted, start)
             if len(piece) < wanted:
                 raise Damaged("the file is short")
             yield piece
@@ -183,7 +185,7 @@ class Outgoing:
     def _close_file(self) -> None:
         file, self._file = self._file, None
         if file is not None:
-            os.close(file[1])
+            os.close(file[1].fd)
 
     def _close_reader(self) -> None:
         reader, self._opened = self._opened, None
