@@ -1,0 +1,49 @@
+"""How much work each scenario does."""
+
+from dataclasses import dataclass
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+
+@dataclass(frozen=True)
+class Sizes:
+    big_file: int
+    cut_file: int
+    small_files: int
+    many_files: int
+    many_jobs: int
+    storm_jobs: int
+    storm_file: int
+    rate_seconds: float
+    model_width: int
+
+
+FULL = Sizes(
+    big_file=GIB,
+    cut_file=256 * MIB,
+    small_files=3000,
+    many_files=200_000,
+    many_jobs=100_000,
+    storm_jobs=200,
+    storm_file=8 * MIB,
+    rate_seconds=2,
+    model_width=768,
+)
+QUICK = Sizes(
+    big_file=40 * MIB,
+    cut_file=40 * MIB,
+    small_files=200,
+    many_files=2000,
+    many_jobs=1000,
+    storm_jobs=20,
+    storm_file=4 * MIB,
+    rate_seconds=0.3,
+    model_width=128,
+)
+
+
+def in_words(size: int) -> str:
+    unit, name = next(
+        pair for pair in ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")) if size >= pair[0]
+    )
+    return f"{size / unit:g} {name}"
