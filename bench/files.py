@@ -90,5 +90,5 @@ def uncache(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def delete(path: Path) -> None:
-    run(["rm", "-rf", "--", path])
+def delete(*paths: Path) -> None:
+    run(["rm", "-rf", "--", *paths])

@@ -16,18 +16,20 @@ RELATIONS = {
 
 @dataclass
 class Target:
-    """`value` is None if something that it needs was skipped."""
+    """`value` is None if something that it needs was skipped. A mere ratio has no `relation`."""
 
     what: str
     value: float | None
-    relation: str
-    limit: float
+    relation: str | None
+    limit: float | None
     unit: str
 
     @property
     def verdict(self) -> str:
         if self.value is None:
             return "skipped"
+        if self.relation is None:
+            return ""
         return "met" if RELATIONS[self.relation](self.value, self.limit) else "MISSED"
 
 
@@ -56,6 +58,9 @@ class Row:
         self, what: str, value: float | None, relation: str, limit: float, unit: str = "x"
     ) -> None:
         self.targets.append(Target(what, value, relation, limit, unit))
+
+    def note(self, what: str, ratio: float | None) -> None:
+        self.targets.append(Target(what, ratio, None, None, "x"))
 
 
 @dataclass

@@ -35,8 +35,8 @@ class Contender(ABC):
     def check(self, source: Source, job: str) -> None:
         source.check_copy(self.stored(job))
 
-    def remove(self, job: str) -> None:
-        files.delete(self.stored(job))
+    def remove(self, *jobs: str) -> None:
+        files.delete(*map(self.stored, jobs))
 
     def time_first_store(self, source: Source) -> float:
         seconds = timed_turn(self.store(source, "first"), source.bytes)

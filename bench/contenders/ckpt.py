@@ -47,11 +47,14 @@ class Ckpt(Contender):
         return f"{self.host}:{self.port}"
 
     def client(self, via: str | None = None) -> ckptserver.Client:
-        return ckptserver.Client(via or self.address, token=self._token)
+        ca_file = self._tls and self._tls.chain
+        return ckptserver.Client(self._url(via), token=self._token, ca_file=ca_file)
+
+    def _url(self, via: str | None) -> str:
+        return f"{'ckpts' if self._tls else 'ckpt'}://{via or self.address}"
 
     def command(self, *arguments: object, via: str | None = None) -> Command:
-        server = f"{'ckpts' if self._tls else 'ckpt'}://{via or self.address}"
-        variables = [f"CKPT_SERVER={server}", f"CKPT_TOKEN={self._token}"]
+        variables = [f"CKPT_SERVER={self._url(via)}", f"CKPT_TOKEN={self._token}"]
         if self._tls:
             variables.append(f"CKPT_CA_FILE={self._tls.chain}")
         return ["env", *variables, _BIN / "ckpt", *arguments]
@@ -70,8 +73,10 @@ class Ckpt(Contender):
     def stored(self, job: str) -> Path:
         return max(self.job_folder(job).glob("[0-9]*/files"))
 
-    def remove(self, job: str) -> None:
-        run(self.command("rm", job))
+    def remove(self, *jobs: str) -> None:
+        with self.client() as client:
+            for job in jobs:
+                client.remove(job)
         self.wait_until_idle()
 
     def wait_until_idle(self) -> None:

@@ -26,6 +26,8 @@ def _measured(target: Target) -> str:
 
 
 def _wanted(target: Target) -> str:
+    if target.relation is None:
+        return "none"
     return f"{target.relation} {_amount(f'{target.limit:g}', target.unit)}"
 
 
@@ -57,7 +59,7 @@ def markdown(outcomes: list[Outcome]) -> str:
         for row in outcome.rows:
             contenders = [f"{name}: {figures}" for name, figures in _contenders(row)]
             results = [f"{target.what}: **{_measured(target)}**" for target in row.targets]
-            targets = [f"{_wanted(target)}: {target.verdict}" for target in row.targets]
+            targets = [f"{_wanted(t)}: {t.verdict}".removesuffix(": ") for t in row.targets]
             lines.append(_cells(row.title, *map("<br>".join, (contenders, results, targets))))
         if trouble(outcome):
             lines.append(_cells(f"`{outcome.scenario}`", trouble(outcome), "", ""))

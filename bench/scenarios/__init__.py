@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..lab import Lab
 from ..results import Row
-from . import loopback, rate
+from . import links, loopback, pytorch, rate, scale, storm
 
 
 class Scenario(NamedTuple):
@@ -20,4 +20,14 @@ SCENARIOS = {
     "small-files": Scenario(loopback.small_files, 3),
     "ls": Scenario(loopback.ls, 15),
     "rate": Scenario(rate.rate, 3),
+    "delta": Scenario(links.delta, 3),
+    "resume": Scenario(links.resume, 3),
+    "latency": Scenario(links.latency, 2),
+    "storm": Scenario(storm.storm, 2),
+    "trickle": Scenario(storm.trickle, 2),
+    "scale-bytes": Scenario(scale.many_bytes, 1),
+    "scale-files": Scenario(scale.many_files, 1),
+    "scale-jobs": Scenario(scale.many_jobs, 7),
+    # Last, so that no other scenario forks its clients from a process that has loaded PyTorch.
+    "torch": Scenario(pytorch.save, 3),
 }
