@@ -1,0 +1,76 @@
+"""Syncing many files, beside the work that writes them."""
+
+import os
+import threading
+from collections import deque
+from contextlib import suppress
+
+from .durable import start_writeback
+
+_BATCH_FILES = 32
+_BATCHES_AT_ONCE = 4
+
+
+class SyncBatch:
+    """Full batches go to threads, so that their fsyncs share the disk's and the journal's flushes.
+
+    Each file stays open until its fsync, because a later descriptor might not hear of an error.
+    After one has failed, `add` or `sync` raises its error.
+    """
+
+    def __init__(self) -> None:
+        self._fds: list[int] = []
+        self._threads: deque[threading.Thread] = deque()
+        self._error: BaseException | None = None
+
+    def add(self, fd: int) -> None:
+        """Takes over the descriptor, even when it raises."""
+        self._fds.append(fd)
+        if len(self._fds) < _BATCH_FILES:
+            return
+        self._join(_BATCHES_AT_ONCE - 1)
+        self._check()
+        fds, self._fds = self._fds, []
+        thread = threading.Thread(target=self._sync, args=(fds,), name="ckpt-sync", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            self._sync(fds)
+        else:
+            self._threads.append(thread)
+
+    def sync(self) -> None:
+        """Returns when everything that was added is durable."""
+        fds, self._fds = self._fds, []
+        self._sync(fds)
+        self._join(0)
+        self._check()
+
+    def abandon(self) -> None:
+        self._join(0)
+        _close_all(self._fds)
+
+    def _sync(self, fds: list[int]) -> None:
+        try:
+            for fd in fds:
+                start_writeback(fd)
+            while fds:
+                os.fsync(fds[-1])
+                os.close(fds.pop())
+        except BaseException as error:
+            self._error = self._error or error
+            _close_all(fds)
+
+    def _join(self, leaving: int) -> None:
+        while len(self._threads) > leaving:
+            self._threads.popleft().join()
+
+    def _check(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+
+def _close_all(fds: list[int]) -> None:
+    while fds:
+        with suppress(OSError):
+            os.close(fds.pop())
