@@ -1,0 +1,38 @@
+"""The manual's tables and code blocks, for comparing them with the code."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def table(name, *titles):
+    """The rows, as lists of cells, of the page's one table whose columns begin with these."""
+    found = []
+    for text in re.findall(r"(?:^\|.*\n)+", page(name), re.M):
+        head, _, *rows = (
+            [cell.strip() for cell in row[1:-1].split("|")] for row in text.splitlines()
+        )
+        if tuple(head[: len(titles)]) == titles:
+            found.append(rows)
+    [rows] = found
+    return rows
+
+
+def codes(cell):
+    """What a cell has in backticks."""
+    return re.findall(r"`([^`]+)`", cell)
+
+
+def first_column(name, *titles):
+    return [code for row in table(name, *titles) for code in codes(row[0])]
+
+
+def blocks(name, language):
+    found = re.findall(rf"^```{language}\n(.*?)^```$", page(name), re.M | re.S)
+    assert found, f"{name}.md has no {language} block"
+    return found
