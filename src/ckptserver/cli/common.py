@@ -10,12 +10,17 @@ from typing import Any, NoReturn, TypeVar
 
 from ..model.errors import CheckpointError, Invalid, reason
 from ..model.names import printable
+from .streams import flush_or_discard, occupy_closed_streams, writing_stdout
 
 T = TypeVar("T")
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM, raised in the way of SIGINT."""
+    """Another signal that ends a command, raised in the way of SIGINT."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.signal = number
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):
@@ -52,22 +57,25 @@ def say(program: str, text: str) -> None:
 
 def run_command(program: str, command: Callable[[], int | None]) -> int:
     """The exit status. No failure that a user can cause shows a traceback."""
+    occupy_closed_streams()
     try:
-        status = command()
-        if sys.stdout is not None:
-            sys.stdout.flush()
-        return status or 0
+        try:
+            status = command()
+        except SystemExit:  # argparse has printed the help or the version
+            status = 0
+        with writing_stdout():
+            return status or 0
     except CheckpointError as error:
         say(program, str(error))
         return error.exit_status
     except KeyboardInterrupt as interrupt:
         say(program, "interrupted")
-        return 128 + (signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT)
+        return 128 + (interrupt.signal if isinstance(interrupt, Terminated) else signal.SIGINT)
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
     except OSError as error:
-        # Python would otherwise try stdout again at exit, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        if isinstance(error, BrokenPipeError):
-            return 128 + signal.SIGPIPE
         where = "" if error.filename is None else f"{os.fsdecode(error.filename)}: "
         say(program, where + reason(error))
         return 1
+    finally:
+        flush_or_discard()

@@ -11,30 +11,42 @@ from contextlib import suppress
 from typing import Self
 
 from ...client.results import Progress, Restored, Stored
+from ...model.errors import CheckpointError
 from ...model.names import printable
 from ...model.units import format_size, format_time, plural
 from ..common import say
+from ..streams import writing_stdout
 
 _CLEAR_LINE = "\r\x1b[K"
 _RATE_SECONDS = 5.0
 
 
 def _on_terminal() -> bool:
-    return sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def warn(text: str) -> None:
     if _on_terminal():
-        sys.stderr.write(_CLEAR_LINE)
+        with suppress(OSError):
+            sys.stderr.write(_CLEAR_LINE)
     say("ckpt", f"warning: {text}")
 
 
 def show(flags: Namespace, result: object, lines: Iterable[str], is_data: bool = False) -> None:
     """`lines` are for people. --quiet drops them, unless they are what was asked for."""
     if flags.json:
-        print(json.dumps(result, default=vars))
-    elif is_data or not flags.quiet:
-        encoding = getattr(sys.stdout, "encoding", None) or "ascii"
+        _print([json.dumps(result, default=vars)])
+    elif is_data:
+        _print(lines)
+    elif not flags.quiet:
+        # The work is done, so a job whose log is full must not take it for failed.
+        with suppress(CheckpointError, BrokenPipeError):
+            _print(lines)
+
+
+def _print(lines: Iterable[str]) -> None:
+    encoding = sys.stdout.encoding
+    with writing_stdout():
         for line in lines:
             print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
 

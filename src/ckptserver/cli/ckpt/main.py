@@ -65,10 +65,12 @@ def _dispatch(arguments: list[str]) -> int | None:
 
 
 def _terminate(number: int, frame: object) -> None:
-    raise Terminated("SIGTERM")
+    raise Terminated(number)
 
 
 def main() -> int:
     # So that a restore takes its staging away, and the server learns why a transfer ended.
-    signal.signal(signal.SIGTERM, _terminate)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _terminate)
     return run_command("ckpt", lambda: _dispatch(sys.argv[1:]))

@@ -9,6 +9,7 @@ from ...disk import durable
 from ...model.errors import Damaged, Invalid
 from ...model.limits import BLOCK_SIZE
 from ..common import Parser, say
+from ..streams import writing_stdout
 from . import options
 from .display import ProgressDisplay, show, transfer_summary
 
@@ -73,7 +74,8 @@ def cat(arguments: list[str]) -> None:
                     number = saved.number
                     with saved.open(flags.file or _only_file(saved)) as file:
                         while data := file.read(BLOCK_SIZE):
-                            durable.write_all(sys.stdout.fileno(), data)
+                            with writing_stdout():
+                                durable.write_all(sys.stdout.fileno(), data)
                             written += len(data)
                 return
             except Damaged:

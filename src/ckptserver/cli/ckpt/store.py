@@ -21,6 +21,8 @@ _USAGE = """\
 ckpt store JOB PATH... [options]
        ckpt store JOB --name FILE --from-command [options] -- CMD...
        ckpt store JOB --name FILE --size N|unknown [options] -"""
+# What a command gets to clear up in, when its output is no longer wanted.
+_GRACE_SECONDS = 2
 
 
 @argument
@@ -143,6 +145,11 @@ def _copy_output(command: list[str], file: io.BufferedIOBase) -> None:
             _copy(process.stdout.fileno(), file, f"the output of {command[0]}")
         except BaseException:
             process.terminate()
+            process.stdout.close()
+            try:
+                process.wait(_GRACE_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
             raise
     if status := process.returncode:
         ending = f"exited with {status}" if status > 0 else f"was killed by signal {-status}"
