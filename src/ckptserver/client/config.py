@@ -1,7 +1,8 @@
 """Where the server is and who we are: from arguments, then variables, then files."""
 
 import os
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from ..disk import durable
 from ..model.address import DEFAULT_PORT, format_host_port, parse_host_port
@@ -11,10 +12,12 @@ from ..model.units import parse_time
 from ..protocol.tokens import Token, parse_token
 
 StrPath = str | os.PathLike[str]
+T = TypeVar("T")
 
 SITE_CONFIG = "/etc/ckptserver/client.toml"
 _USER_TOKEN = "~/.config/ckptserver/token"
-_KEYS = ("server", "token_file", "ca_file", "timeout", "server_user")
+_PATH_KEYS = ("token_file", "ca_file")
+_KEYS = ("server", "timeout", "server_user", *_PATH_KEYS)
 
 
 class Endpoint(NamedTuple):
@@ -42,8 +45,8 @@ def parse_servers(text: str) -> list[Endpoint]:
         if scheme.lower() not in ("", "ckpt", "ckpts"):
             raise Invalid(f"{item!r} is not a server; write HOST[:PORT], ckpt://... or ckpts://...")
         host, port = parse_host_port(address.removesuffix("/"), DEFAULT_PORT)
-        if not address or not port:
-            raise Invalid(f"{text!r} lacks a host or a port; write HOST or HOST:PORT")
+        if not address or not port or host.isdigit():  # the resolver takes 5650 for 0.0.22.18
+            raise Invalid(f"the server {text!r} lacks a host or a port; write HOST or HOST:PORT")
         endpoints.append(Endpoint(host or "localhost", port, scheme.lower() == "ckpts"))
     return endpoints
 
@@ -57,31 +60,45 @@ def load_config(
 ) -> Config:
     site = _site_settings()
 
-    def setting(name: str) -> str | None:
-        return os.environ.get(f"CKPT_{name.upper()}") or site.get(name)
+    def setting(name: str, parse: Callable[[str], T], default: str) -> T:
+        variable = f"CKPT_{name.upper()}"
+        text = os.environ.get(variable)
+        try:
+            return parse(text or site.get(name) or default)
+        except Invalid as error:
+            source = variable if text else f"'{name}' in {_site_path()}"
+            raise Invalid(f"{source}: {error}") from None
 
     return Config(
-        endpoints=parse_servers(server or setting("server") or "localhost"),
+        # An empty `server` is refused: it is an unset variable, and must not mean the default.
+        endpoints=(
+            setting("server", parse_servers, "localhost")
+            if server is None
+            else parse_servers(server)
+        ),
         token=_find_token(token, token_file, site.get("token_file")),
-        ca_file=os.fspath(ca_file) if ca_file else setting("ca_file"),
-        timeout=parse_time((setting("timeout") or "5m") if timeout is None else timeout),
-        server_user=setting("server_user") or "ckptserver",
+        ca_file=os.fspath(ca_file) if ca_file else setting("ca_file", str, "") or None,
+        timeout=setting("timeout", parse_time, "5m") if timeout is None else parse_time(timeout),
+        server_user=setting("server_user", str, "ckptserver"),
     )
 
 
+def _site_path() -> str:
+    return os.environ.get("CKPT_CONFIG") or SITE_CONFIG
+
+
 def _site_settings() -> dict[str, str]:
-    named = os.environ.get("CKPT_CONFIG")
-    path = named or SITE_CONFIG
+    path = _site_path()
     try:
-        settings = parse_settings(durable.read_file(path), path)
+        settings = parse_settings(durable.read_file(path), path, _PATH_KEYS)
     except OSError as error:
-        if isinstance(error, FileNotFoundError) and not named:
+        if isinstance(error, FileNotFoundError) and not os.environ.get("CKPT_CONFIG"):
             return {}
         raise Invalid(f"cannot read {path}: {reason(error)}") from None
     for key, value in settings.items():
         if key not in _KEYS:
             raise Invalid(f"'{key}' in {path} is not a setting; use {', '.join(_KEYS)}")
-        if key.endswith("_file"):
+        if key in _PATH_KEYS and value:
             settings[key] = os.path.join(os.path.dirname(path), os.path.expanduser(value))
     return settings
 

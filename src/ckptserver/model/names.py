@@ -26,6 +26,8 @@ def _utf8_length(what: str, text: str) -> int:
 
 
 def check_text(what: str, text: str, max_bytes: int) -> str:
+    if not isinstance(text, str):
+        raise Invalid(f"the {what} must be text, not {text!r}")
     if not text:
         raise Invalid(f"the {what} is empty")
     if (size := _utf8_length(what, text)) > max_bytes:

@@ -7,7 +7,7 @@ from attrs import field, frozen
 
 from .address import DEFAULT_PORT, parse_host_port
 from .errors import Invalid
-from .units import parse_size, parse_time
+from .units import parse_age, parse_size, parse_time
 
 T = TypeVar("T")
 
@@ -104,10 +104,10 @@ class Settings:
         _period, "10m", "TIME", "how long a broken upload waits to be resumed"
     )
     expire_finished: float | None = _setting(
-        _or_off(_period), "off", "TIME", "remove a job this long after it finished"
+        _or_off(parse_age), "off", "TIME", "remove a job this long after it finished"
     )
     expire_idle: float | None = _setting(
-        _or_off(_period), "off", "TIME", "remove any job that was not used for this long"
+        _or_off(parse_age), "off", "TIME", "remove any job that was not used for this long"
     )
     expire_tombstones: float = _setting(
         _period, "30d", "TIME", "how long a removed job still fences its old runs"

@@ -1,5 +1,6 @@
 """Files that people type: any editor's encoding and line ends."""
 
+from collections.abc import Collection
 from typing import Any
 
 from .errors import Invalid
@@ -14,7 +15,7 @@ def decode_typed(raw: bytes, path: str) -> str:
         raise Invalid(f"line {line} of {path} is not UTF-8; save the file as UTF-8") from None
 
 
-def parse_settings(raw: bytes, path: str) -> dict[str, str]:
+def parse_settings(raw: bytes, path: str, path_keys: Collection[str]) -> dict[str, str]:
     """A flat TOML file. Keys come back with `_` for `-`, and values as a flag would give them."""
     import tomllib
 
@@ -24,11 +25,14 @@ def parse_settings(raw: bytes, path: str) -> dict[str, str]:
         raise Invalid(f'{path} is not valid TOML: {error}; write lines like key = "text"') from None
     settings = {}
     for key, value in table.items():
+        name = key.replace("-", "_")
+        if name in path_keys and not isinstance(value, str):
+            raise Invalid(f"'{key}' in {path} must be a path in quotes")
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
             value = ",".join(value)
         if isinstance(value, dict | list):
             raise Invalid(f"'{key}' in {path} must be a plain value; the file has no sections")
-        if (name := key.replace("-", "_")) in settings:
+        if name in settings:
             raise Invalid(f"'{key}' is set twice in {path}; keep one")
         settings[name] = str(value).lower() if isinstance(value, bool) else str(value)
     return settings

@@ -26,6 +26,16 @@ def parse_time(value: str | float) -> float:
     return float(parts[0] * _SECONDS[parts[1].lower()])
 
 
+def parse_age(text: str) -> float:
+    """A time after which jobs are deleted. Whoever writes a bare 30 here hardly means seconds."""
+    seconds = parse_time(text)
+    if not seconds:
+        raise Invalid(f"{text!r} is too short; it must be more than zero")
+    if text.strip()[-1].isdigit():
+        raise Invalid(f"{text!r} needs a unit; write it like 12h or 30d")
+    return seconds
+
+
 def parse_size(value: str | int) -> int:
     """Bytes. `K`, `M`, `G` and `KiB`, `MiB`, `GiB` count in 1024s; `kB`, `MB`, `GB` in 1000s."""
     parts = _split(str(value))

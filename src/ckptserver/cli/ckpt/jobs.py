@@ -1,6 +1,7 @@
 """The commands that change a job: `ckpt start`, `finish`, `reject` and `rm`."""
 
-from ...model.units import format_size, plural
+from ...model.units import format_size, parse_age, plural
+from ..common import argument
 from . import options
 from .display import show
 from .listing import job_table
@@ -64,7 +65,7 @@ def rm(arguments: list[str]) -> None:
     add = parser.add_argument
     add("job", metavar="JOB", nargs="?")
     options.add_number(parser, "only this checkpoint")
-    add("--idle", metavar="TIME", type=options.time_span, help="the jobs not used for this long")
+    add("--idle", metavar="TIME", type=argument(parse_age), help="the jobs not used for this long")
     add("--dry-run", action="store_true", help="with --idle: only show what would go")
     flags = parser.parse_args(arguments)
     if (flags.job is None) == (flags.idle is None):

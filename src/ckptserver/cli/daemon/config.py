@@ -13,6 +13,7 @@ from ...model.settings import Settings, parse_path, parse_switch
 from ...model.typed import parse_settings
 
 _FIELDS = attrs.fields_dict(Settings)
+_PATHS = [name for name, each in _FIELDS.items() if each.metadata["parse"] is parse_path]
 
 
 def _flag(name: str) -> str:
@@ -54,7 +55,7 @@ def load_settings(flags: argparse.Namespace, environ: Mapping[str, str] = os.env
 
 def _from_file(path: str) -> dict[str, tuple[str, str]]:
     try:
-        table = parse_settings(durable.read_file(path), path)
+        table = parse_settings(durable.read_file(path), path, _PATHS)
     except OSError as error:
         raise Invalid(f"cannot read the config file {path}: {reason(error)}") from None
     given = {}
@@ -63,7 +64,7 @@ def _from_file(path: str) -> dict[str, tuple[str, str]]:
             near = difflib.get_close_matches(name.lower(), _FIELDS, 1)
             hint = f"did you mean '{near[0]}'?" if near else "`ckptserver --help` lists them"
             raise Invalid(f"'{name}' in {path} is not a setting; {hint}")
-        if _FIELDS[name].metadata["parse"] is parse_path and text:
+        if name in _PATHS and text:
             text = os.path.join(os.path.dirname(path), os.path.expanduser(text))
         given[name] = text, f"'{name}' in {path}"
     return given
