@@ -1,10 +1,12 @@
 import itertools
 import os
+import socket
 from contextlib import ExitStack
 
 import hypothesis
 import pytest
 
+from tests.support.proxy import Proxy
 from tests.support.servers import ProcessServer, ThreadServer
 from tests.support.trees import make_tree
 
@@ -68,3 +70,17 @@ def tree(tmp_path):
 def target(tmp_path):
     """A folder to restore into. It does not exist yet."""
     return tmp_path / "target"
+
+
+@pytest.fixture
+def nowhere():
+    """The address of a port that is ours, and on which nothing listens."""
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{sock.getsockname()[1]}"
+
+
+@pytest.fixture
+def proxy(stack):
+    """Starts a Proxy in front of a server."""
+    return lambda *arguments, **how: stack.enter_context(Proxy(*arguments, **how))

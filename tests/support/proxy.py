@@ -22,7 +22,8 @@ _libc = ctypes.CDLL(None)
 class Fault:
     """Strikes one connection, after `after` bytes of file data or at the message `at`.
 
-    The actions are "reset", "flip" (one bit), and "stall" (until `release` is set).
+    The actions are "reset", "flip" (one bit), "stall" (until `release` is set), and "hold", which
+    passes nothing more until the sender has gone, and then closes.
     """
 
     direction: str
@@ -36,7 +37,8 @@ class Fault:
 class Proxy:
     """Each connection takes the next of `faults`; later ones pass, unless `refuse_later`."""
 
-    def __init__(self, server, *faults, refuse_later=False):
+    def __init__(self, server, *faults, refuse_later=False, record=False):
+        self.recorded = {UP: bytearray(), DOWN: bytearray()} if record else None
         self.passed = {UP: 0, DOWN: 0}
         self._server = server
         self._all_faults = faults
@@ -77,6 +79,8 @@ class Proxy:
 
     def _pump(self, source, sink, direction, fault):
         def send(data):
+            if self.recorded is not None:
+                self.recorded[direction] += data
             sink.sendall(data)
             self.passed[direction] += len(data)
 
@@ -87,6 +91,9 @@ class Proxy:
                 if fault.action == "reset":
                     _wait_until_delivered(sink)
                     return _reset(source, sink)
+                if fault.action == "hold":
+                    _wait_until_gone(source)
+                    return sink.shutdown(socket.SHUT_WR)
                 if fault.action == "stall":
                     fault.release.wait()
                 send(bytes([rest[0] ^ 1]) + rest[1:] if fault.action == "flip" else rest)
@@ -130,6 +137,12 @@ def _wait_until_delivered(sock):
         if sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1) != _ESTABLISHED:
             return
         time.sleep(0.005)
+
+
+def _wait_until_gone(sock):
+    with suppress(OSError):
+        while sock.recv(1 << 20):
+            pass
 
 
 def _reset(*sockets):
