@@ -22,7 +22,11 @@ OnStray = Callable[[int, bytes, bytes], None]
 
 
 def delete_stray(folder: int, name: bytes, path: bytes) -> None:
-    folders.delete(name, folder)
+    try:
+        folders.delete(name, folder)
+    except OSError as error:
+        if error.errno != errno.EBUSY:  # a mount point, or what NFS keeps of an open file
+            raise
 
 
 class _Cursor:
@@ -125,10 +129,14 @@ def _move(staging: Staging, entry: Entry, folder: int, name: bytes) -> None:
         if error.errno != errno.EXDEV:
             raise
         # Another file system is mounted inside the target.
-        nearby = paths.STAGING_PREFIX + b"copy"
-        folders.delete(nearby, folder)
-        _copy(staging, entry, folder, nearby)
-        os.rename(nearby, name, src_dir_fd=folder, dst_dir_fd=folder)
+        folders.delete(staging.name, folder)
+        try:
+            _copy(staging, entry, folder, staging.name)
+            os.rename(staging.name, name, src_dir_fd=folder, dst_dir_fd=folder)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(staging.name, dir_fd=folder)
+            raise
 
 
 def _copy(staging: Staging, entry: Entry, folder: int, name: bytes) -> None:

@@ -5,7 +5,8 @@ That file lists the names at the top that the restore touches, each ended by NUL
 """
 
 import os
-from collections.abc import Iterable
+import stat
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from ..disk import durable, folders
@@ -27,8 +28,12 @@ def set_marker(root: int, key: bytes, names: Iterable[bytes]) -> None:
                 flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
                 with durable.opened(key + b".new", flags, 0o666, marker) as fd:
                     durable.write_all(fd, listing)
+                    os.fsync(fd)
                 os.rename(key + b".new", key, src_dir_fd=marker, dst_dir_fd=marker)
                 os.fsync(marker)
+        except IsADirectoryError:
+            with durable.opened(MARKER, _FLAGS, dir_fd=root) as marker:
+                folders.delete(key, marker)
         except NotADirectoryError:
             os.unlink(MARKER, dir_fd=root)
         except FileNotFoundError:
@@ -61,10 +66,19 @@ def check_no_marker_above(location: bytes) -> None:
     path = os.path.normpath(os.path.join(os.path.realpath(parent), name))
     while (split := os.path.split(path))[1]:
         path, name = split
-        marker = os.path.join(path, MARKER)
-        with suppress(OSError):
-            for key in os.listdir(marker):
-                touched = durable.read_file(os.path.join(marker, key)).split(b"\0")
-                # An empty list is one that a power cut took.
-                if name in touched or EVERYTHING in touched or touched == [b""]:
-                    raise marked_error(path)
+        if not {name, EVERYTHING}.isdisjoint(_touched_in(path)):
+            raise marked_error(path)
+
+
+def _touched_in(folder: bytes) -> Iterator[bytes]:
+    marker = os.path.join(folder, MARKER)
+    with suppress(OSError), os.scandir(marker) as lists:
+        status = os.stat(folder)
+        # In a folder like /tmp anyone can make a marker, and nobody can replace another's files.
+        trusted = (0, os.geteuid(), status.st_uid)
+        if status.st_mode & stat.S_ISVTX and os.lstat(marker).st_uid not in trusted:
+            return
+        for each in lists:
+            with suppress(OSError):
+                if each.is_file(follow_symlinks=False):
+                    yield from durable.read_file(each.path).split(b"\0")

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from ..disk import durable, folders
 from ..disk.blockfile import BlockFile
+from ..disk.syncbatch import SyncBatch
 from ..model.blocks import Buffer
 from ..model.errors import Unavailable
 from ..model.paths import STAGING_PREFIX
@@ -20,26 +21,31 @@ class Staging:
 
     def __init__(self, root: int, key: bytes) -> None:
         self._root = root
-        self._name = STAGING_PREFIX + key
+        self.name = STAGING_PREFIX + key
         self._numbers: dict[bytes, bytes] = {}
-        self._batch = durable.SyncBatch()
+        self._batch = SyncBatch()
         self._open: tuple[Entry, BlockFile] | None = None
         self.fd = self._claim()
 
     def _claim(self) -> int:
         while True:
+            made = False
             with suppress(FileExistsError):
-                os.mkdir(self._name, 0o700, dir_fd=self._root)
+                os.mkdir(self.name, 0o700, dir_fd=self._root)
+                made = True
             try:
-                fd = folders.open_writable_folder(self._name, self._root)
+                fd = folders.open_writable_folder(self.name, self._root)
             except NotADirectoryError:
-                os.unlink(self._name, dir_fd=self._root)
+                os.unlink(self.name, dir_fd=self._root)
+                continue
+            except FileNotFoundError:  # another restore has just ended
                 continue
             try:
                 if self._lock(fd):
-                    for name in os.listdir(fd):
-                        folders.delete(name, fd)
-                    return fd
+                    if made and not os.listdir(fd):
+                        return fd
+                    # Others may have rights to a folder that we did not make.
+                    folders.delete(self.name, self._root)
             except BaseException:
                 os.close(fd)
                 raise
@@ -103,9 +109,8 @@ class Staging:
 
     def close(self) -> None:
         self._batch.abandon()
+        if self._open is not None:
+            durable.let_go(self._open[1].fd)
         with suppress(OSError):
-            if self._open is not None:
-                os.close(self._open[1].fd)
-        with suppress(OSError):
-            folders.delete(self._name, self._root)
+            folders.delete(self.name, self._root)
         os.close(self.fd)

@@ -13,7 +13,6 @@ from ..model.blocks import Buffer
 Path = str | bytes
 
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY
-_BATCH_FILES = 128
 
 
 @contextmanager
@@ -23,6 +22,14 @@ def opened(path: Path, flags: int, mode: int = 0o600, dir_fd: int | None = None)
         yield fd
     finally:
         os.close(fd)
+
+
+def let_go(*fds: int | None) -> None:
+    """Close descriptors whose data no longer matters. Linux frees each, whatever it reports."""
+    for fd in fds:
+        if fd is not None:
+            with suppress(OSError):
+                os.close(fd)
 
 
 def read_file(path: Path, dir_fd: int | None = None) -> bytes:
@@ -41,18 +48,31 @@ def sync_folder(path: Path, dir_fd: int | None = None) -> None:
         os.fsync(fd)
 
 
-def make_folders(path: str, mode: int = 0o777) -> None:
+def make_folders(path: str) -> None:
     """Like `mkdir -p`, and each new name is durable."""
     if os.path.isdir(path):
         return
     parent = os.path.dirname(os.path.abspath(path))
     make_folders(parent)
     try:
-        os.mkdir(path, mode)
+        os.mkdir(path)
     except FileExistsError:
         if not os.path.isdir(path):
             raise
-    sync_folder(parent)
+    _sync_name(path)
+
+
+def sync_path(path: str) -> None:
+    """Make durable each name on the way to a folder, whoever made it."""
+    path = os.path.realpath(path)
+    while not os.path.ismount(path):
+        _sync_name(path)
+        path = os.path.dirname(path)
+
+
+def _sync_name(path: str) -> None:
+    with suppress(PermissionError):  # a folder that may not be read cannot be synced
+        sync_folder(os.path.dirname(os.path.abspath(path)))
 
 
 def replace_file(path: str, content: bytes, like: os.stat_result | None = None) -> None:
@@ -79,33 +99,3 @@ def replace_file(path: str, content: bytes, like: os.stat_result | None = None) 
 def start_writeback(fd: int, offset: int = 0, length: int = 0) -> None:
     # On Linux this advice starts writing the dirty pages, and does not wait for them.
     os.posix_fadvise(fd, offset, length, os.POSIX_FADV_DONTNEED)
-
-
-class SyncBatch:
-    """Syncs files many at a time, so that they share the disk's and the journal's round trips.
-
-    Each stays open until its fsync, because a later descriptor might not hear of a write error.
-    """
-
-    def __init__(self) -> None:
-        self._fds: list[int] = []
-
-    def add(self, fd: int) -> None:
-        """Takes over the descriptor, even when it raises."""
-        self._fds.append(fd)
-        start_writeback(fd)
-        if len(self._fds) >= _BATCH_FILES:
-            self.sync()
-
-    def sync(self) -> None:
-        while self._fds:
-            fd = self._fds.pop()
-            try:
-                os.fsync(fd)
-            finally:
-                os.close(fd)
-
-    def abandon(self) -> None:
-        while self._fds:
-            with suppress(OSError):
-                os.close(self._fds.pop())

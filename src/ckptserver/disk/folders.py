@@ -1,11 +1,14 @@
 """Walking and deleting trees, without following links and without recursion."""
 
+import errno
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-from .durable import FOLDER_FLAGS, opened
+from .durable import FOLDER_FLAGS, let_go, opened
+
+_NOT_EMPTY = (errno.ENOTEMPTY, errno.EEXIST)
 
 
 def names_in(folder: bytes, dir_fd: int | None = None) -> list[bytes]:
@@ -26,16 +29,28 @@ def walk(root_fd: int) -> Iterator[tuple[bytes, os.stat_result]]:
 
 
 def delete(path: str | bytes, dir_fd: int | None = None) -> None:
-    """Like `rm -rf`, read-only folders too."""
+    """Like `rm -rf`, read-only folders too.
+
+    It never enters a mount point: it deletes all else, and then raises EBUSY.
+    """
+    busy: list[OSError] = []
     # Each level: its parent's descriptor, its name, its own descriptor, the names left in it.
     levels: list[tuple[int | None, str | bytes, int, list[str]]] = []
 
     def unlink_or_enter(name: str | bytes, parent: int | None) -> None:
         try:
-            os.unlink(name, dir_fd=parent)
+            try:
+                os.unlink(name, dir_fd=parent)
+            except IsADirectoryError:
+                # Unlike st_dev, its answer also shows a bind mount.
+                os.rmdir(name, dir_fd=parent)
         except FileNotFoundError:
             pass
-        except IsADirectoryError:
+        except OSError as error:
+            if error.errno == errno.EBUSY:
+                return busy.append(error)
+            if error.errno not in _NOT_EMPTY:
+                raise
             fd = open_writable_folder(name, parent)
             levels.append((parent, name, fd, names := []))
             names += os.listdir(fd)
@@ -49,10 +64,15 @@ def delete(path: str | bytes, dir_fd: int | None = None) -> None:
             else:
                 levels.pop()
                 os.close(fd)
-                os.rmdir(name, dir_fd=parent)
+                try:
+                    os.rmdir(name, dir_fd=parent)
+                except OSError as error:
+                    if not busy or error.errno not in _NOT_EMPTY:
+                        raise
     finally:
-        for _, _, fd, _ in levels:
-            os.close(fd)
+        let_go(*(fd for _, _, fd, _ in levels))
+    if busy:
+        raise busy[0]
 
 
 def open_writable_folder(name: str | bytes, dir_fd: int | None) -> int:

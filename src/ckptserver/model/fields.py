@@ -1,6 +1,7 @@
 """JSON objects from a peer or a disk, and typed access to their fields."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -13,6 +14,15 @@ T = TypeVar("T")
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:20]} is not a finite number")
+    return number
+
+
+_decode = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).decode
+
+
 def dump(fields: Mapping[str, Any]) -> bytes:
     """One line of ASCII, without the newline."""
     return _encode(fields).encode()
@@ -20,7 +30,7 @@ def dump(fields: Mapping[str, Any]) -> bytes:
 
 def load(raw: bytes) -> Fields:
     try:
-        fields = json.loads(raw.decode())
+        fields = _decode(raw.decode())
     except (ValueError, RecursionError) as error:
         raise failure("protocol", f"malformed JSON ({error})") from None
     if not isinstance(fields, dict):

@@ -111,7 +111,7 @@ def _lines(chunks: Iterable[bytes]) -> Iterator[Fields]:
     rest = b""
     for chunk in chunks:
         *lines, rest = (rest + chunk).split(b"\n")
-        if len(rest) > MAX_MESSAGE_BYTES:
+        if max(map(len, [rest, *lines])) > MAX_MESSAGE_BYTES:
             raise failure("protocol", "a line is too long")
         yield from map(load, lines)
     if rest:

@@ -20,7 +20,9 @@ from .reader import read_summary
 def load_state(folder: str, job: Job) -> JobState:
     try:
         names = os.listdir(folder)
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
+        # With `jobs/` itself gone, as when its disk is unmounted, "none" would be a lie.
+        os.scandir(os.path.dirname(os.path.dirname(folder))).close()
         return JobState(job)
     numbers = sorted(number for name in names if (number := parse_number(name)) is not None)
     if RECORD not in names and HISTORY not in names and not numbers:
@@ -32,6 +34,9 @@ def load_state(folder: str, job: Job) -> JobState:
         runs = [run for event in events if type(run := event.get("run")) is int]
         return with_guessed_record(job, _summaries(folder, numbers), runs, str(error))
     present = set(numbers)
+    if record.tombstone is not None:
+        # A power cut can undo a prune that came before the removal, which then does not list it.
+        record = evolve(record, removed=record.removed | {n for n in numbers if n <= record.floor})
     if record.damaged or record.rejected or record.removed:
         record = evolve(
             record,

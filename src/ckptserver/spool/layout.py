@@ -74,16 +74,18 @@ class Layout:
         """Lock the spool, making it if need be. Returns the lock's descriptor and the store id."""
         if not os.path.exists(self.format):
             self._check_may_create(create)
-            durable.make_folders(self.root, 0o700)
+            os.makedirs(self.root, 0o700, exist_ok=True)
         lock = self._lock()
         try:
             if not os.path.exists(self.format):
+                durable.sync_path(self.root)
                 fields = {"format": FORMAT_VERSION, "store": os.urandom(16).hex()}
                 durable.replace_file(self.format, dump(fields) + b"\n")
             store_id = self._read_format()
+            # Both syncs at every start, since an earlier daemon may have died before either.
+            durable.sync_folder(self.root)
             for name in _FOLDERS:
                 os.makedirs(f"{self.root}/{name}", 0o700, exist_ok=True)
-            # An earlier daemon may have died between making these and syncing them.
             durable.sync_folder(self.root)
         except BaseException:
             os.close(lock)

@@ -69,6 +69,4 @@ class SpoolReader:
 
     def close(self) -> None:
         self._trash.release(self._inode)
-        if self._files is not None:
-            os.close(self._files)
-        os.close(self._folder)
+        durable.let_go(self._files, self._folder)

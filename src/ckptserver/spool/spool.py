@@ -16,6 +16,7 @@ from ..disk.buffers import BufferPool
 from ..model.errors import NotFound
 from ..model.fields import Fields
 from ..model.job import JobState
+from ..model.limits import MAX_SIZE
 from ..model.names import Job
 from ..model.record import record_fields
 from ..model.storage import Space, Transition, Upload
@@ -184,6 +185,8 @@ class Spool:
 
     def space(self) -> Space:
         status = os.statvfs(self.layout.root)
+        if not status.f_blocks:  # ramfs and some FUSE file systems tell no size
+            return Space(MAX_SIZE, MAX_SIZE)
         return Space(status.f_bavail * status.f_frsize, status.f_blocks * status.f_frsize)
 
     def reclaim(self) -> None:

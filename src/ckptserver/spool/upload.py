@@ -8,6 +8,7 @@ from contextlib import suppress
 from ..disk import durable, folders
 from ..disk.blockfile import BlockFile, blocks_of
 from ..disk.buffers import BufferPool
+from ..disk.syncbatch import SyncBatch
 from ..model import paths
 from ..model.blocks import DIGEST_SIZE, ZEROS, Buffer, digest_at, digest_of, zero_digest
 from ..model.errors import Damaged, failure
@@ -31,7 +32,7 @@ class SpoolUpload:
         self.earlier_bytes = 0
         self._pool = pool
         self._on_close = on_close
-        self._batch = durable.SyncBatch()
+        self._batch = SyncBatch()
         self._folders = [b"."]
         self._earlier: dict[bytes, tuple[int, bytearray]] = {}
         self._resumed = False
@@ -162,10 +163,10 @@ class SpoolUpload:
             folders.delete(f"{self.folder}/{_EARLIER}")
         self._fds.remove(self._manifest)
         self._batch.add(self._manifest)
-        self._batch.sync()
         for path in self._folders:
-            durable.sync_folder(path, self._files)
-        durable.sync_folder(self.folder)
+            self._batch.add(os.open(path, durable.FOLDER_FLAGS, dir_fd=self._files))
+        self._batch.add(os.open(self.folder, durable.FOLDER_FLAGS))
+        self._batch.sync()
 
     def close(self, keep: bool) -> None:
         self._batch.abandon()
@@ -173,14 +174,13 @@ class SpoolUpload:
         self._fds += [file.fd for file in (self._file, self._base_file) if file is not None]
         self._file = self._base_file = None
         while self._fds:
-            with suppress(OSError):
-                os.close(self._fds.pop())
+            durable.let_go(self._fds.pop())
         self._on_close(self, keep)
 
     def _close_base_file(self) -> None:
         file, self._base_file = self._base_file, None
         if file is not None:
-            os.close(file.fd)
+            durable.let_go(file.fd)
 
     def _borrow(self) -> memoryview:
         self._borrowed.append(self._pool.take())

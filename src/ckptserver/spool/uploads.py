@@ -1,6 +1,5 @@
 """The folder `uploads/`: which uploads are open, and which are kept for a later connection."""
 
-import os
 import threading
 import time
 from contextlib import suppress
@@ -48,24 +47,25 @@ class Uploads:
         return upload
 
     def _closed(self, upload: SpoolUpload, keep: bool) -> None:
-        folder, size = upload.folder, 0
+        folder, size, gone = upload.folder, 0, upload.committed
         try:
-            if keep and not upload.committed:
+            if keep and not gone:
                 size = upload.disk_bytes()
-            if not size and not upload.committed:
-                self._discard(folder)
+            if not size and not gone:
+                gone = self._discard(folder)
         finally:
             with self._lock:
                 owner = self._open.pop(folder)
-                if not upload.committed and os.path.lexists(folder):
+                if not gone:
                     self._kept[folder] = _Kept(time.monotonic() if size else 0.0, owner, size)
 
-    def _discard(self, folder: str) -> None:
-        try:
-            self._trash.add(folder)
-        except OSError:
-            with suppress(OSError):  # what is left is tried again as an expired upload
-                folders.delete(folder)
+    def _discard(self, folder: str) -> bool:
+        """Whether it is surely gone. What is left is tried again as an expired upload."""
+        for remove in (self._trash.add, folders.delete):
+            with suppress(OSError):
+                remove(folder)
+                return True
+        return False
 
     def drop(self, older_than: float, owner: str | None) -> int:
         before = time.monotonic() - older_than
@@ -76,8 +76,7 @@ class Uploads:
                 if (kept.since <= before or not kept.since) and owner in (None, kept.owner)
             ]
             for folder in doomed:
-                self._discard(folder)
-                if not os.path.lexists(folder):
+                if self._discard(folder):
                     del self._kept[folder]
         return len(doomed)
 
