@@ -9,10 +9,9 @@ from collections.abc import Iterable, Mapping
 from attrs import evolve, field, frozen
 
 from .errors import Damaged, Finished, Invalid, NotFound, Superseded
+from .limits import KEYS_REMEMBERED, MAX_SIZE
 from .names import Job
 from .summary import Summary
-
-_KEYS_REMEMBERED = 16
 
 
 @frozen(kw_only=True)
@@ -90,7 +89,9 @@ def with_guessed_record(
 ) -> JobState:
     """The state of a job whose record is lost. The guess fences every run that left a trace."""
     runs = [0, *runs, *(summary.run for summary in checkpoints.values() if summary)]
-    return JobState(job, Record(run=max(runs) + 1), checkpoints, known=True, unreadable=why)
+    # A refused store leaves its run too, and that may be any number.
+    run = max(run for run in runs if run < MAX_SIZE // 2) + 1
+    return JobState(job, Record(run=run), checkpoints, known=True, unreadable=why)
 
 
 def _recorded(state: JobState, record: Record) -> JobState:
@@ -193,7 +194,7 @@ def start(state: JobState, key: str, reopen: bool, now: float) -> JobState:
     started = evolve(
         record,
         run=record.run + 1,
-        keys=(*(each for each in record.keys if each != key), key)[-_KEYS_REMEMBERED:],
+        keys=(*(each for each in record.keys if each != key), key)[-KEYS_REMEMBERED:],
         resume_from=resume_from,
         finished=None,
         tombstone=None,
@@ -268,8 +269,3 @@ def forget(state: JobState, removed_before: float) -> JobState:
     if tombstone is None or tombstone > removed_before or state.checkpoints:
         return state
     return JobState(state.job)
-
-
-def adopt_guess(state: JobState, now: float) -> JobState:
-    """Replace an unreadable record with the guess at it."""
-    return _recorded(state, evolve(state.record, changed=now)) if state.unreadable else state

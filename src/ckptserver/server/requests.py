@@ -5,6 +5,7 @@ from contextlib import closing
 
 from ..model.errors import Invalid
 from ..model.fields import Fields, count, flag, optional_count, optional_seconds, required
+from ..model.limits import MAX_KEY_BYTES
 from ..model.names import check_text
 from ..protocol import frames
 from ..service.threads import Lane
@@ -16,7 +17,6 @@ from .storing import serve_store
 Handler = Callable[[Link, Fields], Awaitable[Fields]]
 
 _ITEMS_PER_SEND = 256
-_MAX_KEY_BYTES = 256
 
 
 async def send_items(link: Link, lane: Lane, steps: Iterator[Fields | int | None]) -> Fields:
@@ -31,7 +31,7 @@ async def send_items(link: Link, lane: Lane, steps: Iterator[Fields | int | None
 
 
 async def _start(link: Link, message: Fields) -> Fields:
-    key = check_text("key", required(message, "key", str), _MAX_KEY_BYTES)
+    key = check_text("key", required(message, "key", str), MAX_KEY_BYTES)
     service, job = link.service, link.job(message)
     reopen = flag(message, "reopen")
     return await service.context.control.run(service.jobs.start, link.caller, job, key, reopen)
@@ -50,7 +50,7 @@ async def _reject(link: Link, message: Fields) -> Fields:
 
 async def _remove(link: Link, message: Fields) -> Fields:
     service, job, number = link.service, link.job(message), optional_count(message, "number")
-    key = check_text("key", required(message, "key", str), _MAX_KEY_BYTES)
+    key = check_text("key", required(message, "key", str), MAX_KEY_BYTES)
     return await service.context.control.run(service.jobs.remove, link.caller, job, number, key)
 
 

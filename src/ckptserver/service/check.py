@@ -6,9 +6,9 @@ from functools import partial
 
 from attrs import define, field, frozen
 
-from ..model import job as rules
 from ..model.errors import Damaged
 from ..model.job import JobState
+from ..model.recall import rebuild_record
 from .context import Context
 from .verify import verify_checkpoint
 
@@ -47,7 +47,8 @@ def _check_job(
     job = state.job
     if state.unreadable:
         if repair:
-            context.update(job, partial(rules.adopt_guess, now=time.time()))
+            history = context.storage.history(job)
+            context.update(job, partial(rebuild_record, history=history, now=time.time()))
         yield Finding(str(job), None, f"its record cannot be read: {state.unreadable}", repair)
     for number in state.checkpoints:
         report.checkpoints += 1

@@ -15,6 +15,8 @@ from .context import Context
 from .verify import verify_checkpoint
 from .views import checkpoint_view, job_view
 
+_LOOK_AGAIN_SECONDS = 1.0
+
 
 class Jobs:
     def __init__(self, context: Context) -> None:
@@ -98,8 +100,9 @@ class Jobs:
     def unused_since(self, state: JobState, moment: float) -> bool:
         if state.unreadable or state.changed > moment or self.in_use(state.job):
             return False
-        uses = (e for e in self._storage.history(state.job) if e.get("event") != "damage")
-        return all(event.get("time", 0) <= moment for event in uses)
+        history = self._storage.history(state.job)
+        uses = (event.get("time") for event in history if event.get("event") != "damage")
+        return all(used <= moment for used in uses if isinstance(used, int | float))
 
     def in_use(self, job: Job) -> bool:
         return any(transfer.job == job for transfer in list(self._context.transfers))
@@ -132,10 +135,16 @@ class Jobs:
 
     def examine(self, job: Job, number: int) -> Iterator[int]:
         """Read a whole checkpoint, and set or clear its mark by what is found."""
-        damage = None
+        damage, looked = None, time.monotonic()
         try:
             with closing(verify_checkpoint(self._storage, job, number)) as steps:
-                yield from steps
+                for size in steps:
+                    yield size
+                    # A pruned checkpoint keeps its room for as long as anyone reads it.
+                    if time.monotonic() - looked >= _LOOK_AGAIN_SECONDS:
+                        if number not in self._storage.load(job).checkpoints:
+                            return
+                        looked = time.monotonic()
         except NotFound:
             return
         except Damaged as error:

@@ -58,5 +58,7 @@ def _verify_file(
                 if (length, file.digest(offset, buffer[:length], hole)) != entry.block(index):
                     raise Damaged(f"{name} has a bad block at byte {offset}")
                 yield length
+        if not size:
+            yield 0  # so that a run of empty files can be paced and stopped too
     finally:
         os.close(fd)
