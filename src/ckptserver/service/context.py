@@ -70,7 +70,7 @@ class Context:
     def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
         """Blocks. Every change of a job goes through here."""
         state = self.storage.update(job, transition, upload)
-        self.ledger.note(state)
+        self.ledger.refresh(job)
         return state
 
     def change(self, job: Job, transition: Transition) -> tuple[JobState, JobState]:

@@ -1,8 +1,10 @@
 """Quotas and free space. An upload reserves its room before its bytes travel."""
 
+import itertools
 import threading
 from collections import Counter
 from contextlib import suppress
+from typing import NamedTuple
 
 from attrs import define
 
@@ -15,17 +17,24 @@ from ..model.storage import Storage
 from ..model.units import format_size
 
 _DEFAULT_MIN_FREE = 1 << 30
-# A stream of unknown size reserves this much ahead, where there is room.
-_STEP = 64 << 20
+# A stream of unknown size reserves as much again as it has, up to this, where there is room.
+_LONGEST_STEP = 64 << 20
 
 
 @define(eq=False)
 class Reservation:
     job: Job
-    credit: int
-    """What the commit will free by pruning."""
+    prunes: bool
     size: int = 0
     written: int = 0
+
+
+class _Usage(NamedTuple):
+    reading: int = -1
+    """Of two readings of a job, the one that began later counts."""
+    stored: int = 0
+    credit: int = 0
+    """What the job's next commit will free by pruning."""
 
 
 class Ledger:
@@ -36,7 +45,8 @@ class Ledger:
         self._settings = settings
         self._lock = threading.Lock()
         self._reservations: set[Reservation] = set()
-        self._stored: dict[str, dict[str, int]] = {}
+        self._readings = itertools.count(1)
+        self._usage: dict[Job, _Usage] = {}
         self._totals: Counter[str] = Counter()
         self._scanned: set[str] = set()
 
@@ -44,77 +54,92 @@ class Ledger:
     def outstanding(self) -> int:
         return sum(max(each.size - each.written, 0) for each in list(self._reservations))
 
-    def note(self, state: JobState, unless_known: bool = False) -> None:
-        if self._settings.quota is None:
-            return
-        owner, name = state.job
+    def refresh(self, job: Job) -> None:
+        """Call after each update. It reads the job itself, since callers may come in any order."""
+        if self._settings.quota is not None:
+            reading = next(self._readings)
+            with suppress(OSError):  # the update stands, and the job's next store reads again
+                self._note(self._storage.load(job), reading)
+
+    def _note(self, state: JobState, reading: int) -> None:
+        doomed = rules.surplus(state, self._settings.keep - 1)
+        credit = sum(each.stored_bytes for n, each in state.summaries.items() if n in doomed)
         with self._lock:
-            jobs = self._stored.setdefault(owner, {})
-            if name not in jobs or not unless_known:
-                self._totals[owner] += state.stored_bytes - jobs.get(name, 0)
-                jobs[name] = state.stored_bytes
+            before = self._usage.get(state.job, _Usage())
+            if reading > before.reading:
+                self._totals[state.job.owner] += state.stored_bytes - before.stored
+                self._usage[state.job] = _Usage(reading, state.stored_bytes, credit)
 
     def reserve(self, state: JobState, size: int, on_disk: int, retain: bool) -> Reservation:
         """`on_disk` is the part of `size` that an earlier connection has already written."""
-        doomed = [] if retain else rules.surplus(state, self._settings.keep - 1)
-        credit = sum(state.summaries[n].stored_bytes for n in doomed if state.checkpoints[n])
-        reservation = Reservation(state.job, credit, written=on_disk)
-        self.note(state)
+        reservation = Reservation(state.job, prunes=not retain, written=on_disk)
+        self._scan(state.job.owner)
+        self.refresh(state.job)
         self._resize(reservation, size)
         return reservation
 
     def grow(self, reservation: Reservation, size: int) -> None:
-        with self._lock:
-            if self._shortage(reservation, size + _STEP) is None:
-                reservation.size = size + _STEP
-                return
-        self._resize(reservation, size)
+        if self._try_resize(reservation, size + min(size, _LONGEST_STEP)):
+            self._resize(reservation, size)
 
     def release(self, reservation: Reservation) -> None:
         with self._lock:
             self._reservations.discard(reservation)
 
+    def _try_resize(self, reservation: Reservation, size: int) -> NoSpace | None:
+        with self._lock:
+            kept = self._storage.kept_upload_bytes(reservation.job.owner)
+            shortage = self._over_quota(reservation, size, kept)
+            shortage = shortage or self._over_disk(reservation, size)
+            if shortage is None:
+                reservation.size = size
+                self._reservations.add(reservation)
+            return shortage
+
     def _resize(self, reservation: Reservation, size: int) -> None:
-        owner = reservation.job.owner
-        self._scan(owner)
-        for last_try in (False, True):
-            with self._lock:
-                shortage = self._shortage(reservation, size)
-                if shortage is None:
-                    reservation.size = size
-                    self._reservations.add(reservation)
-                    return
-                over_quota = self._over_quota(reservation, size) is not None
-            if last_try:
-                raise shortage
-            # A live store is worth more than broken uploads that nobody may come back for.
-            if over_quota or size <= self._storage.space().total:
-                self._storage.drop_uploads(0, owner if over_quota else None)
-                with suppress(OSError):
-                    self._storage.reclaim()
+        """A live store is worth more than broken uploads, but they go only if that may help."""
+        if not (shortage := self._try_resize(reservation, size)):
+            return
+        with self._lock:
+            hopeless = self._over_quota(reservation, size, 0) or size > self._storage.space().total
+        if hopeless:
+            raise shortage
+        for make_room in (
+            lambda: None,  # emptying the trash may be enough
+            lambda: self._storage.drop_uploads(0, reservation.job.owner),
+            lambda: self._storage.drop_uploads(0),
+        ):
+            make_room()
+            with suppress(OSError):
+                self._storage.reclaim()
+            if not (shortage := self._try_resize(reservation, size)):
+                return
+        raise shortage
 
     def _scan(self, owner: str) -> None:
         if self._settings.quota is not None and owner not in self._scanned:
             for state in self._storage.jobs(owner):
-                self.note(state, unless_known=True)
+                self._note(state, reading=0)
             self._scanned.add(owner)
 
-    def _shortage(self, reservation: Reservation, size: int) -> NoSpace | None:
-        return self._over_quota(reservation, size) or self._over_disk(reservation, size)
-
-    def _over_quota(self, reservation: Reservation, size: int) -> NoSpace | None:
-        quota, owner = self._settings.quota, reservation.job.owner
+    def _over_quota(self, reservation: Reservation, size: int, kept: int) -> NoSpace | None:
+        quota, own = self._settings.quota, reservation.job
         if quota is None:
             return None
-        others = [r for r in self._reservations if r.job.owner == owner and r is not reservation]
-        used = self._totals[owner] + self._storage.kept_upload_bytes(owner)
-        used += sum(each.size for each in others)
+        others = [r for r in self._reservations if r.job.owner == own.owner and r != reservation]
+        growth = Counter({own: size})
+        for each in others:
+            growth[each.job] += each.size
         # A job's next prune is credited once, however many uploads it has.
-        credit = sum({each.job: each.credit for each in (*others, reservation)}.values())
-        if used - credit + size <= quota:
+        for job in {each.job for each in (*others, reservation) if each.prunes}:
+            growth[job] -= self._usage.get(job, _Usage()).credit
+        # Another job's upload may yet fail, so what it would free beyond its size is not ours.
+        used = self._totals[own.owner] + kept
+        used += sum(max(more, 0) for job, more in growth.items() if job != own)
+        if used + growth[own] <= quota:
             return None
         return NoSpace(
-            f"{owner}'s quota of {format_size(quota)} has no room for {format_size(size)} more "
+            f"{own.owner}'s quota of {format_size(quota)} has no room for {format_size(size)} more "
             f"({format_size(used)} in use); remove old jobs with `ckpt rm`"
         )
 
