@@ -3,9 +3,11 @@
 import os
 import select
 import ssl
+from contextlib import suppress
 from functools import lru_cache
 
 from ..model.errors import CheckpointError, Invalid, Unavailable, reason
+from ..model.fields import Fields, load
 from .config import Endpoint
 from .connection import Connection
 
@@ -46,20 +48,23 @@ def start_tls(connection: Connection, endpoint: Endpoint, ca_file: str | None) -
             "tls",
         ) from None
     except OSError as error:
-        # A server at its limit also says so in plain text, so that is worth a retry.
-        plain = getattr(error, "reason", None) == "WRONG_VERSION_NUMBER"
-        if plain and b"TLS" in _leftover(connection):
-            raise CheckpointError(
-                f"the server {endpoint} does not offer TLS; name it as ckpt://, or give it "
-                "--tls-cert",
-                "tls",
-            ) from None
-        raise Unavailable(f"the TLS handshake with {endpoint} failed: {reason(error)}") from None
+        raise _handshake_failure(endpoint, error, _plain_answer(connection)) from None
 
 
-def _leftover(connection: Connection) -> bytes:
-    """What OpenSSL did not read of an answer that was no TLS."""
-    try:
-        return os.read(connection.socket.fileno(), 4096)
-    except OSError:
-        return b""
+def _handshake_failure(endpoint: Endpoint, error: OSError, answer: Fields) -> CheckpointError:
+    """Nobody vouches for the answer, so it may explain the failure and never mean more."""
+    if answer.get("code") == "unsupported":
+        return CheckpointError(
+            f"the server {endpoint} does not offer TLS; name it as ckpt://, or give it --tls-cert",
+            "tls",
+        )
+    cause = answer.get("message") if answer.get("code") == "busy" else reason(error)
+    return Unavailable(f"the TLS handshake with {endpoint} failed: {cause}")
+
+
+def _plain_answer(connection: Connection) -> Fields:
+    """The error that a server sent in place of TLS. OpenSSL has eaten its first bytes."""
+    with suppress(OSError, ValueError, CheckpointError):
+        rest = os.read(connection.socket.fileno(), 4096)
+        return load(rest[rest.rindex(b'{"type":') :])
+    return {}

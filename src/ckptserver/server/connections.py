@@ -8,7 +8,7 @@ from typing import Any
 import trio
 
 from ..host.users import peer_uid
-from ..model.errors import CheckpointError, failure
+from ..model.errors import SHORTAGE_ERRNOS, CheckpointError, failure
 from ..service.service import Service
 from .handshake import Greeter, Peer
 from .session import Session
@@ -67,14 +67,20 @@ class Connections:
             return _too_many(f"{per_address} from one address (--max-connections-per-address)")
         if self._count < self.limit:
             return None
-        # Whoever holds the most gives up an idle one, so that no peer can lock the others out.
         refusal = _too_many(f"{self.limit} (--max-connections, or its limit of open files)")
-        largest = max(self._by_source.values(), key=len)
-        idle = next((session for session in largest if not session.busy), None)
-        if idle is None or len(largest) <= len(own) + 1:
+        if (spare := self._spare_session(more_than=len(own) + 1)) is None:
             return refusal
-        self._evict(idle, refusal, "limit")
+        self._evict(spare, refusal, "limit")
         return None
+
+    def _spare_session(self, more_than: int) -> Session | None:
+        """Whoever holds the most gives one up, so that no peer can lock the others out."""
+        groups = [group for group in self._by_source.values() if len(group) > more_than]
+        groups.sort(key=len, reverse=True)
+        idle = next((session for group in groups for session in group if not session.busy), None)
+        if idle or not groups or len(groups[0]) <= self.limit // 2:
+            return idle
+        return next((session for session in reversed(groups[0]) if session.stalled), None)
 
     def shed(self) -> None:
         """Out of descriptors: idle connections are the cheapest to lose."""
@@ -98,9 +104,13 @@ class Connections:
 
     async def _run(self, session: Session) -> None:
         try:
-            await session.run()
+            error = await session.run()
         finally:
             self._forget(session)
+        # There may be a descriptor for every new connection, and never one for its files.
+        cause = error and error.__cause__
+        if isinstance(cause, OSError) and cause.errno in SHORTAGE_ERRNOS:
+            self.shed()
 
     async def send_notices(self) -> None:
         """So that a client can tell a server that is working from one that is gone."""

@@ -4,9 +4,10 @@ import os
 
 from attrs import define, frozen
 
-from ..host.users import is_somebody, user_name
+from ..host.accounts import account_name
+from ..host.users import is_somebody
 from ..model import limits
-from ..model.errors import Denied, failure
+from ..model.errors import Denied, failure, reason
 from ..model.fields import Fields, dump, optional, required, text_map
 from ..model.names import check_owner, check_pairs
 from ..model.settings import Settings
@@ -119,4 +120,8 @@ class Handshake:
 def _by_uid(uid: int) -> Identity:
     if not is_somebody(uid):
         raise Denied(f"user {uid} stands for any unmapped user, so it owns nothing; use a token")
-    return Identity(check_owner(user_name(uid)), admin=uid in (0, os.geteuid()))
+    try:
+        name = account_name(uid)
+    except OSError as error:
+        raise failure("busy", f"the server cannot look up user {uid} ({reason(error)})") from error
+    return Identity(check_owner(name), admin=uid in (0, os.geteuid()))

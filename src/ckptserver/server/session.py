@@ -34,16 +34,30 @@ class Session:
         self._link = Link(service, self._channel, Caller(peer.address, NOBODY), self._peer_gone)
         self._preface = frames.MAGIC
         self._last_request = False
+        self._transferring = False
 
     def notify(self) -> None:
         self._link.notify()
 
-    def _peer_gone(self) -> None:
-        # Whoever is reading the socket will find that out; this is for a transfer in the queue.
+    @property
+    def _queued(self) -> bool:
         side = self._link.side
-        if side is not None and side.turn is not None and side.turn.queued:
-            side.transfer.end(Ended("peer-closed"))
-            self._scope.cancel()
+        return side is not None and side.turn is not None and side.turn.queued
+
+    @property
+    def stalled(self) -> bool:
+        """Whether it only waits, for its peer or for a turn."""
+        return self._channel.blocked or self._queued
+
+    def _peer_gone(self) -> None:
+        # A transfer that is moving finds that out by itself.
+        if not self._transferring or self._queued:
+            self._cut_off(Ended("peer-closed"))
+
+    def _cut_off(self, cause: Exception) -> None:
+        if self._link.side is not None:
+            self._link.side.transfer.end(cause)
+        self._scope.cancel()
 
     def wind_down(self) -> None:
         """End now if idle, and otherwise after this request."""
@@ -54,9 +68,11 @@ class Session:
     def turn_away(self, error: CheckpointError) -> None:
         """End at once, with the reason if the socket takes it."""
         self._channel.post(self._preface + frames.message_frame(error_message(error)))
-        self._scope.cancel()
+        self._cut_off(error)
 
-    async def run(self) -> None:
+    async def run(self) -> CheckpointError | None:
+        """Returns the error that ended it."""
+        error = None
         try:
             with self._scope:
                 error = await self._converse()
@@ -66,6 +82,7 @@ class Session:
                     await self._channel.say_last(self._preface + farewell)
         finally:
             self._channel.close()
+        return error
 
     async def _converse(self) -> CheckpointError | None:
         try:
@@ -116,7 +133,8 @@ class Session:
             return
         if kind not in HANDLERS:
             raise failure("unsupported", f"this server does not know {kind[:40]!r}; upgrade it")
-        if kind not in (STORE, RESTORE):  # a transfer checks it too, and puts a refusal on record
+        self._transferring = kind in (STORE, RESTORE)
+        if not self._transferring:  # a transfer checks it too, and puts a refusal on record
             link.check_token()
         self.busy, link.news = True, no_news
         answer = await HANDLERS[kind](link, request)

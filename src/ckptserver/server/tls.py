@@ -25,9 +25,12 @@ def load_tls(cert_file: str, key_file: str | None) -> Tls:
     context.num_tickets = 0
     context.options |= ssl.OP_NO_TICKET | ssl.OP_NO_RENEGOTIATION
     try:
+        pem = durable.read_file(cert_file)
         # With no password given, OpenSSL would ask for one on the terminal.
         context.load_cert_chain(cert_file, key_file, password="")
-        first = _FIRST_CERTIFICATE.search(durable.read_file(cert_file).decode("latin-1"))
+        if durable.read_file(cert_file) != pem:  # every proof would fail
+            raise ValueError("it changed while it was being read")
+        first = _FIRST_CERTIFICATE.search(pem.decode("latin-1"))
         return Tls(context, ssl.PEM_cert_to_DER_cert(first[0] if first else ""))
     except (OSError, ValueError) as error:
         cause = reason(error) if isinstance(error, OSError) else str(error)
