@@ -7,6 +7,7 @@ from typing import Any
 
 import trio
 
+from ..host.memory import give_back_memory
 from ..host.users import peer_uid
 from ..model.errors import SHORTAGE_ERRNOS, CheckpointError, failure
 from ..service.service import Service
@@ -15,6 +16,7 @@ from .session import Session
 
 _NOTICE_SECONDS = 1.0
 _SHED_AT_ONCE = 32
+_CROWD = 64
 
 
 def raise_descriptor_limit() -> int:
@@ -34,6 +36,7 @@ class Connections:
         # Dicts for their order: the oldest session of each source comes first.
         self._by_source: dict[Peer, dict[Session, None]] = {}
         self._count = 0
+        self._peak = 0
         descriptors = raise_descriptor_limit()
         # The rest of the descriptors are for files.
         self.limit = min(self._settings.max_connections, max(descriptors // 2, descriptors - 4096))
@@ -56,6 +59,7 @@ class Connections:
         if (refusal := self._make_room(peer)) is None:
             self._by_source.setdefault(peer, {})[session] = None
             self._count += 1
+            self._peak = max(self._peak, self._count)
         else:
             self._refused.labels("limit").inc()
             session.turn_away(refusal)
@@ -118,6 +122,12 @@ class Connections:
             await trio.sleep(_NOTICE_SECONDS)
             for session in self._sessions():
                 session.notify()
+            self._tidy_after_crowd()
+
+    def _tidy_after_crowd(self) -> None:
+        if self._peak >= _CROWD and self._count <= self._peak // 8:
+            self._peak = self._count
+            give_back_memory()
 
     async def drain(self) -> None:
         for session in self._sessions():

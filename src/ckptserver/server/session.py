@@ -75,6 +75,7 @@ class Session:
         error = None
         try:
             with self._scope:
+                await trio.lowlevel.checkpoint_if_cancelled()  # it may have been turned away
                 error = await self._converse()
                 self.busy, self._link.news = False, None
                 if error is not None and not self._channel.sending:
