@@ -51,6 +51,7 @@ class Turn:
         self.state = _State.QUEUED
         self.since = self.window_start = 0.0
         self.window_bytes = 0
+        self.stalled = False
         self.granted = trio.Event()
         self._queue = queue
 
@@ -147,15 +148,16 @@ class Admission:
             if turn.state is _State.SLOW:
                 if rate >= 2 * _SLOW_BYTES_PER_SECOND:
                     self._enqueue(turn)
-            elif rate < _SLOW_BYTES_PER_SECOND and self._may_step_aside(turn):
-                self._move(turn, _State.SLOW)
+            else:
+                turn.stalled = rate < _SLOW_BYTES_PER_SECOND and turn.transfer.waiting_for_peer()
+                if turn.stalled and self._has_room_aside(turn.owner):
+                    self._move(turn, _State.SLOW)
         self._fill()
         self._give_way(now)
 
-    def _may_step_aside(self, turn: Turn) -> bool:
-        if not turn.transfer.waiting_for_peer() or len(self.slow) >= _MAX_SLOW:
-            return False
-        return sum(each.owner == turn.owner for each in self.slow) < _MAX_SLOW_PER_OWNER
+    def _has_room_aside(self, owner: str) -> bool:
+        own = sum(each.owner == owner for each in self.slow)
+        return len(self.slow) < _MAX_SLOW and own < _MAX_SLOW_PER_OWNER
 
     def _move(self, turn: Turn, state: _State) -> None:
         groups = {_State.QUEUED: self.queued, _State.RUNNING: self.running, _State.SLOW: self.slow}
@@ -215,4 +217,5 @@ def _should_give_way(holder: Turn, waiter: Turn, held: Counter[str]) -> bool:
     far_smaller = waiter.remaining * _FAR_SMALLER < holder.remaining
     more_urgent = waiter.deadline < holder.deadline
     fairer = held[waiter.owner] + 1 < held[holder.owner] and waiter.deadline <= holder.deadline
-    return far_smaller or more_urgent or fairer
+    in_the_way = holder.stalled and waiter.owner != holder.owner
+    return far_smaller or more_urgent or fairer or in_the_way

@@ -1,0 +1,200 @@
+"""Who gets a slot. The rules run on a virtual clock; the last tests use a real daemon."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import trio
+
+from ckptserver import Unavailable
+from ckptserver.model.names import Job
+from ckptserver.service import admission
+from ckptserver.service.access import Caller, Identity
+from ckptserver.service.admission import TICK_SECONDS, Admission
+from ckptserver.service.transfer import STORE, Transfer
+from tests.support.servers import eventually
+from tests.support.trees import MIB, contents, noise
+from tests.support.wire import logged_in
+
+GIB = 1024 * MIB
+
+
+class Crowd:
+    def __init__(self, slots):
+        self.waits = []
+        self.queue = Admission(slots, self.waits.append)
+        self.rates = {}
+
+    def enter(self, name, owner="alice", size=GIB, deadline=None, rate=100 * MIB, peer_bound=True):
+        caller = Caller("127.0.0.1", Identity(owner))
+        transfer = Transfer(STORE, Job(owner, name), caller, lambda: peer_bound, expected=size)
+        turn = self.queue.enter(transfer, deadline)
+        self.rates[turn] = rate
+        return turn
+
+    @property
+    def running(self):
+        return sorted(turn.transfer.job.name for turn in self.queue.running)
+
+    async def pass_time(self, seconds):
+        for _ in range(round(seconds / TICK_SECONDS)):
+            await trio.sleep(TICK_SECONDS)
+            for turn in (*self.queue.running, *self.queue.slow):
+                turn.transfer.settled += int(self.rates[turn] * TICK_SECONDS)
+            self.queue.tick()
+
+    def order_of_service(self):
+        served = []
+        while self.queue.running:
+            (turn,) = self.queue.running
+            served.append(turn.transfer.job.name)
+            turn.leave()
+        return served
+
+
+@pytest.fixture
+def crowd():
+    return Crowd(slots=1)
+
+
+async def test_the_earliest_deadline_goes_first(autojump_clock, crowd):
+    crowd.enter("running")
+    for name, deadline in (("none", None), ("late", 600), ("soon", 30), ("middle", 60)):
+        crowd.enter(name, owner=name, deadline=deadline)
+    assert crowd.order_of_service() == ["running", "soon", "middle", "late", "none"]
+    assert not crowd.queue.busy
+
+
+async def test_owners_take_turns_however_many_each_has_queued(autojump_clock, crowd):
+    for name in ("a1", "a2", "a3", "a4", "b1", "b2", "c1"):
+        crowd.enter(name, owner=name[0])
+    assert crowd.order_of_service() == ["a1", "b1", "c1", "a2", "b2", "a3", "a4"]
+
+
+async def test_deadlines_cannot_starve_another_owner(autojump_clock, crowd):
+    crowd.enter("a0", deadline=100)
+    crowd.enter("patient", owner="bob")
+    for index in range(1, 30):
+        crowd.enter(f"a{index}", deadline=100)
+    await trio.sleep(11)
+    assert crowd.order_of_service()[1] == "patient"
+
+
+async def test_a_slow_sender_steps_aside_and_queues_again_when_it_speeds_up(autojump_clock, crowd):
+    slow, fast = crowd.enter("slow", rate=100_000), crowd.enter("fast")
+    await crowd.pass_time(0.3)
+    assert (crowd.running, slow.queued) == (["fast"], False)
+    crowd.rates[slow] = 100 * MIB
+    await crowd.pass_time(0.5)
+    assert (crowd.running, slow.queued) == (["fast"], True)
+    fast.leave()
+    assert crowd.running == ["slow"]
+
+
+async def test_a_slow_disk_does_not_let_more_in(autojump_clock, crowd):
+    crowd.enter("first", rate=100_000, peer_bound=False)
+    crowd.enter("second")
+    await crowd.pass_time(5)
+    assert crowd.running == ["first"]
+
+
+async def test_one_owner_cannot_fill_the_room_for_slow_transfers(
+    autojump_clock, crowd, monkeypatch
+):
+    monkeypatch.setattr(admission, "_MAX_SLOW_PER_OWNER", 3)
+    for index in range(10):
+        crowd.enter(f"stalled{index}", rate=0)
+    await crowd.pass_time(5)
+    assert len(crowd.queue.slow) == 3
+    crowd.enter("honest", owner="bob")
+    await crowd.pass_time(1)
+    assert crowd.running == ["honest"]
+
+
+async def test_a_small_checkpoint_does_not_wait_for_huge_ones(autojump_clock, crowd):
+    for name in ("huge1", "huge2", "huge3"):
+        crowd.enter(name, size=100 * GIB)
+    small = crowd.enter("small", size=MIB, rate=MIB * 2)
+    await crowd.pass_time(0.6)
+    assert crowd.running == ["small"]
+    small.leave()
+    assert crowd.order_of_service() == ["huge1", "huge2", "huge3"]
+
+
+async def test_transfers_of_one_size_finish_one_by_one(autojump_clock, crowd):
+    for name in ("first", "second"):
+        crowd.enter(name, size=10 * GIB)
+    await crowd.pass_time(60)
+    assert (crowd.running, crowd.waits) == (["first"], [0])
+
+
+async def test_a_deadline_takes_the_slot_of_a_transfer_without_one(autojump_clock, crowd):
+    crowd.enter("periodic")
+    crowd.enter("evicted", deadline=30)
+    await crowd.pass_time(0.6)
+    assert crowd.running == ["evicted"]
+
+
+async def test_an_owner_with_every_slot_gives_one_up(autojump_clock):
+    crowd = Crowd(slots=3)
+    for name in ("a1", "a2", "a3", "b1", "b2"):
+        crowd.enter(name, owner=name[0], size=100 * GIB)
+    await crowd.pass_time(5)
+    assert [name[0] for name in crowd.running] == ["a", "a", "b"]
+
+
+@pytest.fixture
+def jammed(serve, stack, monkeypatch):
+    """A server whose one store slot is held for good, by the peer that comes with it."""
+    monkeypatch.setattr(admission, "_WINDOW_SECONDS", 1e9)
+    monkeypatch.setattr(admission, "_QUANTUM_SECONDS", 1e9)
+    server = serve("--max-stores", 1)
+    with server.client().upload("old") as upload, upload.open("data") as file:
+        file.write(b"old")
+    holder = stack.enter_context(logged_in(server))
+    assert holder.begin_store("holder")["type"] == "ready"
+    return server, holder
+
+
+def queued(server):
+    return server.metric("ckptserver_transfers_queued", direction="store")
+
+
+def test_a_queued_store_says_so_holds_nothing_and_then_runs(jammed, tree, target):
+    (server, holder), seen, files = jammed, [], {"image": noise(2 * MIB)}
+    with ThreadPoolExecutor() as pool:
+        storing = pool.submit(server.client().store, "sim", tree(files), progress=seen.append)
+        eventually(lambda: seen)
+        assert (seen[0].phase, seen[0].position, queued(server)) == ("queued", 1, 1)
+        assert len(os.listdir(server.spool / "uploads")) == 1
+        assert server.client().restore("old", target).files == 1
+        assert holder.call("commit", files=0, bytes=0)["type"] == "ok"
+        assert storing.result().number == 1
+    assert server.metric("ckptserver_queue_wait_seconds_sum", direction="store") > 0
+    assert float(server.transfers(4)[-1]["waited"]) > 0
+    server.client().restore("sim", target, exact=True)
+    assert contents(target) == files
+
+
+def test_ckpt_says_that_it_is_queued_and_gives_up_at_its_deadline(jammed, tree):
+    server, _ = jammed
+    result = server.ckpt("store", "sim", tree({"a": "a"}), "--deadline", "2s")
+    assert result.returncode == 4
+    assert "queued at the server, in place 1" in result.stderr
+    assert "deadline" in result.stderr
+    assert server.transfers(2)[1]["kind"] == "R F"
+    assert queued(server) == 0
+
+
+def test_a_queue_that_stands_still_times_out(jammed, tree):
+    with pytest.raises(Unavailable, match="no progress"):
+        jammed[0].client(timeout=1).store("sim", tree({"a": "a"}))
+
+
+def test_a_stalled_sender_does_not_hold_up_the_next(serve, tree):
+    server = serve("--max-stores", 1)
+    with logged_in(server) as stalled:
+        assert stalled.begin_store("stalled")["type"] == "ready"
+        assert server.client().store("sim", tree({"a": noise(MIB)})).number == 1
+        stalled.send_file("late", b"late")
+        assert stalled.call("commit", files=1, bytes=4)["number"] == 1
