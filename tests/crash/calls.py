@@ -19,12 +19,12 @@ READING = ("read", "pread", "preadv", "listdir", "stat", "lstat", "fstat", "stat
 def intercepted(names, hook):
     """Each call of one of these becomes `hook(name, call)`, where `call` is a partial."""
 
-    def stand_in(name, real, *args, **options):
-        return hook(name, partial(real, *args, **options))
+    def stand_in(name, real):
+        return lambda *args, **options: hook(name, partial(real, *args, **options))
 
     with pytest.MonkeyPatch.context() as patch:
         for name in names:
-            patch.setattr(os, name, partial(stand_in, name, getattr(os, name)))
+            patch.setattr(os, name, stand_in(name, getattr(os, name)))
         yield
 
 

@@ -190,15 +190,17 @@ def test_a_restore_is_durable_when_done_and_old_or_marked_before(client, tree, t
 
     def across_file_systems(name, call):
         if case == "other file system" and call.args[1] == b"deep" and call.args[0].isdigit():
+            crossed.append(call)
             raise os_error(errno.EXDEV)
         return call()
 
-    done = False
+    done, crossed = False, []
     disk = Disk(tmp_path / "disk", lambda path: "staging" not in path, lambda: done)
     with disk.watching(), intercepted(["rename"], across_file_systems):
         client.restore("sim", target, exact=case == "exact")
         done = True
         disk.look()
+    assert bool(crossed) == (case == "other file system")
     for index, (image, moments) in enumerate(disk.images.items()):
         inside = {path[12:]: content for path, content in image if path[12:]}
         files = {path: content for path, content in inside.items() if path[0] != "."}
