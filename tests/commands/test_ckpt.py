@@ -131,7 +131,8 @@ def test_ls_shows_jobs_and_checkpoints_as_tables(server, client, tree):
 def test_rm_removes_one_checkpoint_or_the_job(server, client, tree):
     for text in "12":
         client.store("sim", tree({"a": text}))
-    succeeded(server.ckpt("rm", "sim", "--number", "2"))
+    removed = as_json(server.ckpt("rm", "sim", "--number", "2", "--json"))
+    assert removed == {"job": "alice/sim", "number": 2}
     assert numbers(client) == [1]
     succeeded(server.ckpt("rm", "sim"))
     assert client.jobs() == []

@@ -64,7 +64,7 @@ def test_the_counters_agree_with_the_transfer_log(server, busy_day):
         assert metric("transfers_total") == metric("transfer_duration_seconds_count") == len(lines)
         assert metric("transfer_bytes_total") == sum(each["bytes"] for each in lines)
     assert server.metric("ckptserver_spool_free_bytes") > 0
-    assert not re.search("alice|bob|secret-job|127.0.0.1", server.get("/metrics"))
+    assert not re.search("alice|bob|secret-job|127.0.0.1|_created", server.get("/metrics"))
 
 
 def test_a_transfer_counts_as_active_while_it_lasts(server, client):

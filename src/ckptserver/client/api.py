@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from ..model import limits
 from ..model.errors import Invalid
-from ..model.fields import Fields
+from ..model.fields import Fields, required
 from ..model.names import check_label, check_pairs, parse_job, printable
 from ..model.units import parse_time
 from .config import StrPath, check_number, load_config, run_number
@@ -183,10 +183,10 @@ class Client:
         request = _about("reject", job, number=check_number("number", number), undo=undo)
         return CheckpointInfo._from(ask(self._servers, request))
 
-    def remove(self, job: str, *, number: int | None = None) -> None:
-        """Remove one checkpoint, or the whole job."""
+    def remove(self, job: str, *, number: int | None = None) -> str:
+        """Remove one checkpoint, or the whole job. Returns the job's full name."""
         request = _about("remove", job, number=check_number("number", number), key=_new_id())
-        ask(self._servers, request)
+        return required(ask(self._servers, request), "job", str)
 
     def remove_idle(self, idle: Time, *, dry_run: bool = False) -> builtins.list[JobInfo]:
         """Remove every job that the caller may see and that was not used for this long."""

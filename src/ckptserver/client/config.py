@@ -1,6 +1,7 @@
 """Where the server is and who we are: from arguments, then variables, then files."""
 
 import os
+import re
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -110,7 +111,7 @@ def _find_token(token: str | None, file: StrPath | None, site_file: str | None) 
         return _token_in(token, "CKPT_TOKEN")
     if named := file or os.environ.get("CKPT_TOKEN_FILE"):
         return _read_token(os.fspath(named))
-    usual = (site_file, os.path.expanduser(_USER_TOKEN))
+    usual = (os.path.expanduser(_USER_TOKEN), site_file)
     return next((_read_token(path) for path in usual if path and os.path.exists(path)), None)
 
 
@@ -119,6 +120,8 @@ def _read_token(path: str) -> Token:
         with open(path, "rb") as file:
             return _token_in(decode_typed(file.read(1 << 16), path), path)
     except OSError as error:
+        if re.search(r"ckpt1\.[\w-]+\.[0-9a-f]{64}", path):
+            raise Denied("a token was given in place of a file; put it in CKPT_TOKEN") from None
         raise Denied(f"cannot read the token file {path}: {reason(error)}") from None
     except Invalid as error:
         raise Denied(str(error)) from None

@@ -1,11 +1,12 @@
 """One operation's way to the server, over as many connections as that takes."""
 
+import os
 import threading
 from collections.abc import Callable
 from types import TracebackType
 from typing import Self, TypeVar
 
-from ..model.errors import CheckpointError, NotFound, Unavailable
+from ..model.errors import CheckpointError, Invalid, NotFound, Unavailable
 from ..model.fields import Fields, optional_seconds, required
 from ..protocol.messages import expect
 from .connection import Connection
@@ -35,9 +36,12 @@ class Line:
         self._connection: Connection | None = None
         self._lock = threading.RLock()
         self._ended = threading.Event()
+        self._pid = os.getpid()
 
     def run(self, action: Callable[[Connection], T]) -> T:
         """Repeats `action` on a new connection for as long as that may help."""
+        if self._pid != os.getpid():
+            raise Invalid("this was opened before a fork; open it again in the child process")
         with self._lock:
             self.patience.progressed()  # the time between calls was the caller's own
             while True:
@@ -94,6 +98,8 @@ class Line:
         self.end(error)
 
     def end(self, error: BaseException | None) -> None:
+        if self._pid != os.getpid():  # a child that exits must not end its parent's transfer
+            return
         self._ended.set()
         with self._lock:
             if error is not None:
@@ -104,6 +110,8 @@ class Line:
 
     def once(self, action: Callable[[Connection], object]) -> None:
         """For a last word that is not worth a new connection, nor an error."""
+        if self._pid != os.getpid():
+            return
         with self._lock:
             if self._connection is not None:
                 self.patience.progressed()

@@ -135,6 +135,8 @@ class _RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        if whence not in (os.SEEK_SET, os.SEEK_CUR, os.SEEK_END):
+            raise io.UnsupportedOperation("seek from the start, the position or the end")
         position = offset + (0, self._position, self._entry.size)[whence]
         if position < 0:
             raise OSError(errno.EINVAL, "seek before the start of the file")

@@ -75,6 +75,8 @@ def scan(
     # It would push a real checkpoint out.
     if not found and not all(map(os.path.isdir, locations)):
         raise Invalid("nothing is left to store; for a pipe's data, use --name FILE --size N -")
+    if all(source.entry.kind == FOLDER for source in found.values()):
+        warn(f"{os.fsdecode(locations[0])} holds no files, so the checkpoint is empty")
     return list(found.values())
 
 

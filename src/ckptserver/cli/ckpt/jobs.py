@@ -74,11 +74,9 @@ def rm(arguments: list[str]) -> None:
         parser.error("--dry-run goes with --idle, and --number with a JOB")
     with options.connect(flags) as client:
         if flags.idle is None:
-            client.remove(flags.job, number=flags.number)
-            what = (
-                flags.job if flags.number is None else f"checkpoint {flags.number} of {flags.job}"
-            )
-            return show(flags, {"job": flags.job, "number": flags.number}, [f"removed {what}"])
+            job = client.remove(flags.job, number=flags.number)
+            what = job if flags.number is None else f"checkpoint {flags.number} of {job}"
+            return show(flags, {"job": job, "number": flags.number}, [f"removed {what}"])
         jobs = client.remove_idle(flags.idle, dry_run=flags.dry_run)
     total = f"{plural(len(jobs), 'job')}, {format_size(sum(job.bytes for job in jobs))}"
     last = f"{'would remove' if flags.dry_run else 'removed'} {total}"

@@ -34,7 +34,8 @@ commands, each with its own --help:
 environment:
   CKPT_SERVER                   HOST[:PORT], ckpt://... or ckpts://... (default localhost)
   CKPT_TOKEN, CKPT_TOKEN_FILE   who you are; not needed on the server's own host
-  CKPT_CA_FILE, CKPT_TIMEOUT, CKPT_RUN
+  CKPT_RUN, CKPT_JOB            the run to act as, and the only job that this applies to
+  CKPT_CA_FILE, CKPT_TIMEOUT
 
 exit status:
   0 done    1 failed     2 wrong usage   3 there is none   4 unreachable or busy   5 denied

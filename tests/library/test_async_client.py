@@ -1,0 +1,96 @@
+"""The client for trio."""
+
+import inspect
+import threading
+
+import pytest
+import trio
+
+from ckptserver import AsyncClient, Client, NotFound
+from tests.support.proxy import DOWN, UP, Fault
+from tests.support.trees import MIB, contents, make_tree, noise, snapshot
+
+
+def connect(server, via=None):
+    return AsyncClient((via or server).address, token=server.token(), timeout="10m")
+
+
+async def cancel_when(event, call, *arguments):
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(call, *arguments)
+        assert await trio.to_thread.run_sync(event.wait, 30)
+        nursery.cancel_scope.cancel()
+
+
+def test_it_has_every_call_of_the_blocking_client():
+    for name in {name for name in vars(Client) if not name.startswith("_")} - {"close"}:
+        ours, theirs = getattr(AsyncClient, name), getattr(Client, name)
+        assert inspect.signature(ours) == inspect.signature(theirs)
+    assert inspect.signature(AsyncClient) == inspect.signature(Client)
+
+
+async def test_many_jobs_store_and_restore_at_once(server, tree, target):
+    async def round_trip(client, name):
+        assert (await client.store(name, tree({"a": name}))).number == 1
+        await client.restore(name, to=target / name)
+        await client.remove(name)
+        with pytest.raises(NotFound):
+            await client.list(name)
+
+    async with connect(server) as client, trio.open_nursery() as nursery:
+        for index in range(10):
+            nursery.start_soon(round_trip, client, str(index))
+    assert contents(target) == {f"{index}/a": b"%d" % index for index in range(10)}
+
+
+async def test_files_are_written_and_read_and_callbacks_run_in_the_loop(server):
+    data, threads = noise(2 * MIB), set()
+
+    def note(progress):
+        threads.add(threading.current_thread())
+
+    async with connect(server) as client:
+        async with client.upload("sim", progress=note) as upload, upload.open("a") as file:
+            await file.write(data)
+        assert upload.result.bytes == len(data)
+        async with client.checkpoint("sim", progress=note) as saved, saved.open("a") as file:
+            await file.seek(-3, 2)
+            assert (await file.read(), await file.tell()) == (data[-3:], len(data))
+    assert threads == {threading.current_thread()}
+
+
+async def test_a_cancelled_store_commits_nothing(server, proxy, tree):
+    stall = Fault(UP, "stall", after=MIB)
+    async with connect(server, proxy(server, stall)) as client:
+        await cancel_when(stall.struck, client.store, "sim", tree({"a": noise(3 * MIB)}))
+        assert (await client.store("sim", tree({"a": "1"}))).number == 1
+
+
+async def test_a_cancelled_restore_leaves_its_target(server, client, proxy, tree, target):
+    client.store("sim", tree({"a": noise(3 * MIB)}))
+    make_tree(target, {"a": "old"})
+    before, stall = snapshot(target), Fault(DOWN, "stall", after=MIB + 1)
+    async with connect(server, proxy(server, stall)) as slow:
+        await cancel_when(stall.struck, slow.restore, "sim", target)
+    assert snapshot(target) == before
+
+
+async def test_retrying_can_be_cancelled(nowhere):
+    async with AsyncClient(nowhere, timeout="10m") as client:
+        with trio.move_on_after(0.2) as scope:
+            await client.list("sim")
+    assert scope.cancelled_caught
+
+
+@pytest.mark.parametrize("file_is_open", [True, False])
+async def test_an_upload_cancelled_in_its_block_is_aborted(server, file_is_open):
+    async with connect(server) as client:
+        with trio.CancelScope() as scope:
+            async with client.upload("sim") as upload:
+                async with upload.open("a") as file:
+                    await file.write(b"half")
+                    if file_is_open:
+                        scope.cancel()
+                scope.cancel()
+    assert (scope.cancelled_caught, upload.result) == (True, None)
+    assert [(each["kind"], each["cause"]) for each in server.transfers(1)] == [("R F", "aborted")]

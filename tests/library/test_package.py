@@ -1,0 +1,73 @@
+"""The package's public names, and which of its parts may import which."""
+
+import ast
+from importlib.util import resolve_name
+from pathlib import Path
+
+import ckptserver
+
+ROOT = Path(ckptserver.__file__).parent
+BASE = {"model", "protocol", "disk", "host"}
+MAY_IMPORT = {
+    "model": set(),
+    "protocol": {"model"},
+    "disk": {"model"},
+    "host": {"model"},
+    "spool": {"model", "disk"},
+    "service": {"model", "disk"},
+    "server": BASE | {"spool", "service"},
+    "client": BASE,
+    "cli": BASE | {"spool", "service", "server", "client"},
+}
+EXIT_STATUSES = {
+    "CheckpointError": 1,
+    "Invalid": 2,
+    "NotFound": 3,
+    "Unavailable": 4,
+    "Denied": 5,
+    "NoSpace": 6,
+    "Damaged": 7,
+    "Superseded": 8,
+    "Finished": 9,
+    "Incompatible": 10,
+}
+
+
+def imported_by(part):
+    found = set()
+    for path in (ROOT / part).rglob("*.py"):
+        package = ".".join(path.parent.relative_to(ROOT.parent).parts)
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                found |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                found |= {f"{module}.{alias.name}" for alias in node.names}
+    return [name.split(".") for name in found]
+
+
+def test_the_public_names_are_exactly_these():
+    clients = {"Client", "AsyncClient", "Upload", "Checkpoint"}
+    results = {"Stored", "Restored", "Run", "CheckpointInfo", "JobInfo", "Progress"}
+    assert set(ckptserver.__all__) == {*clients, *results, *EXIT_STATUSES, "__version__"}
+    assert all(getattr(ckptserver, name).__doc__ for name in ckptserver.__all__)
+    assert not hasattr(ckptserver, "Absent")
+
+
+def test_each_error_has_its_exit_status_and_none_passes_for_another():
+    errors = {getattr(ckptserver, name): status for name, status in EXIT_STATUSES.items()}
+    for error, status in errors.items():
+        assert error.exit_status == status
+        assert errors.keys() & error.__mro__ == {error, ckptserver.CheckpointError}
+
+
+def test_imports_point_one_way():
+    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} == set(MAY_IMPORT)
+    for part, allowed in MAY_IMPORT.items():
+        used = {name[1] for name in imported_by(part) if name[0] == "ckptserver"}
+        assert used - {part} <= allowed, part
+
+
+def test_the_inner_parts_know_no_network():
+    for part in ("model", "protocol", "disk", "spool"):
+        assert not {name[0] for name in imported_by(part)} & {"socket", "ssl", "trio"}, part
