@@ -1,0 +1,4 @@
+.PHONY: demo
+
+demo: $(READY)
+	@$(BIN)/python examples/demo.py
