@@ -25,7 +25,7 @@ from tests.support.servers import BIN, run_ckpt
 
 SOURCE = ROOT / "src" / "ckptserver"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-UNWRITTEN = {"security.md", "limits.md", "guarantees.md", "performance.md"}
+UNWRITTEN = {"guarantees.md", "performance.md"}
 
 
 @pytest.fixture

@@ -117,7 +117,6 @@ def test_the_table_of_errors_has_every_code_with_its_retry_and_exit():
 
 def test_the_table_of_limits_has_the_codes_values():
     shown = {what: int(most.replace(",", "")) for what, most in table("protocol", "What")}
-    del shown["Bytes of a `key`"]  # the daemon's answers show this one below
     assert list(shown.values()) == [
         limits.MAX_GREETING_BYTES,
         limits.MAX_MESSAGE_BYTES,
@@ -125,6 +124,7 @@ def test_the_table_of_limits_has_the_codes_values():
         limits.MAX_OWNER_BYTES,
         limits.MAX_NAME_BYTES,
         limits.MAX_LABEL_BYTES,
+        limits.MAX_KEY_BYTES,
         limits.MAX_META_BYTES,
         limits.MAX_PLATFORM_BYTES,
         limits.MAX_PATH_BYTES,
@@ -132,13 +132,6 @@ def test_the_table_of_limits_has_the_codes_values():
         limits.MAX_PATH_DEPTH,
         limits.MAX_READ_RANGES,
     ]
-
-
-def test_a_key_may_be_as_long_as_the_table_says(server):
-    most = int(dict(table("protocol", "What"))["Bytes of a `key`"])
-    with wire.logged_in(server) as peer:
-        assert peer.call("start", job="sim", key="k" * most)["type"] == "ok"
-        assert peer.call("start", job="sim", key="k" * (most + 1))["code"] == "limit"
 
 
 def test_a_real_daemons_answers_have_the_fields_in_the_tables(server):
