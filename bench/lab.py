@@ -1,15 +1,16 @@
 """One scenario's scratch folder, servers and rounds."""
 
+import mmap
 import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from . import files
-from .processes import Command, Skipped, run, timed
+from .processes import Command, Skipped, timed
 from .sizes import GIB, MIB, Sizes
 
 T = TypeVar("T")
@@ -66,8 +67,11 @@ def settle(size: int = 0) -> None:
     """
     os.sync()
     if size:
-        touched = min(size + size // 4, 2 * GIB) + 16 * MIB
-        run(["dd", "if=/dev/zero", "of=/dev/null", f"bs={touched}", "count=1", "iflag=fullblock"])
+        pages = min(size + 16 * MIB, GIB) // mmap.PAGESIZE
+        with mmap.mmap(-1, pages * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) as memory:
+            with suppress(OSError):  # huge pages only make it quicker
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            memory[:: mmap.PAGESIZE] = bytes(pages)
 
 
 def timed_turn(commands: list[Command], size: int) -> float:

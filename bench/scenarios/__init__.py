@@ -24,10 +24,10 @@ SCENARIOS = {
     "resume": Scenario(links.resume, 3),
     "latency": Scenario(links.latency, 2),
     "storm": Scenario(storm.storm, 2),
-    "trickle": Scenario(storm.trickle, 2),
+    "trickle": Scenario(storm.trickle, 1),
     "scale-bytes": Scenario(scale.many_bytes, 1),
     "scale-files": Scenario(scale.many_files, 1),
-    "scale-jobs": Scenario(scale.many_jobs, 7),
+    "scale-jobs": Scenario(scale.many_jobs, 11),
     # Last, so that no other scenario forks its clients from a process that has loaded PyTorch.
     "torch": Scenario(pytorch.save, 3),
 }

@@ -78,3 +78,7 @@ def _expect_to_beat_peers(row: Row, factor: float) -> None:
     fastest = min(ran, key=row.median, default="none ran")
     what = f"speed against the fastest peer ({fastest})"
     row.expect(what, row.ratio(fastest, Ckpt.name), "at least", factor)
+    if ran:
+        # The peers' times vary far more than ckpt's, and a median alone would flatter it.
+        best = {name: min(samples) for name, samples in row.samples.items()}
+        row.note("the same by best rounds", min(map(best.get, ran)) / best[Ckpt.name])
