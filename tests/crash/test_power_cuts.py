@@ -116,7 +116,8 @@ def test_power_cuts_lose_nothing_acknowledged_and_leave_nothing_partial(tmp_path
 
 @pytest.mark.slow
 def test_power_cuts_do_catch_a_daemon_that_never_syncs(tmp_path):
-    with pytest.raises((AssertionError, CheckpointError), match=r"not one of|whole|damaged|FORMAT"):
+    losses = r"not one of|not whole|damaged|FORMAT|checksum|cannot be read|holds no key"
+    with pytest.raises((AssertionError, CheckpointError), match=losses):
         cut_power_repeatedly(tmp_path, 30, skip_fsync=True)
 
 

@@ -23,6 +23,7 @@ def set_marker(root: int, key: bytes, names: Iterable[bytes]) -> None:
         with suppress(FileExistsError):
             os.mkdir(MARKER, dir_fd=root)
         try:
+            os.close(folders.open_writable_folder(MARKER, root))
             with durable.opened(MARKER, _FLAGS, dir_fd=root) as marker:
                 folders.delete(key + b".new", marker)
                 flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
