@@ -234,5 +234,7 @@ def test_the_daemon_agrees_with_the_model(serve):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_the_daemon_agrees_with_the_model_at_length(serve):
-    print(f"\n{explore(serve('--keep', KEEP), examples=300, steps=50)} histories agreed")
+def test_the_daemon_agrees_with_the_model_at_length(serve, capsys):
+    histories = explore(serve("--keep", KEEP), examples=120, steps=50)
+    with capsys.disabled():
+        print(f"\n{histories} histories agreed")

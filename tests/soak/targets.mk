@@ -1,4 +1,5 @@
 .PHONY: soak-test
 
 soak-test: $(READY)
-	$(BIN)/pytest --quiet --capture no -m slow tests/soak tests/test_job_model.py $(ARGS)
+	$(BIN)/pytest --quiet --capture no -m slow tests/soak $(ARGS)
+	$(BIN)/pytest --quiet -m slow tests/test_job_model.py $(ARGS)

@@ -120,6 +120,7 @@ def test_out_of_descriptors_idle_connections_make_way(spawn, stack, spare):
 def test_out_of_descriptors_the_answer_is_busy_and_never_none_or_damaged(spawn):
     server = spawn()
     with server.client(None) as client:
+        owner = client.status()["owner"]
         put(client)
     pid, before = server.process.pid, quiet_descriptors(server)
     _, hard = resource.prlimit(pid, resource.RLIMIT_NOFILE)
@@ -128,6 +129,7 @@ def test_out_of_descriptors_the_answer_is_busy_and_never_none_or_damaged(spawn):
         resource.prlimit(pid, resource.RLIMIT_NOFILE, (before + spare, hard))
         try:
             with server.client(None, timeout=0) as client:
+                assert client.status()["owner"] == owner
                 answers.add(get(client))
         except Unavailable as error:
             answers.add(error.code)

@@ -34,7 +34,6 @@ class Session:
         self._link = Link(service, self._channel, Caller(peer.address, NOBODY), self._peer_gone)
         self._preface = frames.MAGIC
         self._last_request = False
-        self._transferring = False
 
     def notify(self) -> None:
         self._link.notify()
@@ -50,8 +49,8 @@ class Session:
         return self._channel.blocked or self._queued
 
     def _peer_gone(self) -> None:
-        # A transfer that is moving finds that out by itself.
-        if not self._transferring or self._queued:
+        # Whoever is using the socket will find that out; this is for a transfer in the queue.
+        if self._queued:
             self._cut_off(Ended("peer-closed"))
 
     def _cut_off(self, cause: Exception) -> None:
@@ -134,8 +133,7 @@ class Session:
             return
         if kind not in HANDLERS:
             raise failure("unsupported", f"this server does not know {kind[:40]!r}; upgrade it")
-        self._transferring = kind in (STORE, RESTORE)
-        if not self._transferring:  # a transfer checks it too, and puts a refusal on record
+        if kind not in (STORE, RESTORE):  # a transfer checks it too, and puts a refusal on record
             link.check_token()
         self.busy, link.news = True, no_news
         answer = await HANDLERS[kind](link, request)
