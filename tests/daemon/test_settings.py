@@ -74,6 +74,8 @@ def test_the_file_may_come_from_any_editor(load, encoding, end):
     [
         ("kep = 3", "'kep' in .* did you mean 'keep'"),
         ("keep = 0", "'keep' in .*d.toml: '0' is not a whole number"),
+        ('listen = ""', "the address is empty"),
+        ("keep =\xa03", "line 1.*no-break spaces"),
         ("keep = true", "'true' is not a whole number"),
         ("quota = 2G", "not valid TOML.*line 1"),
         ("[server]\nkeep = 3", "no sections"),

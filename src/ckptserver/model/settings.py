@@ -41,8 +41,13 @@ def _period(text: str) -> float:
 
 
 def _address(default_port: int) -> Callable[[str], tuple[str, int]]:
-    # A bare number is a port, although the resolver would take it for an IPv4 address.
-    return lambda text: parse_host_port(f":{text}" if text.isdigit() else text, default_port)
+    def parse(text: str) -> tuple[str, int]:
+        if not text:  # an unset variable must not open every address
+            raise Invalid("the address is empty; write HOST:PORT, or :PORT for all addresses")
+        # A bare number is a port, although the resolver would take it for an IPv4 address.
+        return parse_host_port(f":{text}" if text.isdigit() else text, default_port)
+
+    return parse
 
 
 def _or_off(parse: Callable[[str], T]) -> Callable[[str], T | None]:

@@ -19,10 +19,13 @@ def parse_settings(raw: bytes, path: str, path_keys: Collection[str]) -> dict[st
     """A flat TOML file. Keys come back with `_` for `-`, and values as a flag would give them."""
     import tomllib
 
+    text = decode_typed(raw, path)
     try:
-        table: dict[str, Any] = tomllib.loads(decode_typed(raw, path))
+        table: dict[str, Any] = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise Invalid(f'{path} is not valid TOML: {error}; write lines like key = "text"') from None
+        # Text pasted from a web page has spaces that only look like plain ones.
+        hint = "retype its no-break spaces" if "\xa0" in text else 'write lines like key = "text"'
+        raise Invalid(f"{path} is not valid TOML: {error}; {hint}") from None
     settings = {}
     for key, value in table.items():
         name = key.replace("-", "_")
