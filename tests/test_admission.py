@@ -1,17 +1,20 @@
 """Who gets a slot. The rules run on a virtual clock; the last tests use a real daemon."""
 
 import os
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import trio
 
-from ckptserver import Unavailable
+from ckptserver import Superseded, Unavailable
 from ckptserver.model.names import Job
 from ckptserver.service import admission
 from ckptserver.service.access import Caller, Identity
 from ckptserver.service.admission import TICK_SECONDS, Admission
 from ckptserver.service.transfer import STORE, Transfer
+from tests.support.proxy import Proxy
 from tests.support.servers import eventually
 from tests.support.trees import MIB, contents, noise
 from tests.support.wire import logged_in
@@ -184,6 +187,20 @@ def test_ckpt_says_that_it_is_queued_and_gives_up_at_its_deadline(jammed, tree):
     assert "deadline" in result.stderr
     assert server.transfers(2)[1]["kind"] == "R F"
     assert queued(server) == 0
+
+
+def test_a_store_that_breaks_in_the_queue_keeps_its_run(jammed, tree):
+    server, _ = jammed
+
+    def replace_the_run(progress):
+        if progress.phase == "queued":
+            for connection in proxy._sockets:
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+            server.client().start("sim")
+
+    with Proxy(server) as proxy, pytest.raises(Superseded):
+        server.client(via=proxy).store("sim", tree({"a": "a"}), progress=replace_the_run)
 
 
 def test_a_queue_that_stands_still_times_out(jammed, tree):

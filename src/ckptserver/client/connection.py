@@ -35,6 +35,8 @@ class Connection:
         self.hello: Fields = {}
         self.written = 0
         """How much of the current store the server has written."""
+        self.run: int | None = None
+        """The run that the server has named for the current store, if it has."""
         self.would_block: tuple[type[OSError], ...] = (BlockingIOError,)
         self.encrypted = False
         self._decoder = Decoder()
@@ -121,6 +123,8 @@ class Connection:
         if message["type"] == "error":
             self._usable = False
             raise parse_error(message)
+        if message["type"] in ("queued", "ready"):
+            self.run = optional_count(message, "run")
         if message["type"] not in NOTICES:
             return False
         if message["type"] == "queued":

@@ -39,7 +39,10 @@ class Sender:
 
     def begin(self, connection: Connection, small: bool = False) -> None:
         """A `small` store does not wait for `ready`: that would cost more than it could save."""
-        self._connection, self._ready = connection, False
+        # A retry must belong to the same run, or it could slip past a `start`.
+        if self._attempts and self.request["run"] is None:
+            self.request["run"] = self._connection.run
+        self._connection, self._ready, connection.run = connection, False, None
         self.size = self._files = 0
         self._held = []
         self._attempts += 1
@@ -57,9 +60,7 @@ class Sender:
         if message["type"] == "ok":
             self._answer = message
             return
-        # A retry must belong to the same run, or it could slip past a `start`.
-        self.request["run"] = count(expect(message, "ready"), "run")
-        lists = range(count(message, "held"))
+        lists = range(count(expect(message, "ready"), "held"))
         self._held = [read_digests(connection.manifest_chunks()) for _ in lists]
 
     def entry(self, entry: Entry) -> None:

@@ -72,7 +72,8 @@ class Link:
         if turn is None or not turn.queued:
             return None
         served = self.service.context.admission[turn.transfer.direction].moved
-        return {"type": "queued", "position": turn.position(), "served": served}
+        place = {"position": turn.position(), "served": served}
+        return {"type": "queued", **place, "run": turn.transfer.run}
 
     async def send_list(self, chunks: Batches[bytes]) -> None:
         """Manifest lines, in DATA frames up to an `end`."""
