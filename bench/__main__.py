@@ -89,6 +89,8 @@ def _measure(outcome: Outcome, options: argparse.Namespace) -> None:
     except Exception as error:
         traceback.print_exc()
         outcome.failed = repr(error)
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        raise KeyboardInterrupt  # a library, such as PyTorch, turned it into an error of its own
     outcome.seconds = round(time.monotonic() - began, 1)
     print(f"  {text.trouble(outcome) or f'took {outcome.seconds:.0f} s'}\n", flush=True)
 

@@ -27,7 +27,7 @@ FULL = Sizes(
     storm_jobs=200,
     storm_file=8 * MIB,
     rate_seconds=2,
-    model_width=768,
+    model_width=512,
 )
 QUICK = Sizes(
     big_file=40 * MIB,
