@@ -18,7 +18,8 @@ from tests.support.trees import contents
 CUTS = int(os.environ.get("CUTS", "20"))
 SEED = int(os.environ.get("SEED", "1"))
 FILE_SYSTEM = os.environ.get("FILE_SYSTEM", "ext4")
-_LONGEST_ROUND = 0.12
+_MOST_ANSWERS = 8
+_LONGEST_DELAY = 0.02
 
 
 class Worker:
@@ -64,8 +65,12 @@ def crash_repeatedly(server, crash, recover, times, scratch):
             try:
                 _check_restore(server, chance.choice(workers), scratch / "target")
                 clients = [server.client(None, timeout=0) for _ in workers]
+                goal = _answers(workers) + chance.randrange(_MOST_ANSWERS)
                 working = [*map(partial(threads.submit, Worker.work), workers, clients)]
-                time.sleep(chance.uniform(0, _LONGEST_ROUND))
+                # By answers, so that a slow machine gets as far in a round as a fast one.
+                while _answers(workers) < goal and not any(each.done() for each in working):
+                    time.sleep(0.001)
+                time.sleep(chance.uniform(0, _LONGEST_DELAY))
             finally:
                 crash()
         for each in working:
@@ -81,6 +86,10 @@ def crash_repeatedly(server, crash, recover, times, scratch):
     cut = sum((worker.cut for worker in workers), Counter())
     print(f"\n{times} crashes, seed {SEED}; acknowledged {dict(answered)}; cut short {dict(cut)}")
     return answered
+
+
+def _answers(workers):
+    return sum(worker.answered.total() for worker in workers)
 
 
 def _check_restore(server, worker, target):
