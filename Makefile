@@ -15,7 +15,8 @@ run: $(READY)
 	$(BIN)/ckptserver --spool spool $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest --quiet --numprocesses 3 $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -197,7 +197,7 @@ class JobMachine(RuleBasedStateMachine):
     def remove(self, number):
         number = self.number_at(number)
         agree(
-            lambda: self.client.remove(self.job, number=number), lambda: self.model.remove(number)
+            lambda: self.client.remove(self.job, number=number) and None, lambda: self.model.remove(number)
         )
 
     @rule(number=NUMBERS)

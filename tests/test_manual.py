@@ -25,7 +25,6 @@ from tests.support.servers import BIN, run_ckpt
 
 SOURCE = ROOT / "src" / "ckptserver"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-UNWRITTEN = {"guarantees.md", "performance.md"}
 
 
 @pytest.fixture
@@ -56,8 +55,6 @@ def test_links_lead_to_a_file_and_a_heading(path):
     for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(path)):
         name, _, anchor = link.partition("#")
         target = path.parent / name if name else path
-        if target.name in UNWRITTEN and not target.exists():
-            continue
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
 

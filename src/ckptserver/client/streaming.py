@@ -50,7 +50,7 @@ class Upload:
         self.result: Stored | None = None
         self._sender = sender
         self._line = Line(servers, patience, sender.request, self._catch_up)
-        self._pool = BufferPool(_WINDOW_BLOCKS + 2)
+        self._pool = BufferPool(_WINDOW_BLOCKS + 2, for_disk=False)
         self._rules = TreeRules()
         self._written: list[_Written] = []
         self._size = 0

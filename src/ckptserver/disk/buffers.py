@@ -9,9 +9,9 @@ from ..model.limits import BLOCK_SIZE
 _HUGE_PAGE = 2 << 20
 
 
-def _map(size: int) -> mmap.mmap:
+def _map(size: int, for_disk: bool = True) -> mmap.mmap:
     area = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    if size >= _HUGE_PAGE:
+    if for_disk and size >= _HUGE_PAGE:
         # The kernel pins a huge page for a direct write far faster than 512 small ones.
         with suppress(OSError):
             area.madvise(mmap.MADV_HUGEPAGE)
@@ -28,9 +28,9 @@ class BufferPool:
     It never makes a borrower wait: past its size it maps blocks that are not kept.
     """
 
-    def __init__(self, blocks: int) -> None:
+    def __init__(self, blocks: int, for_disk: bool = True) -> None:
         self._blocks = blocks
-        self._area = _map(blocks * BLOCK_SIZE)
+        self._area = _map(blocks * BLOCK_SIZE, for_disk)
         view = memoryview(self._area)
         self._free = [view[i * BLOCK_SIZE : (i + 1) * BLOCK_SIZE] for i in reversed(range(blocks))]
         self._lock = threading.Lock()

@@ -6,6 +6,7 @@ import trio
 
 from ..disk.buffers import BufferPool
 from ..model import job as rules
+from ..model.errors import CheckpointError, Damaged
 from ..model.job import JobState
 from ..model.names import Job
 from ..model.settings import Settings
@@ -45,6 +46,7 @@ class Context:
         }
         self.metrics.reserved_bytes.set_function(lambda: self.ledger.outstanding)
         self._entered = trio.Event()
+        self._unwritten_damage: dict[tuple[Job, int], str] = {}
 
     def _admission(self, direction: str, slots: int) -> Admission:
         metrics = self.metrics
@@ -84,8 +86,26 @@ class Context:
         after = self.update(job, watched)
         return seen[-1], after
 
+    def found_damage(self, job: Job, number: int, damage: Damaged) -> None:
+        """Blocks. Like `set_damage`, and holds for `load` even if the mark cannot be written."""
+        with self.recorder.tolerating("marking a checkpoint as damaged"):
+            try:
+                self.set_damage(job, number, str(damage))
+            except (OSError, CheckpointError):
+                self._unwritten_damage[job, number] = str(damage)
+                raise
+
+    def load(self, job: Job) -> JobState:
+        """Blocks. A disk that has turned read-only must still let a restore fall back."""
+        state = self.storage.load(job)
+        for number in state.checkpoints if self._unwritten_damage else ():
+            if damage := self._unwritten_damage.get((job, number)):
+                state = rules.set_damage(state, number, damage)
+        return state
+
     def set_damage(self, job: Job, number: int, damage: str | None) -> None:
         """Blocks. Mark a checkpoint as damaged, or clear its mark."""
+        self._unwritten_damage.pop((job, number), None)
         before, after = self.change(job, lambda state: rules.set_damage(state, number, damage))
         if number in after.record.damaged and number not in before.record.damaged:
             self.metrics.damage.inc()

@@ -30,6 +30,8 @@ _RESUMABLE = frozenset(
     | {"bad-digest", "stale-block", "busy"}
 )
 _MANIFEST_CHUNK = 256 << 10
+# Offering a smaller checkpoint's blocks takes longer than receiving them again.
+_WORTH_A_DELTA = 64 << 10
 
 
 @frozen(kw_only=True)
@@ -108,7 +110,7 @@ class Incoming:
 
     def _prepare(self) -> Committed | None:
         context, request, job = self._context, self._request, self.transfer.job
-        state = context.storage.load(job)
+        state = context.load(job)
         rules.check_readable(state)
         if state.number_of(request.upload) is not None:
             # Through an update, which makes sure that it is durable.
@@ -122,7 +124,8 @@ class Incoming:
             size = next((n for n in (request.stored_size, request.size) if n is not None), 0)
             earlier = self._upload.earlier_bytes
             self._reservation = context.ledger.reserve(state, size, earlier, request.retain)
-        if request.delta and state.good:
+        good = state.good if request.delta else []
+        if good and state.summaries[good[-1]].stored_bytes > _WORTH_A_DELTA:
             self._open_base(state)
         return None
 
@@ -159,8 +162,7 @@ class Incoming:
             yield from self._base.manifest()
 
     def _mark_base(self, damage: Damaged) -> None:
-        with self._context.recorder.tolerating("marking a checkpoint as damaged"):
-            self._context.set_damage(self.transfer.job, self._base_number, str(damage))
+        self._context.found_damage(self.transfer.job, self._base_number, damage)
 
     async def room(self) -> None:
         """Call before each entry or block: waits for the disk, and for this store's turn."""

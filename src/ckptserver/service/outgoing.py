@@ -82,7 +82,7 @@ class Outgoing:
         request, transfer = self._request, self.transfer
         tried = set()
         while True:
-            state = self._context.storage.load(transfer.job)
+            state = self._context.load(transfer.job)
             if transfer.run is None and state.exists:
                 transfer.run = state.record.run
             number = rules.choose(state, request.number, request.label)
@@ -95,7 +95,7 @@ class Outgoing:
                 continue  # pruned just now, so there is a newer one
             except Damaged as damage:
                 self._close_reader()
-                self._context.set_damage(transfer.job, number, str(damage))
+                self._context.found_damage(transfer.job, number, damage)
                 continue
             summary = self._reader.summary
             transfer.number, transfer.label = number, summary.label
@@ -162,7 +162,7 @@ class Outgoing:
         try:
             verify_place(self._reader, path, range(offset - offset % BLOCK_SIZE, end, BLOCK_SIZE))
         except Damaged as damage:
-            self._context.set_damage(self.transfer.job, number, str(damage))
+            self._context.found_damage(self.transfer.job, number, damage)
             raise Damaged(
                 f"checkpoint {number} of {self.transfer.job} is damaged: {damage}; "
                 "it is now marked, and later restores skip it"

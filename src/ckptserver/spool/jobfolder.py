@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import lru_cache
 
 from attrs import evolve
 
@@ -62,7 +63,11 @@ def name_within(folder: str) -> Job | None:
 
 def _read_record(folder: str) -> tuple[Job, Record]:
     with as_damage(RECORD):
-        raw = durable.read_file(f"{folder}/{RECORD}")
+        return _decode_record(durable.read_file(f"{folder}/{RECORD}"))
+
+
+@lru_cache(256)
+def _decode_record(raw: bytes) -> tuple[Job, Record]:
     return parse_record(load_checksummed(raw))
 
 

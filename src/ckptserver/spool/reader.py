@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from functools import lru_cache
 
 from ..disk import durable
 from ..model import paths
@@ -14,6 +15,8 @@ from .layout import FILES, MANIFEST, PARTS
 from .trash import Trash
 
 _USUAL_TAIL = 4096
+# Keyed by the bytes themselves, so it can never be stale.
+_decode_usual = lru_cache(256)(decode_summary)
 
 
 def read_summary(folder: str, dir_fd: int | None = None) -> Summary:
@@ -23,8 +26,8 @@ def read_summary(folder: str, dir_fd: int | None = None) -> Summary:
         size = os.fstat(fd).st_size
         tail = os.pread(fd, _USUAL_TAIL, max(size - _USUAL_TAIL, 0))
         if size > _USUAL_TAIL and tail.count(b"\n") < 3:
-            tail = os.pread(fd, MAX_MESSAGE_BYTES, max(size - MAX_MESSAGE_BYTES, 0))
-    return decode_summary(tail)
+            return decode_summary(os.pread(fd, MAX_MESSAGE_BYTES, max(size - MAX_MESSAGE_BYTES, 0)))
+    return _decode_usual(tail)
 
 
 class SpoolReader:

@@ -13,13 +13,13 @@ from weakref import WeakValueDictionary
 
 from ..disk import durable
 from ..disk.buffers import BufferPool
-from ..model.errors import NotFound
+from ..model.errors import Damaged, NotFound
 from ..model.fields import Fields
-from ..model.job import JobState
+from ..model.job import JobState, with_guessed_record
 from ..model.limits import MAX_SIZE
 from ..model.names import Job
 from ..model.record import record_fields
-from ..model.storage import Space, Transition, Upload
+from ..model.storage import Space, Transition, Upload, as_damage
 from ..model.summary import checksummed
 from . import history
 from .ballast import Ballast
@@ -143,9 +143,17 @@ class Spool:
         for name in _subfolders(folder):
             job = name_within(f"{folder}/{name}") if "~" in name else Job(owner, name)
             if job is not None and component(job.name) == name:
-                state = self.load(Job(owner, job.name))
+                state = self._load_or_guess(Job(owner, job.name))
                 if state.known:
                     yield state
+
+    def _load_or_guess(self, job: Job) -> JobState:
+        """One job's bad folder must not end a walk over all the others."""
+        try:
+            with as_damage("its folder"):
+                return self.load(job)
+        except Damaged as damage:
+            return with_guessed_record(job, {}, [], str(damage))
 
     def nameless(self) -> Iterator[str]:
         """The job folders that `jobs` cannot show, since nothing in them is readable."""

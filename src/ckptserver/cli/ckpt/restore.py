@@ -65,6 +65,8 @@ def cat(arguments: list[str]) -> None:
     _add_choice(parser)
     parser.add_argument("file", metavar="FILE", nargs="?")
     flags = parser.parse_intermixed_args(arguments)
+    if flags.json:
+        parser.error("cat writes the file itself, so it has no --json")
     written, tried = 0, set()
     with options.connect(flags) as client:
         while True:
