@@ -78,7 +78,7 @@ def test_a_real_daemon_stores_the_example_and_answers_with_its_bytes(serve, tmp_
         peer.socket.sendall(magic + hello)
         assert peer.read(len(magic)) == magic
         _, real_hello = peer.frame()
-        varying = dict.fromkeys(("server", "store", "nonce"))
+        varying = dict.fromkeys(("server", "store", "nonce", "features"))
         assert json.loads(real_hello) | varying == json.loads(payload(shown_hello)) | varying
 
         # The server's nonce is fresh, so the proofs alone must be worked out again.
@@ -153,6 +153,7 @@ def test_a_real_daemons_answers_have_the_fields_in_the_tables(server):
         assert fields("jobs") == fields("finish", job="sim") == objects["job"]
         assert fields("owners") == shown["owners"]
         assert fields("status") == shown["status"]
+        assert fields("remove_empty", job="sim") == shown["remove_empty"]
         assert fields("remove", job="sim", key="second") == shown["remove"]
 
 

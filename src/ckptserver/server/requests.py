@@ -54,6 +54,11 @@ async def _remove(link: Link, message: Fields) -> Fields:
     return await service.context.control.run(service.jobs.remove, link.caller, job, number, key)
 
 
+async def _remove_empty(link: Link, message: Fields) -> Fields:
+    service, job = link.service, link.job(message)
+    return await service.context.control.run(service.jobs.remove_empty, link.caller, job)
+
+
 async def _list(link: Link, message: Fields) -> Fields:
     views = link.service.jobs.checkpoints(link.caller, link.job(message))
     return await send_items(link, link.service.context.control, views)
@@ -93,6 +98,7 @@ HANDLERS: dict[str, Handler] = {
     "finish": _finish,
     "reject": _reject,
     "remove": _remove,
+    "remove_empty": _remove_empty,
     "remove_idle": _remove_idle,
     "list": _list,
     "jobs": _jobs,

@@ -42,6 +42,7 @@ def parse_request(message: Fields) -> StoreRequest:
         entries=optional_count(message, "entries"),
         deadline=optional_seconds(message, "deadline"),
         delta=flag(message, "delta"),
+        retain=flag(message, "retain"),
     )
 
 

@@ -56,6 +56,16 @@ class Jobs:
             self._record(caller, job, "remove", run=before.record.run, number=number)
         return {"job": str(job)}
 
+    def remove_empty(self, caller: Caller, job: Job) -> Fields:
+        """A client that looked first and then removed the job could take a new checkpoint too."""
+        caller.identity.check(job)
+        state = self._storage.load(job)
+        rules.check_readable(state)
+        unused = state.exists and not state.checkpoints and not self.in_use(job)
+        if removed := unused and self.remove_unchanged(state):
+            self._record(caller, job, "remove", run=state.record.run, number=None)
+        return {"job": str(job), "removed": removed}
+
     def _record(self, caller: Caller, job: Job, event: str, /, **facts: object) -> None:
         who = {"user": caller.identity.owner, "peer": caller.address}
         self._context.recorder.event(job, event, who | facts)
