@@ -24,6 +24,7 @@ from .handshake import Greeter
 from .keyring import KeyFile
 from .listeners import accept_forever, listen_local, listen_tcp
 from .monitoring import Monitoring
+from .supervisor import Supervisor
 from .tls import Tls, load_tls
 from .upkeep import Upkeep
 
@@ -60,6 +61,7 @@ class Daemon:
         self.metrics_port = self._metrics[0].getsockname()[1] if self._metrics else None
         control = self.service.context.control
         self._greeter = Greeter(settings, self.spool.store_id, keys, tls, control, addresses)
+        self._supervisor = Supervisor(stack)
         self._stop = trio.Event()
         self._drain = trio.CancelScope()
 
@@ -74,12 +76,14 @@ class Daemon:
         self._stop.set()
 
     def reload(self) -> None:
+        self._supervisor.reloading()
         try:
             self._greeter.tls = self._load_tls()
         except CheckpointError as error:
             log.error("certificate-not-reloaded", error=str(error))
         else:
             log.info("reloaded")
+        self._supervisor.reloaded()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         context = self.service.context
@@ -96,6 +100,7 @@ class Daemon:
                 tasks.start_soon(accept_forever, listener, monitoring.admit, connections.shed)
             tasks.start_soon(connections.send_notices)
             tasks.start_soon(context.tend_queues)
+            tasks.start_soon(self._supervisor.run, self.spool.layout.root)
             tasks.start_soon(upkeep.watch_disk)
             tasks.start_soon(upkeep.empty_trash)
             tasks.start_soon(expiry.expire_uploads, self.service)
@@ -107,10 +112,12 @@ class Daemon:
                         accept_forever, listener, connections.admit, connections.shed
                     )
                 self._announce(connections.limit)
+                self._supervisor.ready()
                 task_status.started()
                 await self._stop.wait()
                 accepting.cancel_scope.cancel()
             log.info("stopping", transfers=len(context.transfers))
+            self._supervisor.stopping(self._settings.drain_timeout)
             self._drain.deadline = trio.current_time() + self._settings.drain_timeout
             with self._drain:
                 await connections.drain()

@@ -12,8 +12,10 @@ from ..common import Parser, run_command
 from . import keys
 from .check import check
 from .config import add_flags, load_settings, spool_of
+from .init import init
 
 _SUBCOMMANDS: dict[str, Callable[[list[str]], int | None]] = {
+    "init": init,
     "token": keys.token,
     "revoke": keys.revoke,
     "key": keys.key,
@@ -26,6 +28,7 @@ Each option is also a key of the config file (max_stores = 4) and a variable
 Times are written 30s, 5m, 2d; sizes 64MiB, 2G.
 
 subcommands, each with its own --help:
+  init            make a spool without serving
   token OWNER     print a token
   revoke TOKEN    revoke one
   key             list, rotate or retire the keys that sign tokens

@@ -1,0 +1,37 @@
+"""`ckptserver init`."""
+
+import os
+
+from ...model.errors import Invalid, local_failure
+from ...model.names import printable
+from ...server.keyring import KeyFile
+from ...spool.layout import Layout
+from ..common import Parser
+from .config import add_flags, load_settings, spool_of
+
+
+def init(arguments: list[str]) -> None:
+    parser = Parser(
+        prog="ckptserver init",
+        description="Make a spool and its key without serving, for a daemon with --no-create.\n"
+        "Run it as the daemon's user. It keeps a spool or a key that is there already.",
+        epilog="example:\n  runuser -u ckptserver -- ckptserver init --spool /var/ckpt",
+    )
+    add_flags(parser, ("spool", "key_file"))
+    settings = load_settings(parser.parse_args(arguments))
+    layout = Layout(spool_of(settings))
+    existed = os.path.exists(layout.format)
+    try:
+        if os.geteuid() == 0 and os.path.isdir(layout.root) and os.stat(layout.root).st_uid != 0:
+            raise Invalid(
+                f"run init as the owner of {layout.root}, or the daemon could not read the result"
+            )
+        lock, _ = layout.claim(create=True)
+    except OSError as error:
+        raise local_failure("make the spool", layout.root, error) from None
+    try:
+        KeyFile(settings.key_file or layout.key)
+    finally:
+        os.close(lock)
+    shown = printable(layout.root)
+    print(f"{shown} is a spool already" if existed else f"made the spool {shown}")
