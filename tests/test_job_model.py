@@ -197,7 +197,8 @@ class JobMachine(RuleBasedStateMachine):
     def remove(self, number):
         number = self.number_at(number)
         agree(
-            lambda: self.client.remove(self.job, number=number) and None, lambda: self.model.remove(number)
+            lambda: self.client.remove(self.job, number=number) and None,
+            lambda: self.model.remove(number),
         )
 
     @rule(number=NUMBERS)

@@ -19,6 +19,7 @@ from .model.errors import (
     Unavailable,
 )
 from .model.version import __version__
+from .runner.commit import commit
 
 if TYPE_CHECKING:
     from .client.trio_api import AsyncClient
@@ -55,4 +56,5 @@ __all__ = [
     "Unavailable",
     "Upload",
     "__version__",
+    "commit",
 ]

@@ -17,7 +17,8 @@ MAY_IMPORT = {
     "service": {"model", "disk"},
     "server": BASE | {"spool", "service"},
     "client": BASE,
-    "cli": BASE | {"spool", "service", "server", "client"},
+    "runner": {"model", "disk", "client"},
+    "cli": BASE | {"runner", "spool", "service", "server", "client"},
 }
 EXIT_STATUSES = {
     "CheckpointError": 1,
@@ -47,7 +48,7 @@ def imported_by(part):
 
 
 def test_the_public_names_are_exactly_these():
-    clients = {"Client", "AsyncClient", "Upload", "Checkpoint"}
+    clients = {"Client", "AsyncClient", "Upload", "Checkpoint", "commit"}
     results = {"Stored", "Restored", "Run", "CheckpointInfo", "JobInfo", "Progress"}
     assert set(ckptserver.__all__) == {*clients, *results, *EXIT_STATUSES, "__version__"}
     assert all(getattr(ckptserver, name).__doc__ for name in ckptserver.__all__)

@@ -88,7 +88,7 @@ def _scan_one(top: bytes, warn: Warn, skip: Callable[[bytes], bool]) -> Iterator
         check_cancelled.get()()
         location, path = pending.pop()
         try:
-            source = _describe(location, path)
+            source = describe(location, path)
             is_folder = source is not None and source.entry.kind == FOLDER
             names = sorted(os.listdir(location), reverse=True) if is_folder else []
         except OSError as error:
@@ -107,7 +107,7 @@ def _scan_one(top: bytes, warn: Warn, skip: Callable[[bytes], bool]) -> Iterator
                 pending.append((os.path.join(location, child), child_path))
 
 
-def _describe(location: bytes, path: bytes) -> Source | None:
+def describe(location: bytes, path: bytes) -> Source | None:
     status = os.lstat(location)
     kind = _KINDS.get(stat.S_IFMT(status.st_mode))
     if kind is None:

@@ -10,6 +10,8 @@ from ..common import Terminated, run_command
 
 # Each command's module, and its line in the help.
 COMMANDS = {
+    "run": ("run", "run a program, and carry its folder through evictions"),
+    "commit": ("commit", "under `ckpt run`: store the folder now"),
     "store": ("store", "store files, folders or a stream as a checkpoint"),
     "restore": ("restore", "bring the newest good checkpoint into a folder"),
     "cat": ("restore", "write one file of a checkpoint to stdout"),
@@ -42,6 +44,7 @@ exit status:
   6 no space   7 damaged   8 superseded   9 job has finished   10 incompatible platform
 
 examples:
+  ckpt run sim --dir work --watch state.dat -- solver --resume
   ckpt store sim state/ --label step-100
   ckpt restore sim --to /scratch/sim
   ckpt ls sim"""

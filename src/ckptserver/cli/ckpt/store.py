@@ -38,6 +38,12 @@ def _size(text: str) -> int | str:
     return text if text == "unknown" else parse_size(text)
 
 
+def add_notes(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--label", metavar="L", help="a name for this checkpoint")
+    add("--meta", metavar="K=V", type=_pair, action="append", default=[], help="a note; repeatable")
+
+
 def _parser() -> Parser:
     parser = options.command(
         "store",
@@ -52,8 +58,7 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("job", metavar="JOB")
     add("paths", metavar="PATH", nargs="*")
-    add("--label", metavar="L", help="a name for this checkpoint")
-    add("--meta", metavar="K=V", type=_pair, action="append", default=[], help="a note; repeatable")
+    add_notes(parser)
     options.add_run(parser)
     options.add_deadline(parser)
     options.add_transfer_options(

@@ -1,0 +1,116 @@
+"""`ckpt run`."""
+
+import os
+import signal
+from argparse import Namespace
+
+from ...client.requirements import parse_requirements
+from ...model.errors import Invalid
+from ...runner import schedulers
+from ...runner.patterns import Patterns
+from ...runner.plan import Plan, Voice
+from ...runner.supervisor import Supervisor
+from ..common import Parser, argument, say
+from . import options
+from .display import warn
+
+
+@argument
+def _signal(text: str) -> signal.Signals:
+    name = "SIG" + text.upper().removeprefix("SIG")
+    for each in signal.Signals:
+        if name == each.name or text == str(each.value):
+            return each
+    raise Invalid(f"{text!r} is not a signal; write it like TERM, USR1 or 15")
+
+
+def _parser() -> Parser:
+    parser = options.command(
+        "run",
+        "Restore DIR, run CMD in it, and store DIR whenever CMD says that it is whole: by calling\n"
+        "`ckpt commit`, by a rename onto a --watch pattern, or by exiting 85 to be started again.\n"
+        "On TERM, USR1 or USR2, stop CMD and have the job requeued (exit 99).\n"
+        "Under Slurm, Grid Engine or HTCondor, JOB may be left out.",
+        "ckpt run sim --dir work -- python3 $PWD/train.py",
+        "ckpt run --dir $TMPDIR/md --watch state.cpt --done-if confout.gro \\",
+        "    --append-only md.log --append-only ener.edr -- gmx mdrun -s $PWD/topol.tpr -cpi",
+        usage="ckpt run [JOB] --dir DIR [options] -- CMD...",
+    )
+    add = parser.add_argument
+    add("job", metavar="JOB", nargs="?")
+    add("--dir", metavar="DIR", required=True, help="the folder that holds the job's state")
+    for flag, about in {
+        "--watch": "store when something is renamed onto this",
+        "--append-only": "files that may grow while they are stored",
+        "--exclude": "files to neither store nor restore",
+    }.items():
+        add(flag, metavar="GLOB", action="append", default=[], help=f"{about}; repeatable")
+    add("--done-if", metavar="FILE", help="exit 0 means finished only if DIR has this")
+    add(
+        "--evict-signal",
+        metavar="SIG",
+        type=_signal,
+        default=signal.SIGTERM,
+        help="what tells CMD to save and stop (default TERM)",
+    )
+    add(
+        "--deadline",
+        metavar="TIME",
+        type=options.time_span,
+        help="for stopping and storing (default 25s after TERM, 5m after another warning)",
+    )
+    add(
+        "--max-restarts",
+        metavar="N",
+        type=options.whole_number,
+        default=5,
+        help="how many in a row may be without progress (default 5)",
+    )
+    add("--reopen", action="store_true", help="run a finished job again")
+    options.add_transfer_options(
+        parser, "resume only where this matches: os, kernel, arch, libc, host, or KEY=VALUE"
+    )
+    add("--force", action="store_true", help="resume despite --require")
+    return parser
+
+
+def _parse(arguments: list[str]) -> Namespace:
+    parser = _parser()
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    command = arguments[split + 1 :]
+    if not command and {"-h", "--help"}.isdisjoint(arguments):
+        parser.error("put the command to run after --")
+    flags = parser.parse_args(arguments[:split])
+    flags.command = command
+    if flags.json:
+        parser.error("--json does not apply, since stdout belongs to the command")
+    if "" in (flags.dir, flags.done_if, command[0]):
+        parser.error("--dir, --done-if or the command is empty text; is a variable unset?")
+    parse_requirements(flags.require)
+    return flags
+
+
+def run(arguments: list[str]) -> int:
+    flags = _parse(arguments)
+    scheduler = schedulers.detect(os.environ)
+    plan = Plan(
+        job=scheduler.job_name(flags.job),
+        folder=flags.dir,
+        command=flags.command,
+        watch=Patterns(flags.watch, flags.dir),
+        append_only=Patterns(flags.append_only, flags.dir),
+        exclude=Patterns(flags.exclude, flags.dir),
+        done_if=flags.done_if,
+        evict_signal=flags.evict_signal,
+        deadline=flags.deadline,
+        max_restarts=flags.max_restarts,
+        reopen=flags.reopen,
+        require=flags.require,
+        force=flags.force,
+        compress=flags.compress,
+    )
+    voice = Voice(lambda text: None if flags.quiet else say("ckpt", text), warn)
+    with options.connect(flags) as client:
+        if flags.server:
+            os.environ["CKPT_SERVER"] = flags.server
+        return Supervisor(client, plan, scheduler, voice).run()

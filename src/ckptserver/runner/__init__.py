@@ -1,0 +1,1 @@
+"""`ckpt run`: a self-checkpointing program, carried through evictions."""

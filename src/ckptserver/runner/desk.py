@@ -1,0 +1,131 @@
+"""The socket on which `ckpt run` takes commits.
+
+It is named after the folder, so it also keeps two runs on one host from sharing that.
+"""
+
+import errno
+import json
+import os
+import select
+import socket
+import struct
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ..client.results import Run, Stored
+from ..model.errors import CheckpointError, Superseded
+from .commit import call
+
+_HANDOVER_SECONDS = 30
+_REQUEST_BYTES = 1 << 20
+
+
+class Caller(NamedTuple):
+    """A process that waits in `ckpt commit`."""
+
+    sock: socket.socket
+    label: str | None
+    meta: dict[str, str]
+
+    def is_waiting(self) -> bool:
+        poll = select.poll()
+        poll.register(self.sock, select.POLLIN)
+        return not poll.poll(0)
+
+    def answer(self, result: Stored | CheckpointError) -> None:
+        if isinstance(result, Stored):
+            _answer(self.sock, vars(result))
+        else:
+            code = "unavailable" if result.exit_status == 4 else result.code
+            _answer(self.sock, {"error": str(result), "code": code})
+
+
+def _answer(sock: socket.socket, fields: dict[str, Any]) -> None:
+    with sock, suppress(OSError):
+        sock.send(json.dumps(fields).encode(), socket.MSG_NOSIGNAL)
+
+
+def _is_ours(sock: socket.socket) -> bool:
+    _, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return uid in (0, os.geteuid())
+
+
+class Desk:
+    def __init__(self, identity: str, run: Run) -> None:
+        self.name = f"ckpt-run-{os.geteuid()}-{identity}"
+        self._run = run
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._accepted: list[socket.socket] = []
+
+    def open(self, folder: str, check: Callable[[], None]) -> None:
+        """An earlier run of this job that is still in the folder is told to leave."""
+        until = time.monotonic() + _HANDOVER_SECONDS
+        while not self._bind():
+            check()
+            holder = self._ask_holder()
+            if holder not in (None, self._run.job) or time.monotonic() > until:
+                whose = f", of {holder}" if holder else ""
+                raise CheckpointError(
+                    f"{folder} is in use by another `ckpt run`{whose}; "
+                    "give each job and each array task a --dir of its own"
+                )
+            time.sleep(0.05)
+        self._listener.listen(socket.SOMAXCONN)
+        self._listener.setblocking(False)
+
+    def _bind(self) -> bool:
+        try:
+            self._listener.bind("\0" + self.name)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            return False
+        return True
+
+    def _ask_holder(self) -> str | None:
+        with (
+            suppress(OSError, ValueError),
+            socket.socket(type=socket.SOCK_SEQPACKET, family=socket.AF_UNIX) as probe,
+        ):
+            probe.settimeout(1)
+            probe.connect("\0" + self.name)
+            if not _is_ours(probe):  # anyone can take an abstract name
+                self.name += "-" + os.urandom(8).hex()
+                return None
+            request = {"type": "replace", "job": self._run.job, "run": self._run.number}
+            return call(self.name, request, timeout=1).get("job")
+        return None
+
+    @property
+    def sockets(self) -> list[socket.socket]:
+        return [self._listener, *self._accepted]
+
+    def callers(self) -> Iterator[Caller]:
+        """Those who have asked since the last call. Raises Superseded if a later run is here."""
+        with suppress(OSError):
+            while True:
+                sock, _ = self._listener.accept()
+                if _is_ours(sock):
+                    self._accepted.append(sock)
+                else:
+                    sock.close()
+        for sock in self._accepted[:]:
+            try:
+                request = json.loads(sock.recv(_REQUEST_BYTES, socket.MSG_DONTWAIT))
+            except BlockingIOError:
+                continue
+            except (OSError, ValueError):
+                request = None
+            self._accepted.remove(sock)
+            match request:
+                case {"type": "commit", "label": label, "meta": dict(meta)}:
+                    yield Caller(sock, label, meta)
+                case {"type": "replace", "job": job, "run": int(number)}:
+                    _answer(sock, {"job": self._run.job})
+                    if job == self._run.job and number > self._run.number:
+                        which = f"run {self._run.number} of {job}"
+                        raise Superseded(f"{which} must stop: run {number} has replaced it")
+                case _:
+                    sock.close()
