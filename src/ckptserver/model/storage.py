@@ -5,7 +5,7 @@ An Upload or a Reader is used by one thread at a time.
 """
 
 import errno
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
@@ -15,8 +15,11 @@ from .fields import Fields
 from .job import JobState
 from .names import Job
 from .summary import Summary
+from .tree import Entry
 
 Transition = Callable[[JobState], JobState]
+Steps = Generator[int, None, None]
+"""Work that yields the bytes of each step, so that it can be paced and stopped."""
 
 # A shortage of descriptors or a wrong permission says nothing about the data.
 _DAMAGE_ERRNOS = frozenset(
@@ -56,11 +59,17 @@ class Reader(Protocol):
 
     summary: Summary
 
-    def manifest(self) -> Iterator[bytes]:
-        """The manifest's entry lines, in chunks of at most one block."""
+    def manifest(self, afresh: bool = False) -> Iterator[bytes]:
+        """Its entry lines, in chunks of at most one block. `afresh` does not trust a cache."""
 
     def open_file(self, path: bytes) -> int:
-        """A descriptor of a stored file, which the caller closes."""
+        """A descriptor of a stored file, which the caller closes. Call `fetch` before reading."""
+
+    def fetch(self, path: bytes, offset: int, length: int) -> int:
+        """Bring the start of this range into the file, at least its first block. Says how much."""
+
+    def verify(self, entry: Entry, blocks: Collection[int]) -> Steps:
+        """Compare these blocks of a file with its entry, not trusting a cache."""
 
     def close(self) -> None: ...
 

@@ -129,9 +129,17 @@ class Outgoing:
         """Blocks. The bytes of the ranges in order: at most a block at a time, or as a Span."""
         for where in ranges:
             try:
-                yield from self._pieces(where, spans)
+                for fetched in self._fetched(where):
+                    yield from self._pieces(fetched, spans)
             except Damaged:
                 self.examine(where, Invalid(f"the checkpoint has no {_describe(where)}"))
+
+    def _fetched(self, where: Range) -> Iterator[Range]:
+        path, offset, length = where
+        while length:
+            ready = self._reader.fetch(path, offset, length)
+            yield Range(path, offset, ready)
+            offset, length = offset + ready, length - ready
 
     def _pieces(self, where: Range, spans: bool) -> Iterator[bytes | Span]:
         path, offset, length = where

@@ -7,7 +7,7 @@ from ..disk import durable
 from ..model.errors import CheckpointError
 from ..model.fields import Fields, dump, load
 
-_MAX_BYTES = 256 << 10
+MAX_BYTES = 256 << 10
 
 
 def append(path: str, event: Fields) -> None:
@@ -15,13 +15,13 @@ def append(path: str, event: Fields) -> None:
         size = os.fstat(fd).st_size
         torn = size > 0 and os.pread(fd, 1, size - 1) != b"\n"
         durable.write_all(fd, b"\n" * torn + dump(event) + b"\n")
-    if size > _MAX_BYTES:
-        durable.replace_file(path, _shortened(read(path)))
+    if size > MAX_BYTES:
+        durable.replace_file(path, shortened(read(path)))
 
 
-def _shortened(events: list[Fields]) -> bytes:
+def shortened(events: list[Fields]) -> bytes:
     """The newest events of half the bound. Starts outlast the rest, since they name the runs."""
-    room = {True: _MAX_BYTES // 8, False: _MAX_BYTES * 3 // 8}
+    room = {True: MAX_BYTES // 8, False: MAX_BYTES * 3 // 8}
     kept = []
     for event in reversed(events):
         line, is_start = dump(event) + b"\n", event.get("event") == "start"
@@ -32,9 +32,15 @@ def _shortened(events: list[Fields]) -> bytes:
 
 
 def read(path: str) -> list[Fields]:
+    try:
+        return parse(durable.read_file(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def parse(content: bytes) -> list[Fields]:
     events = []
-    with suppress(FileNotFoundError, NotADirectoryError):
-        for line in durable.read_file(path).splitlines():
-            with suppress(CheckpointError):  # a crash can tear a line
-                events.append(load(line))
+    for line in content.splitlines():
+        with suppress(CheckpointError):  # a crash can tear a line
+            events.append(load(line))
     return events

@@ -1,16 +1,19 @@
 """Reading one checkpoint's folder."""
 
 import os
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Collection, Iterator
+from functools import cached_property, lru_cache
 
 from ..disk import durable
+from ..disk.blockfile import BlockFile, blocks_of
+from ..disk.buffers import aligned
 from ..model import paths
 from ..model.errors import Damaged
 from ..model.limits import BLOCK_SIZE, MAX_MESSAGE_BYTES
 from ..model.manifest import checked_chunks
-from ..model.storage import as_damage
+from ..model.storage import Steps, as_damage
 from ..model.summary import Summary, decode_summary
+from ..model.tree import Entry
 from .layout import FILES, MANIFEST, PARTS
 from .trash import Trash
 
@@ -47,7 +50,7 @@ class SpoolReader:
             raise
         trash.hold(self._inode)
 
-    def manifest(self) -> Iterator[bytes]:
+    def manifest(self, afresh: bool = False) -> Iterator[bytes]:
         return checked_chunks(self._manifest_chunks(), self.summary.entries_digest)
 
     def _manifest_chunks(self) -> Iterator[bytes]:
@@ -69,6 +72,32 @@ class SpoolReader:
                 files = f"{self._inside}/{FILES}"
                 self._files = os.open(files, durable.FOLDER_FLAGS, dir_fd=self._folder)
             return os.open(path, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=self._files)
+
+    def fetch(self, path: bytes, offset: int, length: int) -> int:
+        return length
+
+    @cached_property
+    def _buffer(self) -> memoryview:
+        return aligned()
+
+    def verify(self, entry: Entry, blocks: Collection[int]) -> Steps:
+        name, buffer = paths.shown(entry.path), self._buffer
+        fd = self.open_file(entry.path)
+        try:
+            with as_damage(name):
+                if (size := os.fstat(fd).st_size) != entry.size:
+                    raise Damaged(f"{name} has {size} bytes in place of {entry.size}")
+                file = BlockFile(fd)
+                for index, (offset, length, hole) in enumerate(blocks_of(fd, size)):
+                    if index not in blocks:
+                        continue
+                    if (length, file.digest(offset, buffer[:length], hole)) != entry.block(index):
+                        raise Damaged(f"{name} has a bad block at byte {offset}")
+                    yield length
+            if not size:
+                yield 0  # so that a run of empty files can be paced and stopped too
+        finally:
+            os.close(fd)
 
     def close(self) -> None:
         self._trash.release(self._inode)

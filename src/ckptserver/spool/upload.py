@@ -138,6 +138,7 @@ class SpoolUpload:
         with suppress(Damaged), as_damage("the base"):
             if self._base_file is None:
                 self._base_file = BlockFile(base.open_file(self._path))
+            base.fetch(self._path, offset, size)
             return self._base_file.read(offset, self._borrow()[:size])
         return None
 
