@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from .client.api import Client
 from .client.reading import Checkpoint
-from .client.results import CheckpointInfo, JobInfo, Progress, Restored, Run, Stored
+from .client.results import CheckpointInfo, JobInfo, Progress, Restored, Run, RunInfo, Stored
 from .client.streaming import Upload
 from .model.errors import (
     CheckpointError,
@@ -51,6 +51,7 @@ __all__ = [
     "Progress",
     "Restored",
     "Run",
+    "RunInfo",
     "Stored",
     "Superseded",
     "Unavailable",

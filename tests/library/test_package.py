@@ -49,7 +49,7 @@ def imported_by(part):
 
 def test_the_public_names_are_exactly_these():
     clients = {"Client", "AsyncClient", "Upload", "Checkpoint", "commit"}
-    results = {"Stored", "Restored", "Run", "CheckpointInfo", "JobInfo", "Progress"}
+    results = {"Stored", "Restored", "Run", "RunInfo", "CheckpointInfo", "JobInfo", "Progress"}
     assert set(ckptserver.__all__) == {*clients, *results, *EXIT_STATUSES, "__version__"}
     assert all(getattr(ckptserver, name).__doc__ for name in ckptserver.__all__)
     assert not hasattr(ckptserver, "Absent")

@@ -9,6 +9,7 @@ from ..model import limits
 from ..model.errors import Invalid
 from ..model.fields import Fields, required
 from ..model.names import check_label, check_pairs, parse_job, printable
+from ..model.parts import PartName, check_storable, parse_part
 from ..model.units import parse_time
 from .config import StrPath, check_number, load_config, run_number
 from .install import delete_stray
@@ -18,7 +19,7 @@ from .reading import Checkpoint
 from .receiver import Receiver
 from .requirements import compare_platforms, parse_requirements
 from .restoring import restore_into
-from .results import CheckpointInfo, JobInfo, Restored, Run, Stored
+from .results import CheckpointInfo, JobInfo, Restored, Run, RunInfo, Stored
 from .sender import Sender
 from .servers import Servers
 from .sources import AnyPath, scan
@@ -85,6 +86,7 @@ class Client:
         label: str | None = None,
         meta: Mapping[str, str] | None = None,
         run: int | None = None,
+        part: PartName | None = None,
         deadline: Time | None = None,
         require: Iterable[str] = (),
         compress: bool = False,
@@ -94,9 +96,10 @@ class Client:
         """Store files and folders as one checkpoint, and return when it is durable.
 
         They are named as `cp -r` would name them: "state" as state/..., "state/." as its contents.
+        With `part=(I, N)` they are one of N parts, and the last to arrive commits them all.
         """
         patience = self._patience(deadline, progress)
-        sender = self._sender(job, label, meta, run, require, compress, delta)
+        sender = self._sender(job, label, meta, run, require, compress, delta, part)
         several = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
         sources = scan(several, self._warn)
         patience.progressed()
@@ -109,6 +112,7 @@ class Client:
         label: str | None = None,
         meta: Mapping[str, str] | None = None,
         run: int | None = None,
+        part: PartName | None = None,
         deadline: Time | None = None,
         require: Iterable[str] = (),
         compress: bool = False,
@@ -121,7 +125,7 @@ class Client:
         `size` is the exact sum of their sizes, if known: the server then reserves the room first.
         """
         patience = self._patience(deadline, progress)
-        sender = self._sender(job, label, meta, run, require, compress, delta)
+        sender = self._sender(job, label, meta, run, require, compress, delta, part)
         patience.total = sender.request["size"] = check_number("size", size)
         return Upload(self._servers, sender, patience)
 
@@ -132,6 +136,7 @@ class Client:
         *,
         number: int | None = None,
         label: str | None = None,
+        part: PartName | None = None,
         exact: bool = False,
         require: Iterable[str] = (),
         force: bool = False,
@@ -142,12 +147,12 @@ class Client:
         """Restore the newest good checkpoint into the folder `to`.
 
         Nothing there changes until all is fetched and checked. Other files stay, unless `exact`.
-        A damaged checkpoint gives way to the next older one, unless `number` asks for it.
+        A damaged checkpoint gives way to the next older one, unless `number` or `part` is given.
         """
         if not os.fspath(to):
             raise Invalid("the folder to restore into is empty text; write . for the current one")
         patience = self._patience(deadline, progress)
-        opener = self._opener(job, number, label, require, force, compress, patience)
+        opener = self._opener(job, number, label, require, force, compress, patience, part)
         return restore_into(os.fspath(to), opener, delete_stray if exact else None, number is None)
 
     def checkpoint(
@@ -156,6 +161,7 @@ class Client:
         *,
         number: int | None = None,
         label: str | None = None,
+        part: PartName | None = None,
         require: Iterable[str] = (),
         force: bool = False,
         compress: bool = False,
@@ -163,11 +169,17 @@ class Client:
     ) -> Checkpoint:
         """The newest good checkpoint, to read files from in a `with` block."""
         patience = self._patience(None, progress)
-        return Checkpoint(self._opener(job, number, label, require, force, compress, patience))
+        return Checkpoint(
+            self._opener(job, number, label, require, force, compress, patience, part)
+        )
 
     def list(self, job: str) -> builtins.list[CheckpointInfo]:
         """The job's checkpoints, oldest first. Raises NotFound if there is no such job."""
         return [*map(CheckpointInfo._from, ask_items(self._servers, _about("list", job)))]
+
+    def history(self, job: str) -> builtins.list[RunInfo]:
+        """The job's latest runs and what happened in each, oldest first."""
+        return [*map(RunInfo._from, ask_items(self._servers, _about("history", job)))]
 
     def jobs(self) -> builtins.list[JobInfo]:
         """Every job that the caller may see."""
@@ -225,11 +237,15 @@ class Client:
         require: Iterable[str],
         compress: bool,
         delta: bool,
+        part: PartName | None = None,
     ) -> Sender:
         request = _about("store", job, upload=_new_id(), label=check_label(label), delta=delta)
         request["run"] = run_number(job, run)
         request["meta"] = check_pairs("metadata", meta or {}, limits.MAX_META_BYTES)
         request["require"] = parse_requirements(require)
+        if part is not None:
+            check_storable(which := parse_part(part), label)
+            request |= which.to_fields()
         return Sender(request, compress)
 
     def _opener(
@@ -241,9 +257,12 @@ class Client:
         force: bool,
         compress: bool,
         patience: Patience,
+        part: PartName | None = None,
     ) -> Callable[[], Receiver]:
         request = _about("restore", job, number=check_number("number", number))
         request |= {"label": check_label(label), "run": run_number(job, None)}
+        if part is not None:
+            request |= parse_part(part).to_fields()
         stated = parse_requirements(require)
 
         def open_receiver() -> Receiver:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 SITE_CONFIG = "/etc/ckptserver/client.toml"
 _USER_TOKEN = "~/.config/ckptserver/token"
-_PATH_KEYS = ("token_file", "ca_file")
+_PATH_KEYS = ("token_file", "ca_file", "munge_socket")
 _KEYS = ("server", "timeout", "server_user", *_PATH_KEYS)
 
 
@@ -36,7 +36,8 @@ class Config(NamedTuple):
     ca_file: str | None
     timeout: float
     server_user: str
-    """The account that may hold the local socket, beside root and ourselves."""
+    """The account that may hold the local socket, beside root and ourselves; for MUNGE, alone."""
+    munge_socket: str | None = None
 
 
 def parse_servers(text: str) -> list[Endpoint]:
@@ -81,6 +82,7 @@ def load_config(
         ca_file=os.fspath(ca_file) if ca_file else setting("ca_file", str, "") or None,
         timeout=setting("timeout", parse_time, "5m") if timeout is None else parse_time(timeout),
         server_user=setting("server_user", str, "ckptserver"),
+        munge_socket=setting("munge_socket", str, "") or None,
     )
 
 

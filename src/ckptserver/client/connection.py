@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from ..model.blocks import Buffer
-from ..model.errors import CheckpointError, Unavailable, reason
+from ..model.errors import CheckpointError, Unavailable, failure, reason
 from ..model.fields import Fields, optional_count
 from ..model.limits import BLOCK_SIZE
 from ..protocol import frames
@@ -197,6 +197,11 @@ class Connection:
 
     def message(self) -> Fields:
         return frames.parse_message(*self.frame())
+
+    def check_feature(self, feature: str) -> None:
+        """For a field that an older server would ignore, and so do something else."""
+        if feature not in self.hello.get("features", ()):
+            raise failure("unsupported", f"the server {self.server} lacks {feature}; upgrade it")
 
     def call(self, request: Fields, answer: str = "ok") -> Fields:
         self.queue_message(request)

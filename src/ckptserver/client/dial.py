@@ -171,6 +171,11 @@ def _authenticate(
 ) -> None:
     token = config.token
     auth: Fields = {"type": "auth", "purpose": {key: purpose.get(key) for key in ("type", "job")}}
+    if token is None and "munge" in connection.hello.get("features", ()):
+        from .munge import log_in  # ctypes is slow to import
+
+        log_in(connection, config, transcript, auth)
+        return
     if token is None:
         connection.call(auth | {"user": user_name(os.geteuid())}, "welcome")
         return

@@ -106,9 +106,10 @@ def _place(
 ) -> None:
     if entry.kind == FOLDER:
         if not _is_folder(name, folder):
-            with suppress(FileNotFoundError):
+            # Another rank may make it at any moment.
+            with suppress(FileNotFoundError, IsADirectoryError):
                 os.unlink(name, dir_fd=folder)
-            with suppress(FileExistsError):  # another rank was quicker
+            with suppress(FileExistsError):
                 os.mkdir(name, 0o700, dir_fd=folder)
         return
     try:

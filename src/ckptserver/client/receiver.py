@@ -70,8 +70,10 @@ class Receiver:
     def __init__(self, servers: Servers, request: Fields, patience: Patience, pack: bool) -> None:
         self.line = Line(servers, patience, request, self._open)
         self.transferred = 0
+        self.part: int | None = request.get("part")
         self._request = request
         self._compress = pack
+        self._retry: bool | None = None
         self._upload: str | None = None
 
     def open(self) -> None:
@@ -79,7 +81,10 @@ class Receiver:
         self.line.keep_alive()
 
     def _open(self, connection: Connection) -> None:
-        request = self._request | {"deadline": connection.patience.deadline}
+        request = self._request | {"deadline": connection.patience.deadline, "retry": self._retry}
+        self._retry = True
+        if self.part is not None:
+            connection.check_feature("parts")
         if self._upload is not None:
             request["number"] = self.info.number
         opened = connection.call(request, "opened")

@@ -36,7 +36,7 @@ def restore_into(
                 _restore(target, receiver, on_stray)
                 receiver.confirm()
         except Gone as gone:
-            if not fall_back or receiver.info.number in tried:
+            if not fall_back or receiver.part is not None or receiver.info.number in tried:
                 raise gone.cause from None
             tried.add(receiver.info.number)
             transferred += receiver.transferred
@@ -47,7 +47,9 @@ def restore_into(
 
 
 def _restore(target: str, receiver: Receiver, on_stray: OnStray | None) -> None:
-    key = digest_of(receiver.info.job.encode()).hex()[:16].encode()
+    # Each part has a staging and a marker of its own, so that ranks can share a target.
+    whose = receiver.info.job + ("" if receiver.part is None else f"\0{receiver.part}")
+    key = digest_of(whose.encode()).hex()[:16].encode()
     try:
         with ExitStack() as stack:
             root = stack.enter_context(_target_folder(target))

@@ -15,7 +15,7 @@ class _Result(SimpleNamespace):
 
 
 class Stored(_Result):
-    """A checkpoint that is durable on the server."""
+    """A checkpoint that is durable on the server; or with no `number`, a part that waits there."""
 
     job: str
     number: int | None
@@ -51,6 +51,7 @@ class CheckpointInfo(_Result):
     bytes: int
     time: float | None
     run: int | None
+    parts: int | None
     meta: dict[str, str]
     platform: dict[str, str]
     require: dict[str, str]
@@ -74,6 +75,23 @@ class Run(_Result):
     job: str
     number: int
     resume_from: int | None
+
+
+class RunInfo(_Result):
+    """One run in a job's history. `ending` is "finished", "replaced", "removed" or "expired"."""
+
+    run: int
+    host: str | None
+    platform: dict[str, str]
+    started: float
+    resumed_from: int | None
+    checkpoints: list[int]
+    ending: str | None
+    ended: float | None
+    lost_at_least: float | None
+    lost_at_most: float | None
+    """Bounds on the seconds of work that a replaced run has lost."""
+    events: list[dict[str, Any]]
 
 
 class Progress(_Result):

@@ -45,6 +45,8 @@ class Sender:
         self._connection, self._ready, connection.run = connection, False, None
         self.size = self._files = 0
         self._held = []
+        if "part" in self.request:
+            connection.check_feature("parts")
         self._attempts += 1
         features = connection.hello.get("features", ())
         self._compress &= "zstd" in features
@@ -55,7 +57,7 @@ class Sender:
                 "upgrade it",
             )
         pipelined = small and self._attempts == 1
-        options = {"deadline": connection.patience.deadline}
+        options = {"deadline": connection.patience.deadline, "retry": self._attempts > 1 or None}
         connection.queue_message(self.request | options | ({"delta": False} if small else {}))
         if not pipelined:
             self._await_ready()

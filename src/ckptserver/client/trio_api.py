@@ -180,6 +180,7 @@ class AsyncClient:
     restore = _call(Client.restore)
     checkpoint = _block(Client.checkpoint, AsyncCheckpoint)
     list = _call(Client.list)
+    history = _call(Client.history)
     jobs = _call(Client.jobs)
     verify = _call(Client.verify)
     reject = _call(Client.reject)

@@ -11,7 +11,9 @@ from attrs import evolve, field, frozen
 from .errors import Damaged, Finished, Invalid, NotFound, Superseded
 from .limits import KEYS_REMEMBERED, MAX_SIZE
 from .names import Job
+from .parts import Part
 from .summary import Summary
+from .units import plural
 
 
 @frozen(kw_only=True)
@@ -163,6 +165,35 @@ def choose(state: JobState, number: int | None = None, label: str | None = None)
         f"{state.job} has no usable checkpoint{'' if number is None else f' {number}'} ({causes}); "
         "see `ckpt ls`, or start over with `ckpt rm`"
     )
+
+
+def check_part(state: JobState, number: int, part: Part | None) -> None:
+    """Never NotFound, which a rank would take as leave to start from zero."""
+    parts, which = state.summaries[number].parts, f"checkpoint {number} of {state.job}"
+    if parts is None:
+        if part is not None:
+            raise Invalid(f"{which} was not stored in parts; leave out --part")
+    elif part is None or part.rank >= parts or part.of not in (None, parts):
+        count = "" if part is None or part.of in (None, parts) else f", not {part.of}"
+        raise Invalid(
+            f"{which} has {plural(parts, 'part')}{count}; name one with --part 0 to {parts - 1}"
+        )
+
+
+def check_no_fall_back(state: JobState, chosen: int, label: str | None) -> None:
+    """Other ranks may have a newer checkpoint already, unless the run's start passed it over."""
+    record = state.record
+    for number, summary in state.checkpoints.items():
+        if number <= chosen or number in record.rejected:
+            continue
+        if summary is not None and label not in (None, summary.label):
+            continue
+        older_than_run = summary is None or summary.run < record.run
+        if not (older_than_run and number > (record.resume_from or number)):
+            raise Damaged(
+                f"{describe_unusable(state, number)}, and a part of {state.job} never falls back "
+                f"by itself; start a new run, or give every rank --number {chosen}"
+            )
 
 
 def describe_unusable(state: JobState, number: int) -> str:

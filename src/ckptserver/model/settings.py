@@ -93,6 +93,10 @@ class Settings:
         parse_path, None, "FILE", "the keyring that signs tokens, if not SPOOL/key"
     )
     no_auth: bool = _switch("need no token, and let every client act for every owner")
+    munge: bool = _switch("let TCP clients in by a MUNGE credential, in place of a token")
+    munge_socket: str | None = _setting(
+        parse_path, None, "FILE", "munged's socket, if not the usual one"
+    )
     tls_cert: str | None = _setting(
         parse_path, None, "FILE", "a PEM certificate chain; TCP clients must then use ckpts://"
     )
@@ -107,6 +111,9 @@ class Settings:
     )
     expire_uploads: float = _setting(
         _period, "10m", "TIME", "how long a broken upload waits to be resumed"
+    )
+    expire_parts: float = _setting(
+        _period, "1d", "TIME", "how long parts wait for the rest of their checkpoint"
     )
     expire_finished: float | None = _setting(
         _or_off(parse_age), "off", "TIME", "remove a job this long after it finished"

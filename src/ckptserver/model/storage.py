@@ -51,6 +51,14 @@ class Space(NamedTuple):
     total: int
 
 
+class Aside(NamedTuple):
+    """A sealed upload that is set aside: the whole of its group, or one part of it."""
+
+    group: str
+    part: int | None
+    summary: Summary
+
+
 class Reader(Protocol):
     """One checkpoint, or one part of one. It stays readable until closed, even if removed.
 
@@ -135,6 +143,30 @@ class Storage(Protocol):
 
     def open_checkpoint(self, job: Job, number: int, part: int | None = None) -> Reader:
         """Raises NotFound if it has gone."""
+
+    def set_aside(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
+        """Keep a sealed upload of a known job durably, in place of any earlier one of that name.
+
+        A group is a checkpoint with no number yet, named by up to 32 of `a-z0-9`. It is no part of
+        the job's state, and only this server sees it. A job's groups have one caller at a time.
+        """
+
+    def list_aside(self, job: Job) -> list[Aside]:
+        """It follows every update, so it must cost little when there is nothing."""
+
+    def open_aside(self, job: Job, group: str, part: int | None = None) -> Reader:
+        """Raises NotFound if there is no such group."""
+
+    def commit_aside(
+        self, job: Job, group: str, transition: Transition, manifest: bytes | None
+    ) -> JobState:
+        """Like `update`, where the checkpoint that the transition adds is the group.
+
+        Parts come with the `manifest` that goes above their own.
+        """
+
+    def drop_aside(self, job: Job, group: str) -> None:
+        """Delete a group, if it is there."""
 
     def append_history(self, job: Job, event: Fields) -> None:
         """Add to the bounded history of a job that is known. It need not be durable."""

@@ -3,7 +3,7 @@
 from ..model.errors import CheckpointError, failure
 from ..model.fields import Fields, flag, required
 
-FEATURES = ("zstd", "retain")
+FEATURES = ("zstd", "retain", "parts")
 PLATFORM_KEYS = ("host", "os", "kernel", "arch", "libc", "client")
 
 # Sent while a request is being served. They end nothing, and a client may ignore them.

@@ -73,10 +73,15 @@ def parse_token(text: str, source: str) -> Token:
     raise Denied(f"{source} does not hold a token; give it the line that `ckptserver token` prints")
 
 
-def proof(token: Token, role: str, client_hello: bytes, server_hello: bytes, cert: bytes) -> str:
-    """Binds the token to this connection and direction, so that a proof cannot be replayed."""
+def binding(role: str, client_hello: bytes, server_hello: bytes, cert: bytes) -> bytes:
+    """Names this connection and direction, so that what is signed with it cannot be replayed."""
     seen = b"".join(hashlib.sha256(part).digest() for part in (client_hello, server_hello, cert))
-    return hmac.digest(token.signature, role.encode() + seen, "sha256").hex()
+    return role.encode() + seen
+
+
+def proof(token: Token, role: str, client_hello: bytes, server_hello: bytes, cert: bytes) -> str:
+    signed = binding(role, client_hello, server_hello, cert)
+    return hmac.digest(token.signature, signed, "sha256").hex()
 
 
 def proofs_match(given: str, expected: str) -> bool:

@@ -40,7 +40,7 @@ def open_service(stack: ExitStack, settings: Settings, create: bool) -> tuple[Sp
     except OSError as error:
         raise local_failure("open the spool", settings.spool, error) from None
     transfer_log = TransferLog(spool.layout.transfer_log, spool.ballast)
-    return spool, Service(Context(settings, spool, pool, transfer_log.append))
+    return spool, Service(Context(settings, spool, pool, transfer_log.append, transfer_log.recent))
 
 
 class Daemon:

@@ -2,7 +2,7 @@
 
 import os
 
-from attrs import define, frozen
+from attrs import define, field, frozen
 
 from ..host.accounts import account_name
 from ..host.users import is_somebody
@@ -19,6 +19,7 @@ from ..service.access import Caller, Identity
 from ..service.threads import Lane
 from .channel import Channel
 from .keyring import KeyFile
+from .munge import Munge
 from .tls import Tls
 
 _TLS_RECORD = b"\x16"
@@ -41,6 +42,11 @@ class Greeter:
     lane: Lane
     addresses: list[str]
     """Those that the TCP port listens on."""
+    munge: Munge | None = field(init=False, default=None)
+
+    def __attrs_post_init__(self) -> None:
+        if self.settings.munge and not self.settings.no_auth:
+            self.munge = Munge(self.settings.munge_socket)
 
     async def greet(self, channel: Channel, peer: Peer, caller: Caller) -> "Handshake":
         """Read the client's greeting. The caller sends ours, and passes on the `auth`."""
@@ -67,7 +73,7 @@ class Greeter:
             "version": frames.VERSION,
             "server": __version__,
             "store": self.store_id,
-            "features": FEATURES,
+            "features": (*FEATURES, "munge") if self.munge and peer.uid is None else FEATURES,
             "idle_timeout": self.settings.idle_timeout,
             "nonce": os.urandom(16).hex(),
         }
@@ -92,6 +98,9 @@ class Handshake:
             identity, welcome["proof"] = self._by_token(claims, required(auth, "proof", str))
         elif self.peer.uid is not None:
             identity = await self.greeter.lane.run(_by_uid, self.peer.uid)
+        elif self.greeter.munge and (credential := optional(auth, "munge", str)):
+            uid, welcome["munge"] = await self.greeter.munge.exchange(credential, self.transcript)
+            identity = await self.greeter.lane.run(_by_uid, uid)
         elif self.greeter.settings.no_auth:
             identity = Identity(check_owner(optional(auth, "user", str) or "nobody"))
         else:

@@ -54,7 +54,8 @@ class Link:
             job = parse_job(required(message, "job", str), owner)
         except CheckpointError:
             job = Job(owner, str(message.get("job"))[:200].encode(errors="replace").decode())
-        return Transfer(direction, job, self.caller, lambda: self.channel.blocked)
+        retry = message.get("retry") is True
+        return Transfer(direction, job, self.caller, lambda: self.channel.blocked, retry=retry)
 
     async def parse_transfer(
         self, direction: str, message: Fields, parse: Callable[[Fields], T]

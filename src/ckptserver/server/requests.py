@@ -8,9 +8,11 @@ from ..model.fields import Fields, count, flag, optional_count, optional_seconds
 from ..model.limits import MAX_KEY_BYTES
 from ..model.names import check_text
 from ..protocol import frames
+from ..service.diagnosis import diagnose
 from ..service.threads import Lane
 from ..service.views import job_view
 from .link import Link
+from .probing import serve_probe
 from .restoring import serve_restore
 from .storing import serve_store
 
@@ -64,6 +66,18 @@ async def _list(link: Link, message: Fields) -> Fields:
     return await send_items(link, link.service.context.control, views)
 
 
+async def _history(link: Link, message: Fields) -> Fields:
+    runs = link.service.jobs.runs(link.caller, link.job(message))
+    return await send_items(link, link.service.context.control, runs)
+
+
+async def _diagnose(link: Link, message: Fields) -> Fields:
+    if not (since := optional_seconds(message, "since")):
+        raise Invalid("the time to look back must be more than zero")
+    report = diagnose(link.service, link.caller.identity, since)
+    return await send_items(link, link.service.context.background, report)
+
+
 async def _jobs(link: Link, message: Fields) -> Fields:
     views = map(job_view, link.service.jobs.visible(link.caller.identity))
     return await send_items(link, link.service.context.background, views)
@@ -105,4 +119,7 @@ HANDLERS: dict[str, Handler] = {
     "owners": _owners,
     "verify": _verify,
     "status": _status,
+    "history": _history,
+    "diagnose": _diagnose,
+    "probe": serve_probe,
 }

@@ -14,6 +14,7 @@ from ..model.fields import (
     required,
 )
 from ..model.names import check_label
+from ..model.parts import read_part
 from ..protocol import compression, frames
 from ..protocol.messages import unexpected
 from ..service.outgoing import Outgoing, Range, RestoreRequest, Span
@@ -30,6 +31,7 @@ def parse_request(message: Fields) -> RestoreRequest:
     return RestoreRequest(
         number=optional_count(message, "number"),
         label=check_label(optional(message, "label", str)),
+        part=read_part(message),
         run=optional_count(message, "run"),
         deadline=optional_seconds(message, "deadline"),
     )

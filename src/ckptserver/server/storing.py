@@ -15,11 +15,13 @@ from ..model.fields import (
     text_map,
 )
 from ..model.names import check_label, check_pairs
+from ..model.parts import check_storable, read_part
 from ..model.tree import KINDS, parse_entry
 from ..protocol import compression, frames
 from ..protocol.frames import Header
 from ..protocol.messages import unexpected
-from ..service.incoming import Committed, Incoming, StoreRequest
+from ..service.aside import Sealed
+from ..service.incoming import Incoming, StoreRequest
 from ..service.transfer import STORE, Ended
 from .link import Link
 
@@ -31,10 +33,14 @@ def parse_request(message: Fields) -> StoreRequest:
     upload = required(message, "upload", str)
     if not _UPLOAD_ID.fullmatch(upload):
         raise Invalid("an upload's id must be 16 to 64 letters, digits, '-' or '_'")
+    label, part = check_label(optional(message, "label", str)), read_part(message)
+    if part is not None:
+        check_storable(part, label)
     return StoreRequest(
         upload=upload,
         run=optional_count(message, "run"),
-        label=check_label(optional(message, "label", str)),
+        label=label,
+        part=part,
         meta=check_pairs("metadata", text_map(message, "meta"), limits.MAX_META_BYTES),
         require=check_pairs("requirement", text_map(message, "require"), limits.MAX_PLATFORM_BYTES),
         size=optional_count(message, "size"),
@@ -79,7 +85,7 @@ def _report_progress(link: Link, incoming: Incoming) -> None:
     link.news, incoming.on_written = news, on_written
 
 
-async def _receive(link: Link, incoming: Incoming) -> Committed:
+async def _receive(link: Link, incoming: Incoming) -> Sealed:
     channel, lists = link.channel, incoming.held_lists()
     await channel.send_message({"type": "ready", "run": incoming.transfer.run, "held": len(lists)})
     for chunks in lists:

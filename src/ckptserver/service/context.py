@@ -1,6 +1,6 @@
 """What all operations share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import trio
 
@@ -12,6 +12,7 @@ from ..model.names import Job
 from ..model.settings import Settings
 from ..model.storage import Storage, Transition, Upload
 from .admission import TICK_SECONDS, Admission, Turn
+from .aside import Shelf
 from .metrics import Metrics
 from .recorder import Recorder
 from .space import Ledger
@@ -26,13 +27,17 @@ class Context:
         storage: Storage,
         pool: BufferPool,
         append_to_log: Callable[[str], None],
+        read_log: Callable[[], Iterator[str]],
     ) -> None:
         self.settings = settings
         self.storage = storage
         self.pool = pool
+        self.read_log = read_log
+        """The TransferLog's latest lines, newest first."""
         self.metrics = Metrics()
         self.recorder = Recorder(storage, self.metrics, append_to_log)
-        self.ledger = Ledger(storage, settings)
+        self.aside: Shelf = Shelf(storage, settings.keep, lambda job: self.ledger.refresh(job))
+        self.ledger = Ledger(storage, settings, self.aside.stored_bytes)
         self.control = Lane(16)
         """For requests that read or write a few small files."""
         self.bulk = Lane(8 + 2 * (settings.max_stores + settings.max_restores))
@@ -70,8 +75,10 @@ class Context:
                 self._entered = trio.Event()
 
     def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
-        """Blocks. Every change of a job goes through here."""
+        """Blocks. Every change of a job goes through here, or through `aside`."""
         state = self.storage.update(job, transition, upload)
+        with self.recorder.tolerating("dropping the parts of an earlier run"):
+            self.aside.tidy(state)
         self.ledger.refresh(job)
         return state
 

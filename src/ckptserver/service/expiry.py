@@ -27,7 +27,8 @@ async def expire_uploads(service: Service) -> None:
 
 async def expire_jobs(service: Service) -> None:
     context, settings = service.context, service.context.settings
-    periods = (settings.expire_finished, settings.expire_idle, settings.expire_tombstones)
+    periods = [settings.expire_finished, settings.expire_idle, settings.expire_tombstones]
+    periods += [settings.expire_parts]
     pause = min(_LONGEST_PAUSE, *(period / 2 for period in periods if period))
     # The first sweep comes early, or a daemon that is restarted often would never make one.
     await trio.sleep(min(pause, 60))
@@ -51,6 +52,9 @@ def sweep(service: Service) -> Iterator[JobState]:
 def _expire(service: Service, state: JobState) -> None:
     context, settings, record = service.context, service.context.settings, state.record
     now = time.time()
+    # A part that is under way may be the one that the others wait for.
+    stale = 0.0 if service.jobs.in_use(state.job) else now - settings.expire_parts
+    context.metrics.expired.labels("upload").inc(context.aside.tidy(state, stale))
     forget = partial(rules.forget, removed_before=now - settings.expire_tombstones)
     # An update also clears away what a removal left when it was cut short.
     if record.removed or forget(state) is not state:

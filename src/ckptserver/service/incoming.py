@@ -14,10 +14,12 @@ from ..model.blocks import zero_digest
 from ..model.errors import CheckpointError, Damaged, NotFound, failure, server_failure
 from ..model.job import JobState
 from ..model.manifest import ManifestWriter, too_many_entries
+from ..model.parts import Part
 from ..model.storage import Reader, Upload
 from ..model.summary import Summary, encode_summary
 from ..model.tree import FILE, FOLDER, Entry
 from .admission import Turn
+from .aside import Sealed, group_of
 from .context import Context
 from .space import Reservation
 from .threads import Batches
@@ -48,12 +50,9 @@ class StoreRequest:
     deadline: float | None = None
     delta: bool = True
     retain: bool = False
-
-
-@frozen
-class Committed:
-    number: int
-    summary: Summary
+    part: Part | None = None
+    group: str | None = None
+    """Set the whole upload aside under this name, for `Jobs.commit_aside`."""
 
 
 class Incoming:
@@ -78,6 +77,7 @@ class Incoming:
         wake = partial(trio.lowlevel.current_trio_token().run_sync_soon, self._on_batch)
         self._queue = WriteQueue(context.pool, lambda: self._upload.flush(), wake)
         transfer.expected, transfer.label, transfer.run = request.size, request.label, request.run
+        self._rank = transfer.part = request.part.rank if request.part else None
 
     @property
     def _upload(self) -> Upload:
@@ -89,7 +89,7 @@ class Incoming:
         """The bytes of the checkpoint that a later connection could resume from."""
         return self._queue.done
 
-    async def begin(self, on_queued: Callable[[], None] = lambda: None) -> Committed | None:
+    async def begin(self, on_queued: Callable[[], None] = lambda: None) -> Sealed | None:
         """Check the rules, reserve room and wait for a turn.
 
         Returns the first answer if this upload has been committed before.
@@ -108,16 +108,19 @@ class Incoming:
             return await self._context.control.run(self._prepare)
         return None
 
-    def _prepare(self) -> Committed | None:
+    def _prepare(self) -> Sealed | None:
         context, request, job = self._context, self._request, self.transfer.job
         state = context.load(job)
         rules.check_readable(state)
-        if state.number_of(request.upload) is not None:
+        if request.part is not None:
+            if repeated := self._repeated_part(request.part):
+                return repeated
+        elif state.number_of(request.upload) is not None:
             # Through an update, which makes sure that it is durable.
             state = context.update(job, lambda same: same)
             if (number := state.number_of(request.upload)) is not None:
                 self._closed = True  # the first attempt was the transfer
-                return Committed(number, state.summaries[number])
+                return Sealed(number, state.summaries[number])
         self.transfer.run = rules.writing_run(state, self.transfer.run)
         self._opened = context.storage.open_upload(job, request.upload)
         if self._reservation is None:
@@ -129,10 +132,21 @@ class Incoming:
             self._open_base(state)
         return None
 
+    def _repeated_part(self, part: Part) -> Sealed | None:
+        job, run, request = self.transfer.job, self.transfer.run, self._request
+        repeated = self._context.aside.first_answer(job, request.upload, run, request.label, part)
+        self._closed = repeated is not None
+        return repeated
+
     def _open_base(self, state: JobState) -> None:
         self._base_number = state.good[-1]
+        parts = state.summaries[self._base_number].parts
+        if not (parts is None if self._rank is None else self._rank < (parts or 0)):
+            return
         with suppress(NotFound, Damaged):  # a store must not depend on its predecessor
-            self._base = self._context.storage.open_checkpoint(state.job, self._base_number)
+            self._base = self._context.storage.open_checkpoint(
+                state.job, self._base_number, self._rank
+            )
 
     def _put_down(self, keep: bool = True) -> None:
         base, upload, self._base, self._opened = self._base, self._opened, None, None
@@ -255,7 +269,7 @@ class Incoming:
         except OSError as error:
             raise server_failure(error) from error
 
-    async def commit(self, files: int, size: int) -> Committed:
+    async def commit(self, files: int, size: int) -> Sealed:
         """Returns when the checkpoint is durable and on record."""
         self._end_file()
         manifest = self._manifest
@@ -271,7 +285,7 @@ class Incoming:
             self.turn.leave()
         return await self._context.bulk.run(self._commit)
 
-    def _commit(self) -> Committed:
+    def _commit(self) -> Sealed:
         self._queue.drain()
         request, manifest, transfer = self._request, self._manifest, self.transfer
         summary = Summary(
@@ -289,16 +303,26 @@ class Incoming:
             entries_bytes=manifest.length,
             entries_digest=manifest.digest,
             retain=request.retain,
+            parts=request.part.of if request.part else None,
         )
         self._upload.add_manifest(manifest.take() + encode_summary(summary))
         self._upload.seal()
-        commit = partial(rules.commit, summary=summary, keep=self._context.settings.keep)
-        state = self._context.update(transfer.job, commit, self._upload)
-        transfer.number = state.number_of(request.upload)
-        assert transfer.number is not None
-        transfer.expected = manifest.size
+        sealed = self._hand_over(summary)
+        transfer.number, transfer.expected = sealed.number, manifest.size
         self.close(None)
-        return Committed(transfer.number, state.summaries[transfer.number])
+        return sealed
+
+    def _hand_over(self, summary: Summary) -> Sealed:
+        context, job, group = self._context, self.transfer.job, self._request.group
+        if summary.parts is not None:
+            group = group_of(summary.run, summary.label, summary.parts)
+        if group is not None:
+            return context.aside.put(job, group, self._rank, summary, self._upload)
+        commit = partial(rules.commit, summary=summary, keep=context.settings.keep)
+        state = context.update(job, commit, self._upload)
+        number = state.number_of(summary.upload)
+        assert number is not None
+        return Sealed(number, state.summaries[number])
 
     @property
     def closed(self) -> bool:

@@ -10,8 +10,10 @@ from ..model.errors import Damaged, NotFound
 from ..model.fields import Fields
 from ..model.job import JobState
 from ..model.names import Job
+from ..model.summary import Summary
 from .access import Caller, Identity
 from .context import Context
+from .timeline import runs_of
 from .verify import verify_checkpoint
 from .views import checkpoint_view, job_view
 
@@ -66,6 +68,21 @@ class Jobs:
             self._record(caller, job, "remove", run=state.record.run, number=None)
         return {"job": str(job), "removed": removed}
 
+    def find_aside(self, caller: Caller, job: Job, group: str) -> Summary | None:
+        caller.identity.check(job)
+        return self._context.aside.find(job, group)
+
+    def commit_aside(self, caller: Caller, job: Job, group: str) -> int:
+        caller.identity.check(job)
+        number, summary = self._context.aside.commit(job, group)
+        assert number is not None
+        self._record(caller, job, "commit", run=summary.run, number=number)
+        return number
+
+    def drop_aside(self, caller: Caller, job: Job, group: str) -> bool:
+        caller.identity.check(job)
+        return self._context.aside.drop(job, group)
+
     def _record(self, caller: Caller, job: Job, event: str, /, **facts: object) -> None:
         who = {"user": caller.identity.owner, "peer": caller.address}
         self._context.recorder.event(job, event, who | facts)
@@ -75,6 +92,13 @@ class Jobs:
         state = self._storage.load(job)
         rules.check_exists(state)
         yield from (checkpoint_view(state, number) for number in state.checkpoints)
+
+    def runs(self, caller: Caller, job: Job) -> Iterator[Fields]:
+        """A removed or a damaged job has a history too, and it may tell why."""
+        caller.identity.check(job)
+        if not (state := self._storage.load(job)).known:
+            raise NotFound(f"{job} has no history: the server has no such job")
+        yield from runs_of(self._storage.history(job), state.record.run)
 
     def visible(self, identity: Identity) -> Iterator[JobState]:
         if identity.job is not None and not identity.admin:

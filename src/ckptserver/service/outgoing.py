@@ -13,6 +13,7 @@ from ..model import paths
 from ..model.errors import CheckpointError, Damaged, Invalid, NotFound, failure
 from ..model.job import JobState
 from ..model.limits import BLOCK_SIZE
+from ..model.parts import Part
 from ..model.storage import Reader, as_damage
 from ..model.summary import Summary
 from .admission import Turn
@@ -29,7 +30,9 @@ _SPAN_BYTES = 256 << 10
 class RestoreRequest:
     number: int | None = None
     label: str | None = None
-    part: int | None = None
+    part: Part | None = None
+    group: str | None = None
+    """The upload that is set aside under this name, in place of a checkpoint. Its number is 0."""
     run: int | None = None
     """Only for the record: a restore is never fenced."""
     deadline: float | None = None
@@ -67,7 +70,7 @@ class Outgoing:
         self._request = request
         self._opened: Reader | None = None
         self._file: tuple[bytes, BlockFile] | None = None
-        transfer.run, transfer.part = request.run, request.part
+        transfer.run, transfer.part = request.run, request.part.rank if request.part else None
 
     @property
     def _reader(self) -> Reader:
@@ -85,7 +88,13 @@ class Outgoing:
             state = self._context.load(transfer.job)
             if transfer.run is None and state.exists:
                 transfer.run = state.record.run
+            if request.group is not None:
+                self._opened = self._context.storage.open_aside(transfer.job, request.group)
+                return self._chosen(0, state, [])
             number = rules.choose(state, request.number, request.label)
+            if request.part is not None and request.number is None:
+                rules.check_no_fall_back(state, number, request.label)
+            rules.check_part(state, number, request.part)
             if number in tried:
                 raise failure("busy", f"checkpoint {number} is changing; try again")
             tried.add(number)
@@ -97,13 +106,18 @@ class Outgoing:
                 self._close_reader()
                 self._context.found_damage(transfer.job, number, damage)
                 continue
-            summary = self._reader.summary
-            transfer.number, transfer.label = number, summary.label
-            transfer.expected, transfer.files = summary.bytes, summary.files
-            return Opened(number, summary, state, self._warnings(state, number))
+            return self._chosen(number, state, self._warnings(state, number))
+
+    def _chosen(self, number: int, state: JobState, warnings: list[str]) -> Opened:
+        summary, transfer = self._reader.summary, self.transfer
+        transfer.number, transfer.label = number or None, summary.label
+        transfer.expected, transfer.files = summary.bytes, summary.files
+        return Opened(number, summary, state, warnings)
 
     def _open_number(self, number: int) -> None:
-        self._opened = self._context.storage.open_checkpoint(self.transfer.job, number)
+        self._opened = self._context.storage.open_checkpoint(
+            self.transfer.job, number, self.transfer.part
+        )
         for _ in self._reader.manifest():
             pass
 
@@ -164,12 +178,13 @@ class Outgoing:
     def examine(self, where: Range | None, if_sound: CheckpointError) -> NoReturn:
         """Blocks. Something seems wrong there. Marks the checkpoint only if its data shows it."""
         number = self.transfer.number
-        assert number is not None
         path, offset, length = where or (None, 0, 0)
         end = min(offset + length, self._reader.summary.bytes)
         try:
             verify_place(self._reader, path, range(offset - offset % BLOCK_SIZE, end, BLOCK_SIZE))
         except Damaged as damage:
+            if number is None:
+                raise
             self._context.found_damage(self.transfer.job, number, damage)
             raise Damaged(
                 f"checkpoint {number} of {self.transfer.job} is damaged: {damage}; "

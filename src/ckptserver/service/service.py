@@ -3,14 +3,17 @@
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 import trio
 
-from ..model.errors import CheckpointError
+from ..model.errors import CheckpointError, Superseded
 from ..model.fields import Fields
 from ..model.names import Job
+from ..model.parts import Part
 from ..model.version import __version__
 from .access import Caller
+from .aside import group_of
 from .context import Context
 from .incoming import Incoming, StoreRequest
 from .jobs import Jobs
@@ -18,34 +21,52 @@ from .outgoing import Outgoing, RestoreRequest
 from .transfer import RESTORE, STORE, Ended, Transfer
 
 
+class _Writer(NamedTuple):
+    scope: trio.CancelScope
+    ended: trio.Event
+    displaced_by: set[str]
+    """The ids of the uploads that want its place."""
+
+
 class Service:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.jobs = Jobs(context)
         self._started = time.monotonic()
-        self._writers: dict[tuple[Job, str], tuple[trio.CancelScope, trio.Event]] = {}
+        self._writers: dict[tuple[Job, str], _Writer] = {}
 
     @asynccontextmanager
     async def store(self, transfer: Transfer, request: StoreRequest) -> AsyncIterator[Incoming]:
         """However the block ends, the transfer is on record and nothing is held."""
         incoming = Incoming(self.context, transfer, request)
         key = transfer.job, request.upload
-        scope, ended = trio.CancelScope(), trio.Event()
+        writer = _Writer(trio.CancelScope(), trio.Event(), set())
         try:
             async with self._recording(incoming):
+                if request.part is not None:
+                    key = transfer.job, await self._place_of(transfer.job, request, request.part)
                 # One writer at a time: a retry displaces the connection that it gave up on.
                 while earlier := self._writers.get(key):
-                    earlier[0].cancel()
-                    await earlier[1].wait()
-                self._writers[key] = scope, ended
-                with scope:
+                    earlier.displaced_by.add(request.upload)
+                    earlier.scope.cancel()
+                    await earlier.ended.wait()
+                self._writers[key] = writer
+                with writer.scope:
                     yield incoming
-                if scope.cancelled_caught:
-                    raise Ended("displaced")
+                if writer.scope.cancelled_caught:
+                    if request.upload in writer.displaced_by:
+                        raise Ended("displaced")
+                    # Its client may be alive, and must not take the place back by retrying.
+                    raise Superseded(f"a newer store of part {transfer.part} has replaced this one")
         finally:
-            if self._writers.get(key) == (scope, ended):
+            if self._writers.get(key) is writer:
                 del self._writers[key]
-            ended.set()
+            writer.ended.set()
+
+    async def _place_of(self, job: Job, request: StoreRequest, part: Part) -> str:
+        if (run := request.run) is None:
+            run = (await self.context.control.run(self.context.storage.load, job)).record.run
+        return f"{group_of(run, request.label, part.of)}/{part.rank}"
 
     @asynccontextmanager
     async def restore(self, transfer: Transfer, request: RestoreRequest) -> AsyncIterator[Outgoing]:

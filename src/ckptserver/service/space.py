@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from ..model.errors import NoSpace
 from ..model.job import JobState
 from ..model.names import Job
 from ..model.settings import Settings
-from ..model.storage import Storage
+from ..model.storage import Space, Storage
 from ..model.units import format_size
 
 _DEFAULT_MIN_FREE = 1 << 30
@@ -40,7 +41,10 @@ class _Usage(NamedTuple):
 class Ledger:
     """Its methods block. An owner's usage is read on first need, and then follows updates."""
 
-    def __init__(self, storage: Storage, settings: Settings) -> None:
+    def __init__(
+        self, storage: Storage, settings: Settings, bytes_aside: Callable[[Job], int]
+    ) -> None:
+        self._bytes_aside = bytes_aside
         self._storage = storage
         self._settings = settings
         self._lock = threading.Lock()
@@ -64,11 +68,12 @@ class Ledger:
     def _note(self, state: JobState, reading: int) -> None:
         doomed = rules.surplus(state, self._settings.keep - 1)
         credit = sum(each.stored_bytes for n, each in state.summaries.items() if n in doomed)
+        stored = state.stored_bytes + (0 if state.unreadable else self._bytes_aside(state.job))
         with self._lock:
             before = self._usage.get(state.job, _Usage())
             if reading > before.reading:
-                self._totals[state.job.owner] += state.stored_bytes - before.stored
-                self._usage[state.job] = _Usage(reading, state.stored_bytes, credit)
+                self._totals[state.job.owner] += stored - before.stored
+                self._usage[state.job] = _Usage(reading, stored, credit)
 
     def reserve(self, state: JobState, size: int, on_disk: int, retain: bool) -> Reservation:
         """`on_disk` is the part of `size` that an earlier connection has already written."""
@@ -143,13 +148,14 @@ class Ledger:
             f"({format_size(used)} in use); remove old jobs with `ckpt rm`"
         )
 
+    def min_free(self, space: Space) -> int:
+        chosen = self._settings.min_free
+        return min(_DEFAULT_MIN_FREE, space.total // 100) if chosen is None else chosen
+
     def _over_disk(self, reservation: Reservation, size: int) -> NoSpace | None:
         space = self._storage.space()
-        min_free = self._settings.min_free
-        if min_free is None:
-            min_free = min(_DEFAULT_MIN_FREE, space.total // 100)
         promised = self.outstanding - max(reservation.size - reservation.written, 0)
-        room = space.free - promised - min_free
+        room = space.free - promised - self.min_free(space)
         if size - reservation.written <= room:
             return None
         return NoSpace(

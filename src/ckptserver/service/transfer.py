@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable
+from urllib.parse import unquote
 
 import trio
 from attrs import define, field
@@ -54,6 +55,8 @@ class Transfer:
     run: int | None = None
     label: str | None = None
     part: int | None = None
+    retry: bool = False
+    """Whether the client says that an earlier connection began this transfer."""
     waited: float = 0.0
     seconds: float = 0.0
     outcome: str | None = None
@@ -94,6 +97,7 @@ class Transfer:
             "files": self.files or None,
             "seconds": round(self.seconds, 3),
             "waited": round(self.waited, 3) or None,
+            "retry": int(self.retry) or None,
             "user": self.caller.identity.owner or None,
             **self.caller.platform,
         }
@@ -112,6 +116,13 @@ class Transfer:
                 *(f"{key}={escape(str(value))}" for key, value in self.facts().items()),
             ]
         )
+
+
+def parse_log_line(line: str) -> dict[str, str]:
+    """Its `key=value` fields, with `direction` and `peer`. Raises ValueError."""
+    _, _, kind, _, _, _, _, _, peer, _, *pairs = line.split(" ")
+    facts = {key: unquote(value) for key, value in (pair.split("=") for pair in pairs)}
+    return facts | {"direction": STORE if kind == "R" else RESTORE, "peer": unquote(peer)}
 
 
 def escape(text: str) -> str:

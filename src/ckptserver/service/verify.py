@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import closing
 
 from ..model.blocks import block_count
+from ..model.errors import Damaged
 from ..model.limits import BLOCK_SIZE
 from ..model.manifest import read_entries
 from ..model.names import Job
@@ -16,8 +17,11 @@ def verify_checkpoint(storage: Storage, job: Job, number: int) -> Steps:
     with closing(storage.open_checkpoint(job, number)) as reader:
         yield from verify_all(reader)
         for part in range(reader.summary.parts or 0):
-            with closing(storage.open_checkpoint(job, number, part)) as part_reader:
-                yield from verify_all(part_reader)
+            try:
+                with closing(storage.open_checkpoint(job, number, part)) as part_reader:
+                    yield from verify_all(part_reader)
+            except Damaged as damage:
+                raise Damaged(f"in part {part}, {damage}") from None
 
 
 def verify_all(reader: Reader) -> Steps:

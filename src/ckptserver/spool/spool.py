@@ -6,7 +6,7 @@ its state, and each update from the fence check to the last fsync: nobody sees a
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from weakref import WeakValueDictionary
@@ -19,9 +19,9 @@ from ..model.job import JobState, with_guessed_record
 from ..model.limits import MAX_SIZE
 from ..model.names import Job
 from ..model.record import record_fields
-from ..model.storage import Space, Transition, Upload, as_damage
+from ..model.storage import Aside, Space, Transition, Upload, as_damage
 from ..model.summary import checksummed
-from . import history
+from . import aside, history
 from .ballast import Ballast
 from .jobfolder import load_state, name_within
 from .layout import HISTORY, RECORD, Layout, component, is_component, number_name
@@ -31,6 +31,9 @@ from .upload import SpoolUpload
 from .uploads import Uploads
 
 _SYNCED_REMEMBERED = 10_000
+
+_Publish = Callable[[str], None]
+"""Makes a new checkpoint durable under the given path."""
 
 
 class Spool:
@@ -56,6 +59,14 @@ class Spool:
             return load_state(self.layout.job(job), job)
 
     def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
+        def publish(target: str) -> None:
+            assert isinstance(upload, SpoolUpload)
+            self._publish(upload.folder, target)
+            upload.committed = True
+
+        return self._update(job, transition, publish)
+
+    def _update(self, job: Job, transition: Transition, publish: _Publish) -> JobState:
         folder = self.layout.job(job)
         with self._lock(job):
             old = load_state(folder, job)
@@ -65,13 +76,13 @@ class Spool:
                     self._forget(folder, old)
                 return new
             try:
-                self._apply(folder, old, new, upload)
+                self._apply(folder, old, new, publish)
             except BaseException:
                 self._synced.discard(job)
                 raise
             return new
 
-    def _apply(self, folder: str, old: JobState, new: JobState, upload: Upload | None) -> None:
+    def _apply(self, folder: str, old: JobState, new: JobState, publish: _Publish) -> None:
         frees_space = bool(new.record.removed)
         if not old.known:
             self._synced.discard(new.job)
@@ -82,8 +93,7 @@ class Spool:
             write = partial(durable.replace_file, f"{folder}/{RECORD}", content)
             self.ballast.with_room(write, urgent=frees_space)
         for number in new.checkpoints.keys() - old.checkpoints.keys():
-            assert isinstance(upload, SpoolUpload)
-            self._publish(upload, f"{folder}/{number_name(number)}")
+            publish(f"{folder}/{number_name(number)}")
         # The change is durable by now, so a failure to clear up must not be called its failure.
         # The next update finds the same work again.
         with suppress(OSError):
@@ -104,15 +114,14 @@ class Spool:
             self._synced.clear()
         self._synced.add(job)
 
-    def _publish(self, upload: SpoolUpload, target: str) -> None:
-        os.rename(upload.folder, target)
+    def _publish(self, source: str, target: str) -> None:
+        os.rename(source, target)
         try:
             durable.sync_folder(os.path.dirname(target))
         except OSError:
             with suppress(OSError):
                 self.trash.add(target)
             raise
-        upload.committed = True
 
     def _forget(self, folder: str, state: JobState) -> None:
         self._synced.discard(state.job)
@@ -180,6 +189,34 @@ class Spool:
             except FileNotFoundError:
                 raise NotFound(f"{job} no longer has checkpoint {number}") from None
             return SpoolReader(folder, part, self.trash)
+
+    def _group(self, job: Job, group: str) -> str:
+        return aside.group_folder(self.layout.job(job), group)
+
+    def set_aside(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
+        assert isinstance(upload, SpoolUpload)
+        aside.put(upload.folder, self._group(job, group), part, self.trash)
+        upload.committed = True
+
+    def list_aside(self, job: Job) -> list[Aside]:
+        return aside.members(self.layout.job(job), self.trash)
+
+    def open_aside(self, job: Job, group: str, part: int | None = None) -> SpoolReader:
+        if not os.path.lexists(folder := self._group(job, group)):
+            raise NotFound(f"{job} has no upload that waits for its commit")
+        return SpoolReader(folder, part, self.trash)
+
+    def commit_aside(
+        self, job: Job, group: str, transition: Transition, manifest: bytes | None
+    ) -> JobState:
+        folder = self._group(job, group)
+        if manifest is not None:
+            aside.write_manifest(folder, manifest)
+        return self._update(job, transition, partial(self._publish, folder))
+
+    def drop_aside(self, job: Job, group: str) -> None:
+        if os.path.lexists(folder := self._group(job, group)):
+            self.ballast.with_room(partial(self.trash.add, folder), urgent=True)
 
     def append_history(self, job: Job, event: Fields) -> None:
         folder = self.layout.job(job)

@@ -21,6 +21,8 @@ COMMANDS = {
     "finish": ("jobs", "record that a job has finished"),
     "reject": ("jobs", "set a checkpoint aside"),
     "rm": ("jobs", "remove a checkpoint, a job, or idle jobs"),
+    "history": ("history", "show a job's runs, and the work lost at each eviction"),
+    "doctor": ("doctor", "check the way to the server, and find what failures share"),
     "status": ("status", "show the server's space and load"),
 }
 

@@ -18,6 +18,7 @@ def _add_choice(parser: Parser) -> None:
     parser.add_argument("job", metavar="JOB")
     options.add_number(parser, "this checkpoint, and no other")
     parser.add_argument("--label", metavar="L", help="the newest checkpoint with this label")
+    parser.add_argument("--part", metavar="I[/N]", help="this part, from 0; it never falls back")
     options.add_transfer_options(
         parser, "a platform key that must match, or KEY=VALUE to state what is used here"
     )
@@ -25,7 +26,7 @@ def _add_choice(parser: Parser) -> None:
 
 
 def _choice(flags: Namespace) -> dict[str, Any]:
-    names = ("number", "label", "require", "force", "compress")
+    names = ("number", "label", "part", "require", "force", "compress")
     return {name: getattr(flags, name) for name in names}
 
 
@@ -47,6 +48,8 @@ def restore(arguments: list[str]) -> None:
         how = {"exact": flags.exact, "deadline": flags.deadline, "progress": display}
         restored = client.restore(flags.job, flags.to, **_choice(flags), **how)
     which = f"checkpoint {restored.number} of {restored.job}"
+    if flags.part is not None:
+        which = f"part {flags.part} of {which}"
     summary = transfer_summary(restored, display.seconds)
     show(flags, restored, [f"restored {which} into {flags.to}: {summary}"])
     if restored.finished and not flags.quiet:
@@ -82,7 +85,7 @@ def cat(arguments: list[str]) -> None:
                 return
             except Damaged:
                 # An older checkpoint can take over only while nothing has been written.
-                if written or number is None or number in tried:
+                if written or flags.part is not None or number is None or number in tried:
                     raise
                 tried.add(number)
 

@@ -59,6 +59,7 @@ def _parser() -> Parser:
     add("job", metavar="JOB")
     add("paths", metavar="PATH", nargs="*")
     add_notes(parser)
+    add("--part", metavar="I/N", help="one of N parts, from 0; the last one commits them all")
     options.add_run(parser)
     options.add_deadline(parser)
     options.add_transfer_options(
@@ -99,6 +100,7 @@ def store(arguments: list[str]) -> None:
             "label": flags.label,
             "meta": dict(flags.meta),
             "run": flags.run,
+            "part": flags.part,
             "deadline": flags.deadline,
             "require": flags.require,
             "compress": flags.compress,
@@ -110,7 +112,14 @@ def store(arguments: list[str]) -> None:
         else:
             stored = _store_stream(client, flags, common)
     summary = transfer_summary(stored, display.seconds)
-    show(flags, stored, [f"stored checkpoint {stored.number} of {stored.job}: {summary}"])
+    show(flags, stored, [f"stored {_what(stored, flags.part)}: {summary}"])
+
+
+def _what(stored: Stored, part: str | None) -> str:
+    if stored.number is None:
+        return f"part {part} of {stored.job}, which waits for the others"
+    checkpoint = f"checkpoint {stored.number} of {stored.job}"
+    return checkpoint if part is None else f"part {part}, which completes {checkpoint}"
 
 
 def _store_stream(client: Client, flags: Namespace, common: dict[str, Any]) -> Stored:

@@ -1,0 +1,107 @@
+"""`ckpt history`."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from ...client.results import RunInfo
+from ...model.fields import Fields
+from ...model.units import format_size, format_time, plural
+from . import options
+from .display import local_time, show
+
+_SENTENCES = {
+    "commit": "committed {what}",
+    "reject": "{user} rejected {what}",
+    "unreject": "{user} took back the rejection of {what}",
+    "damage": "{what} was found damaged: {detail}",
+    "finish": "finished",
+    "remove": "{user} removed {what}",
+    "expire": "the job expired",
+}
+
+
+def history(arguments: list[str]) -> None:
+    parser = options.command(
+        "history",
+        "Show each run of a job: where it ran, what it resumed from, what it stored, and how\n"
+        "much work was lost when another run replaced it.",
+        "ckpt history sim",
+        "ckpt history sim --json",
+    )
+    parser.add_argument("job", metavar="JOB")
+    flags = parser.parse_args(arguments)
+    with options.connect(flags) as client:
+        runs = client.history(flags.job)
+    lines = [line for run in runs for line in (*_run_lines(run), "")]
+    show(flags, runs, [*lines, _totals(runs)], is_data=True)
+
+
+def _run_lines(run: RunInfo) -> Iterator[str]:
+    system = f" ({run.platform['os']})" if "os" in run.platform else ""
+    origin = f"resumed from checkpoint {run.resumed_from}" if run.resumed_from else "from the start"
+    yield f"run {run.run} on {run.host or 'an unknown host'}{system}, {origin}"
+    # The parts of one step share a line, and so do the retries of one transfer.
+    for _, alike in groupby(run.events, _likeness):
+        events = list(alike)
+        yield f"  {local_time(events[-1]['time'])}  {_sentence(events, run.host)}"
+    if run.lost_at_most is not None:
+        lost = _span(run.lost_at_least or 0, run.lost_at_most)
+        yield f"  {local_time(run.ended)}  replaced by a newer run; work lost: {lost}"
+
+
+def _likeness(event: Fields) -> object:
+    kind, outcome = event["event"], event.get("outcome")
+    if outcome == "ok" and "part" in event:
+        return kind, event.get("label")
+    if outcome not in (None, "ok"):
+        return kind, outcome, event.get("host"), event.get("number"), event.get("part")
+    return id(event)
+
+
+def _sentence(events: list[Fields], run_host: str | None) -> str:
+    event = events[-1]
+    number = max(each.get("number") or 0 for each in events)
+    what = f"checkpoint {number}" if number else "the job"
+    if event["event"] == "start":
+        return "started"
+    if event["event"] not in ("store", "restore"):
+        facts = {"user": event.get("user", "someone"), "detail": event.get("detail"), "what": what}
+        return _SENTENCES.get(event["event"], "{kind}").format(kind=event["event"], **facts)
+    elsewhere = len(events) == 1 and event.get("host", run_host) != run_host
+    where = f" on {event['host']}" if elsewhere else ""
+    if event.get("outcome") != "ok":
+        return _failure(event, where) + (f" ({len(events)} times)" if events[1:] else "")
+    what += f" ({event['label']})" if "label" in event else ""
+    if "part" in event:
+        parts = plural(len(events), "part") if events[1:] else f"part {event['part']}"
+        what = f"{parts} of {what if number else event.get('label')}"
+    size = format_size(sum(each.get("expected") or 0 for each in events))
+    seconds = format_time(max(each.get("seconds") or 0 for each in events))
+    return f"{event['event']}d {what}{where}: {size} in {seconds}"
+
+
+def _failure(event: Fields, where: str) -> str:
+    if event.get("outcome") == "not-found":
+        return f"found no checkpoint to restore{where}"
+    what = f" of part {event['part']}" if "part" in event else ""
+    what += f" of checkpoint {event['number']}" if "number" in event else ""
+    moved = format_size(event.get("bytes") or 0)
+    moved += f" of {format_size(event['expected'])}" if event.get("expected") else ""
+    detail = f" ({event['detail']})" if "detail" in event else ""
+    return f"{event['event']}{what} FAILED{where} after {moved}: {event.get('outcome')}{detail}"
+
+
+def _span(at_least: float, at_most: float) -> str:
+    least, most = format_time(at_least), format_time(at_most)
+    if least == most:
+        return most
+    return f"{least} to {most}" if at_least else f"at most {most}"
+
+
+def _totals(runs: list[RunInfo]) -> str:
+    stored = sum(len(run.checkpoints) for run in runs)
+    totals = f"{plural(len(runs), 'run')}, {plural(stored, 'checkpoint')}"
+    if all(run.lost_at_most is None for run in runs):
+        return totals
+    at_least = sum(run.lost_at_least or 0 for run in runs)
+    return f"{totals}; work lost: {_span(at_least, sum(run.lost_at_most or 0 for run in runs))}"

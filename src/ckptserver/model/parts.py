@@ -1,0 +1,49 @@
+"""Which part of a checkpoint is meant."""
+
+from typing import NamedTuple
+
+from .errors import Invalid, failure
+from .fields import Fields, optional_count
+from .limits import MAX_PARTS
+
+PartName = int | str | tuple[int, int]
+
+
+class Part(NamedTuple):
+    rank: int
+    of: int | None
+    """The count of parts. A store must give it, and a restore may."""
+
+    def to_fields(self) -> Fields:
+        return {"part": self.rank, "parts": self.of}
+
+
+def read_part(message: Fields) -> Part | None:
+    rank, of = optional_count(message, "part"), optional_count(message, "parts")
+    if rank is None and of is not None:
+        raise failure("protocol", "the field 'part' is missing")
+    return None if rank is None else _checked(Part(rank, of))
+
+
+def parse_part(name: PartName) -> Part:
+    """From `I`, `"I"`, `"I/N"` or `(I, N)`."""
+    texts = [*map(repr, name)] if isinstance(name, tuple) else str(name).split("/")
+    digits = all(text.isascii() and text.isdigit() and len(text) < 19 for text in texts)
+    if not digits or not 1 <= len(texts) <= 2:
+        raise Invalid(f"{name!r} is not a part; write it like 0/4 for the first of four")
+    return _checked(Part(int(texts[0]), int(texts[1]) if texts[1:] else None))
+
+
+def _checked(part: Part) -> Part:
+    if part.of is not None and part.of > MAX_PARTS:
+        raise failure("limit", f"the checkpoint has {part.of} parts, and the limit is {MAX_PARTS}")
+    if part.of is not None and part.rank >= part.of:
+        raise Invalid(f"there is no part {part.rank} of {part.of}: parts count from 0")
+    return part
+
+
+def check_storable(part: Part, label: str | None) -> None:
+    if part.of is None:
+        raise Invalid(f"a store needs the count of parts too; write --part {part.rank}/N")
+    if label is None:
+        raise Invalid("a part needs a --label that all ranks share and that is unique to the step")

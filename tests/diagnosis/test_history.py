@@ -1,0 +1,130 @@
+"""A job's runs, as `ckpt history` shows them."""
+
+import json
+
+import pytest
+
+from ckptserver import Denied, Invalid, NotFound, Superseded
+from ckptserver.service.timeline import runs_of
+from tests.support import manual
+from tests.support.commands import as_json, succeeded
+from tests.support.platforms import elsewhere
+from tests.support.spools import get, put, stored_file
+from tests.support.trees import flip_bit
+from tests.support.wire import logged_in
+
+
+def test_it_shows_where_each_run_was_what_it_resumed_from_and_how_it_ended(server):
+    with elsewhere(server, host="node3") as first:
+        first.start("sim")
+        put(first, label="step-1")
+    with logged_in(server) as peer:
+        peer.begin_store("sim", size=4096)
+        peer.send_file("data", b"x" * 100)
+    server.transfers(2)
+    with elsewhere(server, host="node8\x1b[2J") as second:
+        second.start("sim")
+        with pytest.raises(Superseded):
+            put(second, run=1)
+        get(second), put(second), second.finish("sim")
+    server.restart()
+
+    runs = as_json(server.ckpt("history", "sim", "--json"))
+    names = ("run", "host", "resumed_from", "checkpoints", "ending")
+    assert [[run[name] for name in names] for run in runs] == [
+        [1, "node3", None, [1], "replaced"],
+        [2, "node8\x1b[2J", 1, [2], "finished"],
+    ]
+    assert [e.get("outcome") for e in runs[0]["events"]] == [
+        None,
+        "ok",
+        "peer-closed",
+        "superseded",
+    ]
+    assert runs[0].keys() == set(manual.first_column("diagnosis", "Field of a run"))
+
+    shown = succeeded(server.ckpt("history", "sim"))
+    assert "\x1b" not in shown
+    for words in (
+        "run 1 on node3",
+        "stored checkpoint 1 (step-1): 5 B",
+        "store FAILED after 100 B of 4.0 KiB: peer-closed",
+        "replaced by a newer run; work lost: ",
+        "resumed from checkpoint 1",
+        "restored checkpoint 1",
+        "2 runs, 2 checkpoints",
+    ):
+        assert words in shown
+
+
+def test_a_run_that_fell_back_resumed_from_what_it_really_restored(server, client, target):
+    put(client), put(client)
+    flip_bit(stored_file(server, 2))
+    assert client.start("sim").resume_from == 2
+    client.restore("sim", target)
+    assert [(run.run, run.resumed_from) for run in client.history("sim")] == [(0, None), (1, 1)]
+    assert "checkpoint 2 was found damaged" in succeeded(server.ckpt("history", "sim"))
+
+
+def test_naming_a_run_that_never_started_invents_none(client, monkeypatch):
+    client.start("sim"), put(client)
+    monkeypatch.setenv("CKPT_RUN", "77")
+    get(client)
+    with pytest.raises(Invalid):
+        put(client)
+    assert [run.run for run in client.history("sim")] == [1]
+
+
+def test_the_parts_of_a_step_share_a_line(server, client):
+    for label, ranks in (("a", 3), ("b", 2)):
+        for rank in range(ranks):
+            put(client, label=label, part=(rank, 3))
+    lines = succeeded(server.ckpt("history", "sim")).splitlines()
+    assert "stored 3 parts of checkpoint 1 (a): 15 B" in lines[1]
+    assert "stored 2 parts of b: 10 B" in lines[2]
+
+
+def test_a_removed_job_still_tells_its_owner_and_nobody_else(server, client):
+    with pytest.raises(NotFound):
+        client.history("sim")
+    put(client), client.remove("sim")
+    assert [run.ending for run in client.history("sim")] == ["removed"]
+    with pytest.raises(Denied):
+        server.client("bob").history("alice/sim")
+
+
+def test_spoilt_lines_of_the_history_are_passed_over(server, client):
+    client.start("sim")
+    spoilt = [{}, {"event": "store", "time": "x"}, {"event": "store", "time": 1, "number": "x"}]
+    with (server.job_folder("alice/sim") / "history").open("a") as file:
+        file.write("".join(json.dumps(each) + "\n" for each in spoilt) + '{"eve')
+    put(client)
+    assert [[e["event"] for e in run.events] for run in client.history("sim")] == [
+        ["start", "store"]
+    ]
+
+
+def stored(time, number=None):
+    outcome = "ok" if number else "peer-reset"
+    return {"event": "store", "time": time, "seconds": 10, "number": number, "outcome": outcome}
+
+
+@pytest.mark.parametrize(
+    ("stores", "resume_from", "lost"),
+    [
+        ([], None, (0, 900)),
+        ([stored(510, 1)], 1, (0, 500)),
+        ([stored(510, 1), stored(800)], 1, (300, 500)),
+        ([stored(510, 1), stored(810, 2)], 1, (310, 500)),
+        ([stored(510, 1), stored(1500)], 1, (1000, 1000)),
+    ],
+    ids=["nothing stored", "silent", "cut short", "newest rejected", "went on when fenced"],
+)
+def test_lost_work_counts_from_the_checkpoint_that_the_next_run_used(stores, resume_from, lost):
+    starts = [
+        {"event": "start", "time": 100, "run": 1},
+        {"event": "start", "time": 1000, "run": 2, "resume_from": resume_from},
+    ]
+    events = sorted([*starts, *(each | {"run": 1} for each in stores)], key=lambda e: e["time"])
+    bounds = [(run["lost_at_least"], run["lost_at_most"]) for run in runs_of(events, 2)]
+    assert bounds == [lost, (None, None)]
