@@ -70,10 +70,12 @@ def test_a_missing_altered_or_foreign_token_exits_5(server, client, proxy, tree,
     client.store("sim", tree({"a": "secret"}))
     token, remote = server.token(), proxy(server)  # beside a proxy's port is no local socket
     altered = token[:-1] + ("1" if token.endswith("0") else "0")
-    cases = [("", "needs a token"), (altered, "not valid"), (server.token("bob"), "not yours")]
+    cases = [(None, "needs a token"), (altered, "not valid"), (server.token("bob"), "not yours")]
     for given, cause in cases:
-        env = {"CKPT_TOKEN": given}
-        result = server.ckpt("restore", "alice/sim", "--to", target, via=remote, env=env)
+        env = {"CKPT_TOKEN": given} if given else {}
+        result = server.ckpt(
+            "restore", "alice/sim", "--to", target, owner=None, via=remote, env=env
+        )
         assert_fails(result, 5, cause)
     assert not target.exists()
     refusals = [(each["kind"], each["cause"]) for each in server.transfers(4)[1:]]

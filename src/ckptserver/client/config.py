@@ -113,6 +113,10 @@ def _find_token(token: str | None, file: StrPath | None, site_file: str | None) 
         return _token_in(token, "CKPT_TOKEN")
     if named := file or os.environ.get("CKPT_TOKEN_FILE"):
         return _read_token(os.fspath(named))
+    for name in ("CKPT_TOKEN", "CKPT_TOKEN_FILE"):
+        # Going on as the local user would look for a bare job's name under another owner.
+        if name in os.environ:
+            raise Denied(f"{name} is set but empty; give it a value, or unset it")
     usual = (os.path.expanduser(_USER_TOKEN), site_file)
     return next((_read_token(path) for path in usual if path and os.path.exists(path)), None)
 

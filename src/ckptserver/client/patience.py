@@ -15,7 +15,10 @@ OnProgress = Callable[[Progress], object]
 check_cancelled: ContextVar[Callable[[], None]] = ContextVar("cancel", default=lambda: None)
 """Called at every step and wait. AsyncClient sets it to trio's check, which raises."""
 
+DEADLINE_PASSED = "the deadline passed before the transfer was done"
 WAIT_SLICE = 0.1
+# No wait of ours is this long between checks, so the process itself was stopped.
+_SUSPENSION = 2.0
 _LEAST_WAIT = 1.0
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 5.0
@@ -40,6 +43,7 @@ class Patience:
         self._reported = 0.0
         self._pause = _FIRST_PAUSE
         self._odd_faults = 0
+        self._checked: float | None = None
 
     @property
     def deadline(self) -> float | None:
@@ -50,8 +54,16 @@ class Patience:
         self._active = time.monotonic()
 
     def progressed(self) -> None:
-        self._progressed = self._active = time.monotonic()
+        self._progressed = self._active = self._checked = time.monotonic()
         self._pause = _FIRST_PAUSE
+
+    def _excuse_suspension(self) -> None:
+        """Schedulers suspend jobs. Once for each progress, since a slow resolver looks the same."""
+        now = time.monotonic()
+        if self._checked is not None and now - self._checked >= _SUSPENSION:
+            self._progressed, self._active, self._checked = now, now, None
+        elif self._checked is not None:
+            self._checked = now
 
     def reached(self, done: int) -> None:
         self.done = done
@@ -75,8 +87,9 @@ class Patience:
 
     def check(self) -> None:
         check_cancelled.get()()
+        self._excuse_suspension()
         if time.monotonic() >= self._ends:
-            raise Unavailable("the deadline passed before the server was done", retry=False)
+            raise Unavailable(DEADLINE_PASSED, retry=False)
 
     def check_waiting(self, server: object) -> None:
         self.check()
@@ -93,6 +106,7 @@ class Patience:
         self._odd_faults += not isinstance(error, Unavailable)
         if not error.retry or self._odd_faults >= _FEW_TRIES:
             raise error
+        self._excuse_suspension()
         now = time.monotonic()
         left = min(self._progressed + self._timeout, self._ends - WAIT_SLICE) - now
         if left <= 0:
@@ -106,5 +120,6 @@ class Patience:
         self._pause = min(self._pause * 2, _LONGEST_PAUSE)
         while (rest := until - time.monotonic()) > 0:
             check_cancelled.get()()
+            self._excuse_suspension()
             time.sleep(min(rest, WAIT_SLICE))
         self._active = max(self._progressed, time.monotonic() - self._timeout + _LEAST_WAIT)

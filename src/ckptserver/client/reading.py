@@ -127,6 +127,7 @@ class _RemoteFile(io.RawIOBase):
         self._entry = entry
         self._position = 0
         self._read_in_a_row = 0
+        self._torn = False
 
     def readable(self) -> bool:
         return True
@@ -147,11 +148,15 @@ class _RemoteFile(io.RawIOBase):
 
     def readinto(self, buffer: "WriteableBuffer", /) -> int:
         target = memoryview(buffer).cast("B")
+        if self._torn:
+            raise Invalid(f"a read of {self.name} failed midway and lost its place; open it again")
         if self._position >= self._entry.size or not target:
             return 0
         # The longer the reading has gone straight on, the further it is likely to go.
         ahead = min(block_count(max(len(target), self._read_in_a_row)), _MOST_READ_AHEAD)
+        self._torn = True  # the buffered reader above drops what it had when this raises
         copied = self._checkpoint._copy(self._entry, self._position, target, ahead)
+        self._torn = False
         self._position += copied
         self._read_in_a_row += copied
         return copied

@@ -110,6 +110,7 @@ class Sender:
     def commit(self) -> Stored:
         connection = self._connection
         if self._answer is None:
+            connection.patience.check()
             connection.queue_message({"type": "commit", "files": self._files, "bytes": self.size})
             if not self._ready:
                 self._await_ready()

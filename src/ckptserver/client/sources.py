@@ -23,7 +23,8 @@ _KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK}
 class Source(NamedTuple):
     entry: Entry
     location: bytes
-    inode: int = 0
+    inode: tuple[int, int] = (0, 0)
+    """The device, and the number on it."""
     allocated: int = 0
     """An estimate of the file's size without its holes."""
 
@@ -37,6 +38,9 @@ class Source(NamedTuple):
                 self._check(os.fstat(fd))
                 yield fd
                 self._check(os.fstat(fd))
+                # The files of /proc and their kind have content, and a size of 0.
+                if not self.entry.size and os.read(fd, 1):
+                    raise self.changed()
         except FileNotFoundError:
             raise self.changed() from None
         except OSError as error:
@@ -44,7 +48,7 @@ class Source(NamedTuple):
 
     def _check(self, status: os.stat_result) -> None:
         found = self.inode, self.entry.size, self.entry.mtime_ns
-        if (status.st_ino, status.st_size, status.st_mtime_ns) != found:
+        if ((status.st_dev, status.st_ino), status.st_size, status.st_mtime_ns) != found:
             raise self.changed()
 
     def changed(self) -> CheckpointError:
@@ -75,6 +79,11 @@ def scan(
     # It would push a real checkpoint out.
     if not found and not all(map(os.path.isdir, locations)):
         raise Invalid("nothing is left to store; for a pipe's data, use --name FILE --size N -")
+    if all(os.path.islink(location) and os.path.exists(location) for location in locations):
+        raise Invalid(
+            f"{os.fsdecode(locations[0])} is a link, and only the link would be stored; end a "
+            "folder's name with /, name a file itself, or use --name FILE --size N - for a pipe"
+        )
     if all(source.entry.kind == FOLDER for source in found.values()):
         warn(f"{os.fsdecode(locations[0])} holds no files, so the checkpoint is empty")
     return list(found.values())
@@ -103,7 +112,9 @@ def _scan_one(top: bytes, warn: Warn, skip: Callable[[bytes], bool]) -> Iterator
             raise marked_error(location)
         for child in names:
             child_path = path + b"/" + child if path else child
-            if not paths.is_reserved(child) and not skip(child_path):
+            if paths.is_reserved(child):
+                warn(f"skipped {os.fsdecode(os.path.join(location, child))}: a restore's own name")
+            elif not skip(child_path):
                 pending.append((os.path.join(location, child), child_path))
 
 
@@ -116,4 +127,4 @@ def describe(location: bytes, path: bytes) -> Source | None:
     target = os.readlink(location) if kind == LINK else b""
     entry = Entry(kind, path, stat.S_IMODE(status.st_mode), status.st_mtime_ns, size, target)
     allocated = -(-status.st_blocks * 512 // BLOCK_SIZE) * BLOCK_SIZE
-    return Source(entry, location, status.st_ino, min(size, allocated))
+    return Source(entry, location, (status.st_dev, status.st_ino), min(size, allocated))

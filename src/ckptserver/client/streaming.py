@@ -75,9 +75,10 @@ class Upload:
     ) -> None:
         try:
             if error is None:
-                if self._file is not None:
-                    self._file.close()
                 self._check()
+                if self._file is not None:
+                    # A wrapper around it, such as a text or gzip file, may still hold its end.
+                    raise Invalid(f"nothing was stored: close {self._file.name} before the upload")
                 with self._line:
                     self.result = self._line.run(lambda _: self._sender.commit())
         finally:

@@ -52,8 +52,7 @@ def make_folders(path: str) -> None:
     """Like `mkdir -p`, and each new name is durable."""
     if os.path.isdir(path):
         return
-    parent = os.path.dirname(os.path.abspath(path))
-    make_folders(parent)
+    make_folders(os.path.dirname(path.rstrip("/")) or ".")
     try:
         os.mkdir(path)
     except FileExistsError:

@@ -46,9 +46,11 @@ class SyncBatch:
         self._join(0)
         self._check()
 
-    def abandon(self) -> None:
+    def abandon(self) -> bool:
+        """Returns whether no fsync has failed."""
         self._join(0)
         _close_all(self._fds)
+        return self._error is None
 
     def _sync(self, fds: list[int]) -> None:
         try:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import trio
+
 from ..model import limits, paths
 from ..model.errors import failure
 from ..model.fields import (
@@ -55,8 +57,8 @@ async def serve_restore(link: Link, message: Fields) -> Fields:
         await link.send_list(outgoing.manifest())
         try:
             await _serve_reads(link, outgoing)
-        except Ended as ending:
-            if ending.cause in ("peer-reset", "peer-closed", "idle-timeout"):
+        except (Ended, trio.Cancelled):
+            if transfer.outcome is None:
                 transfer.moved = max(transfer.moved - link.channel.undelivered(), 0)
             raise
     return {}

@@ -19,6 +19,7 @@ from enum import Enum, auto
 
 import trio
 
+from ..model.limits import BLOCK_SIZE
 from .transfer import Transfer
 
 TICK_SECONDS = 0.05
@@ -61,8 +62,11 @@ class Turn:
 
     @property
     def remaining(self) -> float:
-        expected = self.transfer.expected
-        return math.inf if expected is None else expected - self.transfer.settled
+        expected, settled = self.transfer.expected, self.transfer.settled
+        if expected is not None:
+            return expected - settled
+        # A stream that outlasts the guess will likely go on for as long again.
+        return max(self.transfer.likely_size - settled, settled, BLOCK_SIZE)
 
     def position(self) -> int:
         return self._queue.position(self)

@@ -122,6 +122,8 @@ class Incoming:
                 self._closed = True  # the first attempt was the transfer
                 return Sealed(number, state.summaries[number])
         self.transfer.run = rules.writing_run(state, self.transfer.run)
+        if state.good:
+            self.transfer.likely_size = state.summaries[state.good[-1]].bytes
         self._opened = context.storage.open_upload(job, request.upload)
         if self._reservation is None:
             size = next((n for n in (request.stored_size, request.size) if n is not None), 0)

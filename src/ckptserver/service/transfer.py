@@ -46,6 +46,8 @@ class Transfer:
     caller: Caller
     waiting_for_peer: Callable[[], bool] = lambda: False
     expected: int | None = None
+    likely_size: int = 0
+    """A guess for the queue, where nothing is `expected`."""
     moved: int = 0
     """The bytes of file data that really crossed the wire."""
     settled: int = 0

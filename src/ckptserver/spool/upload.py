@@ -90,6 +90,8 @@ class SpoolUpload:
         line_bytes = _HELD_BLOCKS_PER_LINE * DIGEST_SIZE
         buffer = self._borrow()
         with durable.opened(path, os.O_RDONLY, dir_fd=root) as fd:
+            # After a failed write the cache still shows the data, but calls it clean; drop that.
+            durable.start_writeback(fd)
             file = BlockFile(fd)
             for offset, length, hole in blocks_of(fd, size):
                 digests += file.digest(offset, buffer[:length], hole)
@@ -170,7 +172,7 @@ class SpoolUpload:
         self._batch.sync()
 
     def close(self, keep: bool) -> None:
-        self._batch.abandon()
+        keep = self._batch.abandon() and keep
         self._give_back()
         self._fds += [file.fd for file in (self._file, self._base_file) if file is not None]
         self._file = self._base_file = None

@@ -34,7 +34,7 @@ def restore(arguments: list[str]) -> None:
     parser = options.command(
         "restore",
         "Restore the newest good checkpoint. The folder changes only when all is fetched and\n"
-        "checked. Exit 3, and no other status, means that the job has no checkpoint.",
+        "checked. Exit 3, and no other status, means that there is no such checkpoint.",
         "ckpt restore sim --to /scratch/sim",
         "ckpt restore sim --label step-100 --to state --exact",
         usage="ckpt restore JOB [options]",

@@ -3,14 +3,17 @@
 import fcntl
 import io
 import os
+import signal
 from argparse import Namespace
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ...client.api import Client
+from ...client.patience import DEADLINE_PASSED
 from ...client.results import Stored
 from ...model import paths
-from ...model.errors import CheckpointError, Invalid, local_failure
+from ...model.errors import CheckpointError, Invalid, Unavailable, local_failure
 from ...model.limits import BLOCK_SIZE
 from ...model.units import parse_size
 from ..common import Parser, argument
@@ -22,6 +25,7 @@ ckpt store JOB PATH... [options]
        ckpt store JOB --name FILE --from-command [options] -- CMD...
        ckpt store JOB --name FILE --size N|unknown [options] -"""
 # What a command gets to clear up in, when its output is no longer wanted.
+_LONGEST_ALARM = 2.0**30
 _GRACE_SECONDS = 2
 
 
@@ -126,13 +130,29 @@ def _store_stream(client: Client, flags: Namespace, common: dict[str, Any]) -> S
     paths.check_path(os.fsencode(flags.name))
     size = flags.size if isinstance(flags.size, int) else None
     upload = client.upload(flags.job, size=size, **common)
-    with upload, upload.open(flags.name, size=size) as file:
+    with upload, upload.open(flags.name, size=size) as file, _alarm(upload._line.patience.deadline):
         if flags.from_command:
             _copy_output(flags.paths, file)
         else:
             _copy(0, file, "standard input")
     assert upload.result is not None
     return upload.result
+
+
+@contextmanager
+def _alarm(seconds: float | None) -> Iterator[None]:
+    """Holds the deadline while we wait for the stream's source, and not for the server."""
+
+    def ring(number: int, frame: object) -> None:
+        raise Unavailable(DEADLINE_PASSED, retry=False)
+
+    if seconds is not None:
+        signal.signal(signal.SIGALRM, ring)
+        signal.setitimer(signal.ITIMER_REAL, min(max(seconds, 0.001), _LONGEST_ALARM))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def _copy(fd: int, file: io.BufferedIOBase, source: str) -> None:
@@ -157,6 +177,7 @@ def _copy_output(command: list[str], file: io.BufferedIOBase) -> None:
         assert process.stdout is not None
         try:
             _copy(process.stdout.fileno(), file, f"the output of {command[0]}")
+            process.wait()
         except BaseException:
             process.terminate()
             process.stdout.close()
