@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ckptserver.model.summary import checksummed, load_checksummed
 
 from .. import files
-from ..contenders import Ckpt
+from ..contenders import Ckpt, Dd
 from ..contenders.ckpt import OWNER
 from ..files import Source
 from ..lab import Lab, settle, timed_turn
@@ -59,11 +59,18 @@ def _tenfold(lab: Lab, what: str, loads: dict[str, tuple[int, int]]) -> list[Row
             source.check_copy(target)
             files.delete(target)
             ckpt.remove("job")
+            if loads[name][1] == 1:  # a disk may itself slow down in a long write
+                ckpt.wait_until_idle()
+                dd = Dd(lab)
+                stores.add(f"dd, {name}", timed_turn(dd.store(source, "job"), source.bytes))
+                files.delete(dd.stored("job"))
         memory.add(f"daemon, {name}", ckpt.peak_mib())
         ckpt.stop()
         files.delete(source.folder)
     for row in (stores, restores):
         row.expect("growth of the time", row.ratio(large, small), "at most", 10)
+    if f"dd, {large}" in stores.samples:
+        stores.note("the same for dd", stores.ratio(f"dd, {large}", f"dd, {small}"))
     return [stores, restores, memory]
 
 
