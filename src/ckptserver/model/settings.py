@@ -1,12 +1,14 @@
 """The daemon's settings. Each is a flag, a config key and a CKPTSERVER_* variable."""
 
 from collections.abc import Callable
+from ipaddress import IPv4Network
 from typing import Any, TypeVar
 
 from attrs import field, frozen
 
 from .address import DEFAULT_PORT, parse_host_port
 from .errors import Invalid
+from .networks import parse_ipv4_host, parse_networks, parse_port_range
 from .units import parse_age, parse_size, parse_time
 
 T = TypeVar("T")
@@ -144,4 +146,19 @@ class Settings:
     idle_timeout: float = _setting(_period, "5m", "TIME", "how long a client may stay silent")
     drain_timeout: float = _setting(
         parse_time, "30s", "TIME", "how long transfers may go on after SIGTERM"
+    )
+
+    condor: str | None = _setting(
+        _or_off(parse_ipv4_host), "off", "HOST", "serve Condor's old wire there, on 5651-5653"
+    )
+    condor_allow: tuple[IPv4Network, ...] = _setting(
+        parse_networks, "127.0.0.0/8", "NETWORKS", "the submit and execute machines that it answers"
+    )
+    condor_data_ports: range | None = _setting(
+        parse_port_range, None, "LOW-HIGH", "its data ports, if not any that are free"
+    )
+    condor_max_transfers: int = _setting(_count, "50", "N", "its stores and restores at once")
+    condor_max_stores: int = _setting(_count, "50", "N", "the stores among them")
+    condor_grant_timeout: float = _setting(
+        _period, "30s", "TIME", "how long a data port waits for its job"
     )

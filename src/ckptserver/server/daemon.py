@@ -19,6 +19,7 @@ from ..service.scrub import Scrub
 from ..service.service import Service
 from ..spool.spool import Spool
 from ..spool.transferlog import TransferLog
+from .condor.door import Door
 from .connections import Connections
 from .handshake import Greeter
 from .keyring import KeyFile
@@ -59,6 +60,7 @@ class Daemon:
             listen_tcp(stack, *settings.metrics, "--metrics") if settings.metrics else []
         )
         self.metrics_port = self._metrics[0].getsockname()[1] if self._metrics else None
+        self.condor = Door(stack, self.service, settings.condor) if settings.condor else None
         control = self.service.context.control
         self._greeter = Greeter(settings, self.spool.store_id, keys, tls, control, addresses)
         self._supervisor = Supervisor(stack)
@@ -111,6 +113,8 @@ class Daemon:
                     accepting.start_soon(
                         accept_forever, listener, connections.admit, connections.shed
                     )
+                if self.condor:
+                    self.condor.start(accepting, tasks)
                 self._announce(connections.limit)
                 self._supervisor.ready()
                 task_status.started()
@@ -120,7 +124,10 @@ class Daemon:
             self._supervisor.stopping(self._settings.drain_timeout)
             self._drain.deadline = trio.current_time() + self._settings.drain_timeout
             with self._drain:
-                await connections.drain()
+                async with trio.open_nursery() as draining:
+                    draining.start_soon(connections.drain)
+                    if self.condor:
+                        draining.start_soon(self.condor.drain)
             tasks.cancel_scope.cancel()
         log.info("stopped")
 
@@ -133,6 +140,7 @@ class Daemon:
             spool=self.spool.layout.root,
             listen=_shown(self._listeners),
             metrics=_shown(self._metrics),
+            condor=_shown(self.condor.listeners if self.condor else []),
             tls=self._greeter.tls is not None,
             max_connections=max_connections,
         )

@@ -59,6 +59,10 @@ class Metrics:
         self.scrub_completed = self._gauge(
             "scrub_completed_timestamp_seconds", "When the last whole scrub ended, or 0."
         )
+        self.condor_requests = self._counter(
+            "condor_requests", "Requests on Condor's old wire.", "request", "status"
+        )
+        self.condor_grants = self._gauge("condor_grants", "Its transfers, begun or only granted.")
         self._start_at_zero()
 
     def _start_at_zero(self) -> None:

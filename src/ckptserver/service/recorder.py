@@ -27,6 +27,8 @@ class Recorder:
         self._append_to_log = append_to_log
 
     def transfer(self, transfer: Transfer) -> None:
+        if not transfer.on_record:
+            return
         direction, metrics = transfer.direction, self._metrics
         metrics.transfers.labels(direction, transfer.outcome).inc()
         metrics.transfer_bytes.labels(direction).inc(transfer.moved)

@@ -45,6 +45,10 @@ class Transfer:
     job: Job
     caller: Caller
     waiting_for_peer: Callable[[], bool] = lambda: False
+    on_record: bool = True
+    """False while it is only asked for, or if it moves data within the server."""
+    account: str | None = None
+    """The TransferLog's tenth field, if that is not the job's owner at the caller's address."""
     expected: int | None = None
     likely_size: int = 0
     """A guess for the queue, where nothing is `expected`."""
@@ -114,7 +118,8 @@ class Transfer:
                 "R" if self.direction == STORE else "S",
                 "S" if self.outcome == OK else "F",
                 f"{self.moved} bytes {int(self.seconds)} sec",
-                f"{address} {escape(self.job.owner)}@{address}",
+                address,
+                escape(self.account or f"{self.job.owner}@{self.caller.address}"),
                 *(f"{key}={escape(str(value))}" for key, value in self.facts().items()),
             ]
         )

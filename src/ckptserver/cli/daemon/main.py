@@ -12,6 +12,7 @@ from ..common import Parser, run_command
 from . import keys
 from .check import check
 from .config import add_flags, load_settings, spool_of
+from .import_condor import import_condor
 from .init import init
 
 _SUBCOMMANDS: dict[str, Callable[[list[str]], int | None]] = {
@@ -20,6 +21,7 @@ _SUBCOMMANDS: dict[str, Callable[[list[str]], int | None]] = {
     "revoke": keys.revoke,
     "key": keys.key,
     "check": check,
+    "import-condor": import_condor,
 }
 
 _EPILOG = """\
@@ -33,6 +35,7 @@ subcommands, each with its own --help:
   revoke TOKEN    revoke one
   key             list, rotate or retire the keys that sign tokens
   check           read a stopped spool, and report damage
+  import-condor   copy the spool of Condor's checkpoint server
 
 examples:
   ckptserver --spool /var/ckpt

@@ -1,0 +1,71 @@
+"""`ckptserver import-condor`."""
+
+import json
+import os
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+
+import trio
+
+from ...model.errors import Invalid, reason
+from ...model.names import printable
+from ...model.settings import parse_path
+from ...model.units import format_size, plural
+from ...server.condor import importing
+from ...server.condor.importing import FAILED, IMPORTED, PRESENT, SKIPPED, Outcome
+from ...server.daemon import open_service
+from ...server.logs import configure_logging
+from ...service.service import Service
+from ..common import Parser, argument
+from .config import add_flags, load_settings, spool_of
+
+
+def import_condor(arguments: list[str]) -> int:
+    parser = Parser(
+        prog="ckptserver import-condor",
+        description="Copy the checkpoints of Condor's checkpoint server into a stopped spool.\n"
+        "OLD is only read, and a repeat takes only what is new. Exits 1 if a file failed.",
+        epilog="example:\n  ckptserver import-condor /var/lib/condor/ckpt --spool /var/ckpt",
+    )
+    parser.add_argument("old", metavar="OLD", type=argument(parse_path), help="its CKPT_SERVER_DIR")
+    add_flags(parser, ("spool",))
+    parser.add_argument("--json", action="store_true", help="print every file's outcome as JSON")
+    flags = parser.parse_args(arguments)
+    settings = load_settings(flags)
+    _check_spool(spool_of(settings), flags.old)
+    configure_logging("critical")
+    with ExitStack() as stack:
+        try:
+            stack.callback(os.close, old := importing.open_old_spool(flags.old))
+        except OSError as error:
+            raise Invalid(f"cannot read the old spool {flags.old}: {reason(error)}") from None
+        _, service = open_service(stack, settings, create=not settings.no_create)
+        outcomes = trio.run(_import_all, service, old, flags.json)
+    counts = Counter(outcome.result for outcome in outcomes)
+    if flags.json:
+        print(json.dumps([outcome._asdict() for outcome in outcomes]))
+    else:
+        size = format_size(sum(outcome.bytes for outcome in outcomes))
+        print(
+            f"imported {plural(counts[IMPORTED], 'checkpoint')}, {size}; {counts[PRESENT]} "
+            f"there already, {counts[SKIPPED]} skipped, {counts[FAILED]} failed"
+        )
+    return 1 if counts[FAILED] else 0
+
+
+def _check_spool(spool: str, old: str) -> None:
+    if Path(os.path.realpath(spool)).is_relative_to(os.path.realpath(old)):
+        raise Invalid(f"the spool {spool} lies in {old}, which must stay as it is; choose another")
+    if os.path.isdir(spool) and os.stat(spool).st_uid != os.geteuid():
+        raise Invalid("run this as the spool's owner, or the daemon could not read the result")
+
+
+async def _import_all(service: Service, old: int, quiet: bool) -> list[Outcome]:
+    outcomes = []
+    for item in importing.walk(old):
+        outcome = item if isinstance(item, Outcome) else await importing.import_file(service, item)
+        outcomes.append(outcome)
+        if outcome.reason and not quiet:
+            print(printable(f"{outcome.result} {outcome.path}: {outcome.reason}"), flush=True)
+    return outcomes
