@@ -64,6 +64,7 @@ async def test_the_earliest_deadline_goes_first(autojump_clock, crowd):
     crowd.enter("running")
     for name, deadline in (("none", None), ("late", 600), ("soon", 30), ("middle", 60)):
         crowd.enter(name, owner=name, deadline=deadline)
+    await trio.sleep(20)
     assert crowd.order_of_service() == ["running", "soon", "middle", "late", "none"]
     assert not crowd.queue.busy
 
@@ -74,13 +75,14 @@ async def test_owners_take_turns_however_many_each_has_queued(autojump_clock, cr
     assert crowd.order_of_service() == ["a1", "b1", "c1", "a2", "b2", "a3", "a4"]
 
 
-async def test_deadlines_cannot_starve_another_owner(autojump_clock, crowd):
+@pytest.mark.parametrize("deadline", [None, 600])
+async def test_deadlines_cannot_starve_another_owner(autojump_clock, crowd, deadline):
     crowd.enter("a0", deadline=100)
-    crowd.enter("patient", owner="bob")
+    crowd.enter("patient", owner="bob", deadline=deadline)
     for index in range(1, 30):
         crowd.enter(f"a{index}", deadline=100)
     await trio.sleep(11)
-    assert crowd.order_of_service()[1] == "patient"
+    assert crowd.order_of_service()[:3] == ["a0", "a1", "patient"]
 
 
 async def test_a_slow_sender_steps_aside_and_queues_again_when_it_speeds_up(autojump_clock, crowd):
@@ -122,6 +124,22 @@ async def test_a_small_checkpoint_does_not_wait_for_huge_ones(autojump_clock, cr
     assert crowd.running == ["small"]
     small.leave()
     assert crowd.order_of_service() == ["huge1", "huge2", "huge3"]
+
+
+async def test_a_short_stream_does_not_wait_for_a_huge_store(autojump_clock, crowd):
+    crowd.enter("huge", size=100 * GIB)
+    crowd.enter("stream", size=None)
+    await crowd.pass_time(0.6)
+    assert crowd.running == ["stream"]
+
+
+async def test_deadlines_do_not_take_the_last_slot_of_another_owner(autojump_clock):
+    crowd = Crowd(slots=2)
+    crowd.enter("patient", owner="bob", size=100 * GIB)
+    for name in ("a1", "a2"):
+        crowd.enter(name, size=100 * GIB, deadline=30)
+    await crowd.pass_time(3)
+    assert crowd.running == ["a1", "patient"]
 
 
 async def test_transfers_of_one_size_finish_one_by_one(autojump_clock, crowd):
@@ -174,7 +192,7 @@ def test_a_queued_store_says_so_holds_nothing_and_then_runs(jammed, tree, target
         assert holder.call("commit", files=0, bytes=0)["type"] == "ok"
         assert storing.result().number == 1
     assert server.metric("ckptserver_queue_wait_seconds_sum", direction="store") > 0
-    assert float(server.transfers(4)[-1]["waited"]) > 0
+    assert [line["job"] for line in server.transfers(4) if "waited" in line] == ["alice/sim"]
     server.client().restore("sim", target, exact=True)
     assert contents(target) == files
 

@@ -10,7 +10,7 @@ import time
 import pytest
 import trio
 
-from ckptserver import AsyncClient, CheckpointError, Invalid, Superseded
+from ckptserver import AsyncClient, CheckpointError, Denied, Invalid, Superseded
 from ckptserver.client import sources
 from tests.support.proxy import DOWN, UP, Fault, Proxy
 from tests.support.servers import BIN, eventually
@@ -69,9 +69,9 @@ def test_a_link_alone_is_refused_since_its_data_would_be_left_behind(
 
 
 def test_one_inode_number_on_two_devices_is_two_files(client, tree, monkeypatch):
-    describe, devices = sources._describe, iter(range(2))
+    describe, devices = sources.describe, iter(range(2))
     monkeypatch.setattr(
-        sources, "_describe", lambda *where: describe(*where)._replace(inode=(next(devices), 2))
+        sources, "describe", lambda *where: describe(*where)._replace(inode=(next(devices), 2))
     )
     with pytest.raises(Invalid, match="would both be stored"):
         client.store("sim", [tree({"f": "1"}) + "/f", tree({"f": "2"}) + "/f"])
@@ -153,3 +153,57 @@ def test_a_target_that_does_not_exist_may_end_in_a_dot(client, tree, target):
     client.store("sim", tree({"a": "a"}))
     client.restore("sim", f"{target}/.")
     assert contents(target) == {"a": b"a"}
+
+
+@pytest.mark.parametrize(("named", "job"), [("sim", "alice/sim"), ("alice/sim", "sim")])
+def test_a_run_holds_however_its_job_is_spelt(client, tree, monkeypatch, named, job):
+    client.start("sim")
+    client.start("sim")
+    monkeypatch.setenv("CKPT_RUN", "1")
+    monkeypatch.setenv("CKPT_JOB", named)
+    with pytest.raises(Superseded):
+        client.store(job, tree({"a": "a"}))
+
+
+def test_a_commit_repeated_after_its_pruning_does_not_come_back_as_the_newest(server, client, tree):
+    upload = os.urandom(16).hex()
+    with logged_in(server) as peer:
+        peer.begin_store("sim", upload=upload)
+        peer.call("commit", files=0, bytes=0)
+        for _ in range(2):
+            client.store("sim", tree({"a": "newer"}))
+        assert peer.begin_store("sim", upload=upload)["number"] == 1
+    assert [each.number for each in client.list("sim")] == [2, 3]
+
+
+def test_a_hopeless_store_costs_nobody_a_broken_upload(server):
+    with logged_in(server, "bob") as bob:
+        bob.begin_store("sim")
+        bob.send_file("image", noise(MIB))
+    server.transfers(1)
+    status = server.client().status()
+    with logged_in(server) as alice:
+        assert alice.begin_store("sim", size=status["total_bytes"] - 1)["code"] == "no-space"
+    assert len(os.listdir(server.spool / "uploads")) == 1
+
+
+def test_resuming_under_new_names_cannot_outgrow_the_quota(serve):
+    server, upload, answers = serve("--quota", "2M"), os.urandom(16).hex(), []
+    for index in range(3):
+        with logged_in(server) as peer:
+            answers.append(peer.begin_store("sim", upload=upload, size=2 * MIB)["type"])
+            if answers[-1] == "ready":
+                if index:
+                    peer.receive()
+                peer.send_file(f"name{index}", noise(2 * MIB))
+        server.transfers(index + 1)
+    assert answers == ["ready", "ready", "error"]
+
+
+def test_every_token_on_standard_input_is_revoked(server):
+    given = [server.token(), server.token("bob")]
+    command = [BIN / "ckptserver", "revoke", "-", "--spool", server.spool]
+    subprocess.run(command, input="\n".join(given), text=True, check=True, capture_output=True)
+    for token in given:
+        with pytest.raises(Denied, match="revoked"):
+            server.client(token=token).status()

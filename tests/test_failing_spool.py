@@ -33,13 +33,55 @@ def test_a_restore_falls_back_on_a_read_only_disk(
     assert server.metric("ckptserver_background_errors_total") == 1
 
 
-def test_a_folder_that_cannot_be_listed_harms_no_other_job(server, client, tree, monkeypatch):
+def test_finish_spares_the_fallback_when_the_mark_came_late(
+    server, client, tree, target, monkeypatch
+):
+    for state in ("older", "newer"):
+        client.store("sim", tree({"state": state}))
+    flip_bit(server.job_folder("alice/sim") / "000002/files/state")
+    with monkeypatch.context() as patch:
+        fail_for(patch, "open", "job.json.new", errno.EROFS)
+        client.restore("sim", target)
+    assert [each.state for each in client.list("sim")] == ["good", "damaged"]
+    assert client.finish("sim").newest == 1
+
+
+def test_a_spool_that_has_lost_its_jobs_is_refused(server, client, tree):
+    client.store("sim", tree({"state": "1"}))
+    server.stop()
+    (server.spool / "jobs").rename(server.spool / "away")
+    with pytest.raises(CheckpointError, match="has lost its folder jobs/"):
+        server.start()
+
+
+def test_removing_a_job_without_its_record_gives_no_number_or_run_twice(server, client, tree):
+    for _ in range(3):
+        client.store("sim", tree({"state": "1"}))
+    client.remove("sim", number=3)
+    flip_bit(server.job_folder("alice/sim") / "job.json")
+    client.remove("sim")
+    stored = client.store("sim", tree({"state": "1"}))
+    assert (stored.number, stored.run > 1000) == (4, True)
+
+
+def test_damage_does_not_use_up_a_jobs_quota(serve, tree):
+    server = serve("--quota", 2000)
+    client = server.client()
+    for _ in range(2):
+        client.store("sim", tree({"state": "x" * 1000}))
+    flip_bit(server.job_folder("alice/sim") / "000002/files/state")
+    client.verify("sim")
+    assert [client.store("sim", tree({"state": "y" * 1000})).number for _ in range(2)] == [3, 4]
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.EACCES])
+def test_a_folder_that_cannot_be_listed_harms_no_other_job(server, client, tree, monkeypatch, code):
     for job in ("bad", "sound"):
         client.store(job, tree({"state": job}))
     with monkeypatch.context() as patch:
-        fail_for(patch, "listdir", "alice/bad", errno.EIO)
+        fail_for(patch, "listdir", "alice/bad", code)
         assert [job.state for job in client.jobs()] == ["damaged", "open"]
         for call in (client.list, client.remove):
-            with pytest.raises(CheckpointError, match="Input/output error"):
+            with pytest.raises(CheckpointError, match=os.strerror(code)):
                 call("bad")
     assert [each.number for each in client.list("bad")] == [1]

@@ -15,6 +15,9 @@ from .parts import Part
 from .summary import Summary
 from .units import plural
 
+# How many runs may have started since the last that left a trace.
+_UNTRACED_RUNS = 1000
+
 
 @frozen(kw_only=True)
 class Record:
@@ -87,13 +90,17 @@ class JobState:
 
 
 def with_guessed_record(
-    job: Job, checkpoints: Mapping[int, Summary | None], runs: Iterable[int], why: str
+    job: Job,
+    checkpoints: Mapping[int, Summary | None],
+    runs: Iterable[int],
+    why: str,
+    floor: int = 0,
 ) -> JobState:
-    """The state of a job whose record is lost. The guess fences every run that left a trace."""
+    """The state of a job whose record is lost. The guess fences every earlier run."""
     runs = [0, *runs, *(summary.run for summary in checkpoints.values() if summary)]
     # A refused store leaves its run too, and that may be any number.
-    run = max(run for run in runs if run < MAX_SIZE // 2) + 1
-    return JobState(job, Record(run=run), checkpoints, known=True, unreadable=why)
+    run = max(run for run in runs if run < MAX_SIZE // 2) + _UNTRACED_RUNS
+    return JobState(job, Record(run=run, floor=floor), checkpoints, known=True, unreadable=why)
 
 
 def _recorded(state: JobState, record: Record) -> JobState:

@@ -139,7 +139,8 @@ class Storage(Protocol):
     def drop_uploads(self, older_than: float, owner: str | None = None) -> int:
         """Delete the kept uploads that nobody has open. Returns how many."""
 
-    def kept_upload_bytes(self, owner: str) -> int: ...
+    def kept_upload_bytes(self, owner: str | None) -> int:
+        """Of one owner, or of all."""
 
     def open_checkpoint(self, job: Job, number: int, part: int | None = None) -> Reader:
         """Raises NotFound if it has gone."""

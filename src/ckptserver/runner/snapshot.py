@@ -56,7 +56,8 @@ class _Held(Source):
             raise local_failure("read", self.location, error) from None
 
     def _check(self, status: os.stat_result) -> None:
-        grown = self.may_grow and status.st_ino == self.inode and status.st_size >= self.entry.size
+        same_file = (status.st_dev, status.st_ino) == self.inode
+        grown = self.may_grow and same_file and status.st_size >= self.entry.size
         if not (self.is_copy or grown):
             super()._check(status)
 

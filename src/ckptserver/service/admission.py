@@ -27,7 +27,7 @@ _WINDOW_SECONDS = 0.2
 _SLOW_BYTES_PER_SECOND = 1 << 20
 _QUANTUM_SECONDS = 0.5
 _FAR_SMALLER = 8
-# No run of deadlines can keep another owner waiting for longer than this.
+# After this long an owner goes ahead of one who has had a turn meanwhile, deadlines or not.
 _STARVED_SECONDS = 10.0
 # Each slow transfer may hold a block of memory.
 _MAX_SLOW = 1024
@@ -81,10 +81,10 @@ class Turn:
 
 
 class _OwnerQueue:
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, order: int) -> None:
         # Entries of turns that have left the queue stay until they reach the top.
         self.heap: list[tuple[float, int, int, Turn]] = []
-        self.waiting_since = now
+        self.waiting_since, self.waiting_order = now, order
 
     def head(self) -> Turn | None:
         while self.heap and not self.heap[0][-1].queued:
@@ -173,7 +173,7 @@ class Admission:
     def _enqueue(self, turn: Turn) -> None:
         self._move(turn, _State.QUEUED)
         turn.granted = trio.Event()
-        queue = self._owners.setdefault(turn.owner, _OwnerQueue(turn.since))
+        queue = self._owners.setdefault(turn.owner, _OwnerQueue(turn.since, next(self._counter)))
         heapq.heappush(queue.heap, (turn.deadline, turn.order, next(self._counter), turn))
 
     def _grant(self, turn: Turn) -> None:
@@ -181,22 +181,32 @@ class Admission:
         self._on_wait(now - turn.since)
         turn.transfer.waited += now - turn.since
         self._move(turn, _State.RUNNING)
-        self._served_at[turn.owner] = next(self._counter)
-        self._owners[turn.owner].waiting_since = now
+        queue = self._owners[turn.owner]
+        self._served_at[turn.owner] = queue.waiting_order = next(self._counter)
+        queue.waiting_since = now
         turn.granted.set()
 
     def _next(self) -> Turn:
         held = Counter(turn.owner for turn in self.running)
-        starved_before = trio.current_time() - _STARVED_SECONDS
         ranked = []
         for owner, queue in list(self._owners.items()):
             if (head := queue.head()) is None:
                 del self._owners[owner]
                 continue
-            starved = not held[owner] and queue.waiting_since <= starved_before
-            due = -math.inf if starved and head.deadline == math.inf else head.deadline
-            ranked.append((due, held[owner], self._served_at.get(owner, -1), head.order, head))
-        return min(ranked)[-1]
+            served_at = self._served_at.get(owner, -1)
+            ranked.append((head.deadline, held[owner], served_at, head.order, head))
+        first = min(ranked)[-1]
+        starved_before = trio.current_time() - _STARVED_SECONDS
+
+        def is_passed_over(owner: str) -> bool:
+            queue = self._owners[owner]
+            served_meanwhile = self._served_at.get(first.owner, -1) > queue.waiting_order
+            return served_meanwhile and not held[owner] and queue.waiting_since <= starved_before
+
+        starved = [
+            each for each in ranked if each[-1] is not first and is_passed_over(each[-1].owner)
+        ]
+        return min(starved)[-1] if starved else first
 
     def _fill(self) -> None:
         while self.queued and len(self.running) < self._slots:
@@ -219,7 +229,9 @@ class Admission:
 
 def _should_give_way(holder: Turn, waiter: Turn, held: Counter[str]) -> bool:
     far_smaller = waiter.remaining * _FAR_SMALLER < holder.remaining
-    more_urgent = waiter.deadline < holder.deadline
+    # An owner who holds slots already may not take another owner's last one.
+    leaves_none = waiter.owner != holder.owner and held[holder.owner] == 1 <= held[waiter.owner]
+    more_urgent = waiter.deadline < holder.deadline and not leaves_none
     fairer = held[waiter.owner] + 1 < held[holder.owner] and waiter.deadline <= holder.deadline
     in_the_way = holder.stalled and waiter.owner != holder.owner
     return far_smaller or more_urgent or fairer or in_the_way

@@ -12,8 +12,9 @@ from ..model.names import Job
 from ..model.settings import Settings
 from ..model.storage import Storage, Transition, Upload
 from .admission import TICK_SECONDS, Admission, Turn
-from .aside import Shelf
+from .aside import Sealed, Shelf
 from .metrics import Metrics
+from .recent import Recent
 from .recorder import Recorder
 from .space import Ledger
 from .threads import Lane
@@ -50,6 +51,8 @@ class Context:
             RESTORE: self._admission(RESTORE, settings.max_restores),
         }
         self.metrics.reserved_bytes.set_function(lambda: self.ledger.outstanding)
+        self.commits: Recent[tuple[Job, str], Sealed] = Recent(4096)
+        """The answers for repeated commits, which pruning may take out of the job's state."""
         self._entered = trio.Event()
         self._unwritten_damage: dict[tuple[Job, int], str] = {}
 
@@ -76,7 +79,7 @@ class Context:
 
     def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
         """Blocks. Every change of a job goes through here, or through `aside`."""
-        state = self.storage.update(job, transition, upload)
+        state = self.storage.update(job, lambda old: transition(self._marked(old)), upload)
         with self.recorder.tolerating("dropping the parts of an earlier run"):
             self.aside.tidy(state)
         self.ledger.refresh(job)
@@ -104,9 +107,11 @@ class Context:
 
     def load(self, job: Job) -> JobState:
         """Blocks. A disk that has turned read-only must still let a restore fall back."""
-        state = self.storage.load(job)
+        return self._marked(self.storage.load(job))
+
+    def _marked(self, state: JobState) -> JobState:
         for number in state.checkpoints if self._unwritten_damage else ():
-            if damage := self._unwritten_damage.get((job, number)):
+            if damage := self._unwritten_damage.get((state.job, number)):
                 state = rules.set_damage(state, number, damage)
         return state
 

@@ -121,6 +121,9 @@ class Incoming:
             if (number := state.number_of(request.upload)) is not None:
                 self._closed = True  # the first attempt was the transfer
                 return Sealed(number, state.summaries[number])
+        elif repeated := context.commits.get((job, request.upload)):
+            self._closed = True
+            return repeated
         self.transfer.run = rules.writing_run(state, self.transfer.run)
         if state.good:
             self.transfer.likely_size = state.summaries[state.good[-1]].bytes
@@ -324,6 +327,8 @@ class Incoming:
         state = context.update(job, commit, self._upload)
         number = state.number_of(summary.upload)
         assert number is not None
+        bare = summary._replace(meta={}, platform={}, require={})
+        context.commits.put((job, summary.upload), Sealed(number, bare))
         return Sealed(number, state.summaries[number])
 
     @property

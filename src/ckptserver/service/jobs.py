@@ -61,7 +61,7 @@ class Jobs:
     def remove_empty(self, caller: Caller, job: Job) -> Fields:
         """A client that looked first and then removed the job could take a new checkpoint too."""
         caller.identity.check(job)
-        state = self._storage.load(job)
+        state = self._context.load(job)
         rules.check_readable(state)
         unused = state.exists and not state.checkpoints and not self.in_use(job)
         if removed := unused and self.remove_unchanged(state):
@@ -89,7 +89,7 @@ class Jobs:
 
     def checkpoints(self, caller: Caller, job: Job) -> Iterator[Fields]:
         caller.identity.check(job)
-        state = self._storage.load(job)
+        state = self._context.load(job)
         rules.check_exists(state)
         yield from (checkpoint_view(state, number) for number in state.checkpoints)
 
@@ -160,7 +160,7 @@ class Jobs:
     ) -> Generator[Fields | int, None, None]:
         """Yields the size of each block read, and each checkpoint's view once it is checked."""
         caller.identity.check(job)
-        state = self._storage.load(job)
+        state = self._context.load(job)
         rules.check_exists(state, number)
         for each in state.checkpoints if number is None else [number]:
             yield from self.examine(job, each)

@@ -18,9 +18,8 @@ from .context import Context
 from .incoming import Incoming, StoreRequest
 from .jobs import Jobs
 from .outgoing import Outgoing, RestoreRequest
+from .recent import Recent
 from .transfer import OK, RESTORE, STORE, Ended, Transfer
-
-_BROKEN_RUNS_REMEMBERED = 16384
 
 
 class _Writer(NamedTuple):
@@ -36,7 +35,8 @@ class Service:
         self.jobs = Jobs(context)
         self._started = time.monotonic()
         self._writers: dict[tuple[Job, str], _Writer] = {}
-        self._broken_runs: dict[tuple[Job, str], int | None] = {}
+        # A client may not have heard which run it is in, and its retry must stay in that.
+        self._broken_runs: Recent[tuple[Job, str], int | None] = Recent(16384)
 
     @asynccontextmanager
     async def store(self, transfer: Transfer, request: StoreRequest) -> AsyncIterator[Incoming]:
@@ -55,7 +55,7 @@ class Service:
                     await earlier.ended.wait()
                 self._writers[key] = writer
                 if transfer.run is None:
-                    transfer.run = self._broken_runs.pop(upload, None)
+                    transfer.run = self._broken_runs.get(upload)
                 with writer.scope:
                     yield incoming
                 if writer.scope.cancelled_caught:
@@ -67,19 +67,13 @@ class Service:
             if self._writers.get(key) is writer:
                 del self._writers[key]
                 if transfer.outcome != OK and request.run is None:
-                    self._remember_run(upload, transfer.run)
+                    self._broken_runs.put(upload, transfer.run)
             writer.ended.set()
 
     async def _place_of(self, job: Job, request: StoreRequest, part: Part) -> str:
         if (run := request.run) is None:
             run = (await self.context.control.run(self.context.storage.load, job)).record.run
         return f"{group_of(run, request.label, part.of)}/{part.rank}"
-
-    def _remember_run(self, key: tuple[Job, str], run: int | None) -> None:
-        """The client may not have heard which run it is in, and its retry must stay in that."""
-        self._broken_runs[key] = run
-        if len(self._broken_runs) > _BROKEN_RUNS_REMEMBERED:
-            del self._broken_runs[next(iter(self._broken_runs))]
 
     @asynccontextmanager
     async def restore(self, transfer: Transfer, request: RestoreRequest) -> AsyncIterator[Outgoing]:

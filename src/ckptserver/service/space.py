@@ -66,7 +66,8 @@ class Ledger:
                 self._note(self._storage.load(job), reading)
 
     def _note(self, state: JobState, reading: int) -> None:
-        doomed = rules.surplus(state, self._settings.keep - 1)
+        # Damage is the server's fault, and must not keep a job from storing again.
+        doomed = {*rules.surplus(state, self._settings.keep - 1), *state.record.damaged}
         credit = sum(each.stored_bytes for n, each in state.summaries.items() if n in doomed)
         stored = state.stored_bytes + (0 if state.unreadable else self._bytes_aside(state.job))
         with self._lock:
@@ -80,7 +81,7 @@ class Ledger:
         reservation = Reservation(state.job, prunes=not retain, written=on_disk)
         self._scan(state.job.owner)
         self.refresh(state.job)
-        self._resize(reservation, size)
+        self._resize(reservation, max(size, on_disk))
         return reservation
 
     def grow(self, reservation: Reservation, size: int) -> None:
@@ -112,7 +113,7 @@ class Ledger:
         for make_room in (
             lambda: None,  # emptying the trash may be enough
             lambda: self._storage.drop_uploads(0, reservation.job.owner),
-            lambda: self._storage.drop_uploads(0),
+            lambda: self._others_stand_in_the_way(size) and self._storage.drop_uploads(0),
         ):
             make_room()
             with suppress(OSError):
@@ -120,6 +121,10 @@ class Ledger:
             if not (shortage := self._try_resize(reservation, size)):
                 return
         raise shortage
+
+    def _others_stand_in_the_way(self, size: int) -> bool:
+        space = self._storage.space()
+        return size <= space.free - self.min_free(space) + self._storage.kept_upload_bytes(None)
 
     def _scan(self, owner: str) -> None:
         if self._settings.quota is not None and owner not in self._scanned:
@@ -145,7 +150,7 @@ class Ledger:
             return None
         return NoSpace(
             f"{own.owner}'s quota of {format_size(quota)} has no room for {format_size(size)} more "
-            f"({format_size(used)} in use); remove old jobs with `ckpt rm`"
+            f"({format_size(used)} in use); remove old jobs or checkpoints with `ckpt rm`"
         )
 
     def min_free(self, space: Space) -> int:

@@ -33,7 +33,8 @@ def load_state(folder: str, job: Job) -> JobState:
     except CheckpointError as error:
         events = history.read(f"{folder}/{HISTORY}")
         runs = [run for event in events if type(run := event.get("run")) is int]
-        return with_guessed_record(job, _summaries(folder, numbers), runs, str(error))
+        floor = max([0, *(n for event in events if type(n := event.get("number")) is int)])
+        return with_guessed_record(job, _summaries(folder, numbers), runs, str(error), floor)
     present = set(numbers)
     if record.tombstone is not None:
         # A power cut can undo a prune that came before the removal, which then does not list it.

@@ -82,6 +82,7 @@ class Layout:
                 fields = {"format": FORMAT_VERSION, "store": os.urandom(16).hex()}
                 durable.replace_file(self.format, dump(fields) + b"\n")
             store_id = self._read_format()
+            self._check_jobs_remain()
             # Both syncs at every start, since an earlier daemon may have died before either.
             durable.sync_folder(self.root)
             for name in _FOLDERS:
@@ -91,6 +92,15 @@ class Layout:
             os.close(lock)
             raise
         return lock, store_id
+
+    def _check_jobs_remain(self) -> None:
+        """With a new, empty `jobs/`, every job would be told that it has no checkpoint."""
+        used = any(map(os.path.exists, (self.key, self.transfer_log)))
+        if used and not os.path.isdir(self.jobs):
+            raise CheckpointError(
+                f"the spool {self.root} has lost its folder jobs/; put it back, "
+                "or make an empty one if its checkpoints are gone for good"
+            )
 
     def _check_may_create(self, create: bool) -> None:
         if not create:

@@ -13,13 +13,13 @@ from weakref import WeakValueDictionary
 
 from ..disk import durable
 from ..disk.buffers import BufferPool
-from ..model.errors import Damaged, NotFound
+from ..model.errors import SHORTAGE_ERRNOS, NotFound, reason
 from ..model.fields import Fields
 from ..model.job import JobState, with_guessed_record
 from ..model.limits import MAX_SIZE
 from ..model.names import Job
 from ..model.record import record_fields
-from ..model.storage import Aside, Space, Transition, Upload, as_damage
+from ..model.storage import Aside, Space, Transition, Upload
 from ..model.summary import checksummed
 from . import aside, history
 from .ballast import Ballast
@@ -159,10 +159,12 @@ class Spool:
     def _load_or_guess(self, job: Job) -> JobState:
         """One job's bad folder must not end a walk over all the others."""
         try:
-            with as_damage("its folder"):
-                return self.load(job)
-        except Damaged as damage:
-            return with_guessed_record(job, {}, [], str(damage))
+            return self.load(job)
+        except OSError as error:
+            if error.errno in SHORTAGE_ERRNOS:
+                raise
+            where = error.filename or self.layout.job(job)
+            return with_guessed_record(job, {}, [], f"{where}: {reason(error)}")
 
     def nameless(self) -> Iterator[str]:
         """The job folders that `jobs` cannot show, since nothing in them is readable."""
@@ -178,7 +180,7 @@ class Spool:
     def drop_uploads(self, older_than: float, owner: str | None = None) -> int:
         return self._uploads.drop(older_than, owner)
 
-    def kept_upload_bytes(self, owner: str) -> int:
+    def kept_upload_bytes(self, owner: str | None) -> int:
         return self._uploads.kept_bytes(owner)
 
     def open_checkpoint(self, job: Job, number: int, part: int | None = None) -> SpoolReader:

@@ -49,7 +49,7 @@ class SpoolUpload:
             os.mkdir(self.folder, 0o700)
         except FileExistsError:
             self._resumed = True
-            self.earlier_bytes = self.disk_bytes()
+            self.earlier_bytes = disk_bytes(self.folder)
             os.makedirs(f"{self.folder}/{_EARLIER}", 0o700, exist_ok=True)
             with suppress(FileNotFoundError):
                 aside = f"{self.folder}/{_EARLIER}/{os.urandom(8).hex()}"
@@ -57,16 +57,6 @@ class SpoolUpload:
         os.mkdir(f"{self.folder}/{FILES}")
         self._files = self._open(FILES, durable.FOLDER_FLAGS)
         self._manifest = self._open(MANIFEST, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-
-    def disk_bytes(self) -> int:
-        """The file data in the folder; 0 where that cannot be told."""
-        with suppress(OSError), durable.opened(self.folder, durable.FOLDER_FLAGS) as fd:
-            return sum(
-                min(status.st_size, status.st_blocks * 512)
-                for _, status in folders.walk(fd)
-                if stat.S_ISREG(status.st_mode)
-            )
-        return 0
 
     def _open(self, name: str, flags: int) -> int:
         self._fds.append(os.open(f"{self.folder}/{name}", flags, 0o666))
@@ -192,3 +182,14 @@ class SpoolUpload:
     def _give_back(self) -> None:
         while self._borrowed:
             self._pool.give(self._borrowed.pop())
+
+
+def disk_bytes(folder: str) -> int:
+    """The file data in an upload's folder; 0 where that cannot be told."""
+    with suppress(OSError), durable.opened(folder, durable.FOLDER_FLAGS) as fd:
+        return sum(
+            min(status.st_size, status.st_blocks * 512)
+            for _, status in folders.walk(fd)
+            if stat.S_ISREG(status.st_mode)
+        )
+    return 0

@@ -11,7 +11,7 @@ from ..model.errors import failure
 from ..model.names import Job
 from .layout import scratch_names, short_hash
 from .trash import Trash
-from .upload import SpoolUpload
+from .upload import SpoolUpload, disk_bytes
 
 
 class _Kept(NamedTuple):
@@ -50,7 +50,7 @@ class Uploads:
         folder, size, gone = upload.folder, 0, upload.committed
         try:
             if keep and not gone:
-                size = upload.disk_bytes()
+                size = disk_bytes(folder)
             if not size and not gone:
                 gone = self._discard(folder)
         finally:
@@ -80,6 +80,8 @@ class Uploads:
                     del self._kept[folder]
         return len(doomed)
 
-    def kept_bytes(self, owner: str) -> int:
+    def kept_bytes(self, owner: str | None) -> int:
         with self._lock:
-            return sum(kept.size for kept in self._kept.values() if kept.owner == owner)
+            chosen = [item for item in self._kept.items() if owner in (None, item[1].owner)]
+        # Those from before a restart have not been measured.
+        return sum(kept.size or disk_bytes(folder) for folder, kept in chosen)

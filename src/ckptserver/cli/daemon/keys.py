@@ -1,5 +1,6 @@
 """`ckptserver token`, `revoke` and `key`. They work beside a running daemon."""
 
+import functools
 import os
 import sys
 import time
@@ -51,6 +52,8 @@ def token(arguments: list[str]) -> None:
         "--expires", metavar="TIME", type=argument(parse_time), help="how long it is good for"
     )
     flags = parser.parse_args(arguments)
+    if flags.expires == 0:
+        parser.error("--expires must be more than zero")
     job = None if flags.job is None else parse_job(f"{flags.owner}/{flags.job}", flags.owner).name
     expires = None if flags.expires is None else round(time.time() + flags.expires, 3)
     made = read_keyring(_key_file(flags)).issue(flags.owner, job, flags.admin, expires)
@@ -69,16 +72,22 @@ def revoke(arguments: list[str]) -> None:
         "Revoke one token. A running daemon refuses its next request.",
         "example:\n  ckptserver revoke - --spool /var/ckpt < alice.token",
     )
-    parser.add_argument("token", metavar="TOKEN", help="the token, its id, or - to read either")
+    parser.add_argument("token", metavar="TOKEN", help="the token, its id, or - to read one a line")
     flags = parser.parse_args(arguments)
     path = _key_file(flags)
-    token_id = sys.stdin.readline().strip() if flags.token == "-" else flags.token
-    if "." in token_id:
-        claims = tokens.parse_token(token_id, "TOKEN").claims
-        read_keyring(path).token_for(claims)
-        token_id = tokens.parse_claims(claims).token_id
-    edit_keyring(path, lambda keyring: keyring.with_revoked(token_id))
-    print(f"revoked the token {token_id}")
+    given = sys.stdin.read().split() if flags.token == "-" else [flags.token]
+    ids = [_token_id(each, path) for each in given or [""]]
+    edit_keyring(path, lambda keyring: functools.reduce(Keyring.with_revoked, ids, keyring))
+    for token_id in ids:
+        print(f"revoked the token {token_id} in {path}")
+
+
+def _token_id(given: str, key_file: str) -> str:
+    if "." not in given:
+        return given
+    claims = tokens.parse_token(given, "TOKEN").claims
+    read_keyring(key_file).token_for(claims)
+    return tokens.parse_claims(claims).token_id
 
 
 def key(arguments: list[str]) -> None:
