@@ -18,7 +18,8 @@ MAY_IMPORT = {
     "server": BASE | {"spool", "service"},
     "client": BASE,
     "runner": {"model", "disk", "client"},
-    "cli": BASE | {"runner", "spool", "service", "server", "client"},
+    "htcondor": {"model", "disk", "client"},
+    "cli": BASE | {"htcondor", "runner", "spool", "service", "server", "client"},
 }
 EXIT_STATUSES = {
     "CheckpointError": 1,
