@@ -116,6 +116,7 @@ def test_a_rename_after_a_failed_store_gets_no_reply(server, shadow, size, held)
     assert server.transfers(3)[2]["cause"] == "peer-reset"
     assert read_all(rename or shadow.begin_rename()) == b""
     assert (shadow.restore(), shadow.restore(TMP)) == (b"good", b"left over")
+    assert not os.listdir(server.spool / "uploads")
     shadow.checkpoint(b"next")
 
 

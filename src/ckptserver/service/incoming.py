@@ -50,6 +50,7 @@ class StoreRequest:
     deadline: float | None = None
     delta: bool = True
     retain: bool = False
+    resumable: bool = True
     part: Part | None = None
     group: str | None = None
     """Set the whole upload aside under this name, for `Jobs.commit_aside`."""
@@ -338,7 +339,7 @@ class Incoming:
     def close(self, error: BaseException | None) -> None:
         """Blocks. Lets go of everything, and puts the transfer on record once."""
         self.transfer.end(error)
-        keep = self.transfer.outcome in _RESUMABLE
+        keep = self._request.resumable and self.transfer.outcome in _RESUMABLE
         try:
             self._queue.drain()
         except Exception as late:

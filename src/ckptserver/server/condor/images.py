@@ -39,6 +39,7 @@ def store_request(file: File, size: int | None, order: int, run: int | None = No
         size=size,
         meta={_ORDER: str(order)},
         delta=False,
+        resumable=False,
     )
 
 
