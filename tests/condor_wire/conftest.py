@@ -1,6 +1,15 @@
 import pytest
+from structlog.testing import capture_logs
 
 from tests.support.shadow import Shadow, own_host
+
+
+@pytest.fixture(autouse=True)
+def no_bug_is_logged():
+    """On this wire a bug would look like an ordinary refusal."""
+    with capture_logs() as events:
+        yield
+    assert [each for each in events if each["event"] == "internal-error"] == []
 
 
 @pytest.fixture

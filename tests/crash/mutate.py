@@ -14,7 +14,7 @@ _SYNC = re.compile(
     r"os\.f(data)?sync|(.*\.)?(_?sync_\w+|_sync|seal)|self\._\w+\.sync|self\._batch\.add"
 )
 _ORDER = "tests/crash/test_sync_order.py"
-_TESTS = [_ORDER, "tests/crash/test_full_disk.py"]
+_TESTS = [_ORDER, "tests/crash/test_full_disk.py", "tests/condor_wire/test_durability.py"]
 
 
 def mutants(source):
@@ -49,6 +49,7 @@ def main(only=""):
             source = file.read_bytes()
             # The likeliest tests go first, which saves most of the time.
             likely = {"client": "restore", "ballast": "ballast", "syncbatch": "batch"}
+            likely["condor"] = "later_grant"
             hint = likely.get(file.parent.name) or likely.get(file.stem)
             for line, call, mutant in mutants(source):
                 file.write_bytes(mutant)
