@@ -80,7 +80,7 @@ def test_an_upload_that_can_never_work_holds_the_job(starter, server, client, mo
     assert_failed(slot.upload("0001", NEWER), 5, "not yours")
     with monkeypatch.context() as patch:
         patch.setattr(handshake, "FEATURES", ("zstd",))
-        assert_failed(starter().upload("0001", NEWER), 1, "too old")
+        assert_failed(starter().upload("0001", NEWER), 1, "lacks retain")
     client.finish(JOB)
     assert_failed(starter().upload("0001", NEWER), 9, "finished")
     assert labels(client) == ["0000"]

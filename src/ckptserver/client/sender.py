@@ -1,7 +1,7 @@
 """The client's side of a `store` request, on one connection after another."""
 
 from ..model.blocks import Buffer, digest_at, zero_digest
-from ..model.errors import Unavailable, failure
+from ..model.errors import Unavailable
 from ..model.fields import Fields, count
 from ..model.manifest import read_digests
 from ..model.tree import FOLDER, Entry
@@ -47,15 +47,10 @@ class Sender:
         self._held = []
         if "part" in self.request:
             connection.check_feature("parts")
+        if "retain" in self.request:
+            connection.check_feature("retain")
         self._attempts += 1
-        features = connection.hello.get("features", ())
-        self._compress &= "zstd" in features
-        if self.request.get("retain") and "retain" not in features:
-            raise failure(
-                "unsupported",
-                f"the server {connection.server} is too old to exempt a checkpoint from --keep; "
-                "upgrade it",
-            )
+        self._compress &= "zstd" in connection.hello.get("features", ())
         pipelined = small and self._attempts == 1
         options = {"deadline": connection.patience.deadline, "retry": self._attempts > 1 or None}
         connection.queue_message(self.request | options | ({"delta": False} if small else {}))

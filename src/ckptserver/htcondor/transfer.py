@@ -129,7 +129,7 @@ def _output_place(url: Url, local: bytes) -> Place:
 
 
 def _fetch_inputs(client: PluginClient, files: list[_File]) -> None:
-    """Files of one folder, from the newest checkpoint of the longest job that their URLs name."""
+    """Files of one folder, from the newest checkpoint of the longest job that fits their URLs."""
     url = parse_url(files[0].request.url)
     errors: list[CheckpointError] = []
     for place in url.splits():
