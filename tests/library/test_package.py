@@ -14,12 +14,13 @@ MAY_IMPORT = {
     "disk": {"model"},
     "host": {"model"},
     "spool": {"model", "disk"},
+    "remote": {"model", "disk", "spool"},
     "service": {"model", "disk"},
-    "server": BASE | {"spool", "service"},
+    "server": BASE | {"spool", "remote", "service"},
     "client": BASE,
     "runner": {"model", "disk", "client"},
     "htcondor": {"model", "disk", "client"},
-    "cli": BASE | {"htcondor", "runner", "spool", "service", "server", "client"},
+    "cli": BASE | {"htcondor", "runner", "spool", "remote", "service", "server", "client"},
 }
 EXIT_STATUSES = {
     "CheckpointError": 1,

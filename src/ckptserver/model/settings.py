@@ -1,5 +1,6 @@
 """The daemon's settings. Each is a flag, a config key and a CKPTSERVER_* variable."""
 
+import re
 from collections.abc import Callable
 from ipaddress import IPv4Network
 from typing import Any, TypeVar
@@ -14,6 +15,8 @@ from .units import parse_age, parse_size, parse_time
 T = TypeVar("T")
 
 _METRICS_PORT = 5655
+# S3 allows keys of 1024 bytes, and a store's own names take under 300.
+_MAX_BUCKET_URL = 512
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -28,6 +31,20 @@ def parse_path(text: str) -> str:
     if not text or "\0" in text:
         raise Invalid(f"{text!r} is not a path")
     return text
+
+
+def _bucket(text: str) -> str:
+    url = re.sub(r"(?i)^s3:", "s3:", text).rstrip("/")
+    if not re.fullmatch(r"s3://[a-z0-9][a-z0-9.-]{1,62}(/\w[\w.-]*)*", url, re.ASCII):
+        raise Invalid(
+            f"{text!r} is not s3://BUCKET/PREFIX, with a bucket's name in lower case "
+            "and a prefix of letters, digits, '_', '-', '.' and '/'"
+        )
+    if len(url) > _MAX_BUCKET_URL:
+        raise Invalid(
+            f"the prefix is too long; the whole URL may have {_MAX_BUCKET_URL} characters"
+        )
+    return url
 
 
 def _count(text: str) -> int:
@@ -131,6 +148,19 @@ class Settings:
     )
     scrub_rate: int = _setting(
         lambda text: _count(str(parse_size(text))), "32MiB", "SIZE", "what a scrub reads a second"
+    )
+
+    remote: str | None = _setting(
+        _bucket,
+        None,
+        "s3://BUCKET/PREFIX",
+        "keep the checkpoints there, and cache them in the spool",
+    )
+    cache_size: int | None = _setting(
+        parse_size, None, "SIZE", "the bound of that cache, if not half of the spool's disk"
+    )
+    collect_after: float = _setting(
+        _period, "10m", "TIME", "how long data that no job names stays in the bucket"
     )
 
     max_stores: int = _setting(_count, "6", "N", "stores that run at full speed at once")

@@ -1,9 +1,10 @@
 """The daemon: its parts put together, started, and stopped."""
 
+import os
 import signal
 import socket
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, closing
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 
 import structlog
 import trio
@@ -12,6 +13,7 @@ from ..disk.buffers import BufferPool
 from ..model.address import format_host_port
 from ..model.errors import CheckpointError, local_failure
 from ..model.settings import Settings
+from ..model.storage import Storage
 from ..model.version import __version__
 from ..service import expiry
 from ..service.context import Context
@@ -34,14 +36,44 @@ log = structlog.get_logger()
 _POOL_BLOCKS = 96
 
 
+@contextmanager
+def needing_s3() -> Iterator[None]:
+    """For the imports of what only `--remote` needs."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "obstore":
+            raise
+        raise CheckpointError("--remote needs the S3 client; install ckptserver[s3]") from None
+
+
+def _open_storage(stack: ExitStack, settings: Settings, spool: Spool, create: bool) -> Storage:
+    if settings.remote is not None:
+        with needing_s3():
+            from . import fleet
+        return fleet.open_storage(stack, settings, spool, create)
+    if os.path.lexists(spool.layout.remote):
+        raise CheckpointError(
+            f"the spool {spool.layout.root} is only a cache; "
+            f"give --remote, with the bucket that {spool.layout.remote} names"
+        )
+    return spool
+
+
 def open_service(stack: ExitStack, settings: Settings, create: bool) -> tuple[Spool, Service]:
     pool = BufferPool(_POOL_BLOCKS)
     try:
         spool = stack.enter_context(closing(Spool(settings.spool, pool, create)))
+        storage = _open_storage(stack, settings, spool, create)
     except OSError as error:
         raise local_failure("open the spool", settings.spool, error) from None
     transfer_log = TransferLog(spool.layout.transfer_log, spool.ballast)
-    return spool, Service(Context(settings, spool, pool, transfer_log.append, transfer_log.recent))
+    context = Context(settings, storage, pool, transfer_log.append, transfer_log.recent)
+    if storage is not spool:
+        from . import fleet
+
+        fleet.keep(stack, context)
+    return spool, Service(context)
 
 
 class Daemon:
@@ -62,7 +94,8 @@ class Daemon:
         self.metrics_port = self._metrics[0].getsockname()[1] if self._metrics else None
         self.condor = Door(stack, self.service, settings.condor) if settings.condor else None
         control = self.service.context.control
-        self._greeter = Greeter(settings, self.spool.store_id, keys, tls, control, addresses)
+        store_id = self.service.context.storage.store_id
+        self._greeter = Greeter(settings, store_id, keys, tls, control, addresses)
         self._supervisor = Supervisor(stack)
         self._stop = trio.Event()
         self._drain = trio.CancelScope()
@@ -93,7 +126,7 @@ class Daemon:
         await upkeep.probe()
 
         def trouble() -> str | None:
-            return "stopping" if self._stop.is_set() else upkeep.trouble()
+            return "stopping" if self._stop.is_set() else upkeep.trouble() or context.outage()
 
         async with trio.open_nursery() as tasks:
             connections = Connections(self.service, self._greeter, tasks)

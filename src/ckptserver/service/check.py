@@ -6,7 +6,7 @@ from functools import partial
 
 from attrs import define, field, frozen
 
-from ..model.errors import Damaged
+from ..model.errors import Damaged, NotFound
 from ..model.job import JobState
 from ..model.recall import rebuild_record
 from .context import Context
@@ -55,6 +55,8 @@ def _check_job(
         damage = None
         try:
             report.bytes += sum(verify_checkpoint(context.storage, job, number))
+        except NotFound:  # another server of the bucket has pruned it
+            continue
         except Damaged as error:
             damage = str(error)
         if repair:

@@ -29,7 +29,7 @@ from .verify import verify_place
 # After these the client may come back, so what has arrived is kept for it.
 _RESUMABLE = frozenset(
     {"peer-reset", "peer-closed", "idle-timeout", "displaced", "shutdown"}
-    | {"bad-digest", "stale-block", "busy"}
+    | {"bad-digest", "stale-block", "busy", "unavailable"}
 )
 _MANIFEST_CHUNK = 256 << 10
 # Offering a smaller checkpoint's blocks takes longer than receiving them again.

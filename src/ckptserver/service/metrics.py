@@ -63,6 +63,13 @@ class Metrics:
             "condor_requests", "Requests on Condor's old wire.", "request", "status"
         )
         self.condor_grants = self._gauge("condor_grants", "Its transfers, begun or only granted.")
+        self.bucket_errors = self._counter("bucket_errors", "Requests to the bucket that failed.")
+        self.bucket_bytes = self._counter(
+            "bucket_bytes", "File data that went to the bucket, or came from it.", "direction"
+        )
+        self.cache_bytes = self._gauge(
+            "cache_bytes", "The size of the spool's cache of the bucket."
+        )
         self._start_at_zero()
 
     def _start_at_zero(self) -> None:
@@ -70,7 +77,7 @@ class Metrics:
         for direction in (STORE, RESTORE):
             for outcome in OUTCOMES:
                 self.transfers.labels(direction, outcome)
-            for metric in (self.transfer_bytes, self.duration, self.queue_wait):
+            for metric in (self.transfer_bytes, self.bucket_bytes, self.duration, self.queue_wait):
                 metric.labels(direction)
         for reason in ("limit", "overload", "denied", "handshake"):
             self.refused.labels(reason)

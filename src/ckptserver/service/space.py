@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from attrs import define
 
 from ..model import job as rules
-from ..model.errors import NoSpace
+from ..model.errors import CheckpointError, NoSpace
 from ..model.job import JobState
 from ..model.names import Job
 from ..model.settings import Settings
@@ -20,6 +21,8 @@ from ..model.units import format_size
 _DEFAULT_MIN_FREE = 1 << 30
 # A stream of unknown size reserves as much again as it has, up to this, where there is room.
 _LONGEST_STEP = 64 << 20
+# Other servers change a bucket too, so what was read of an owner's use goes out of date.
+_SHARED_USAGE_SECONDS = 60.0
 
 
 @define(eq=False)
@@ -52,7 +55,7 @@ class Ledger:
         self._readings = itertools.count(1)
         self._usage: dict[Job, _Usage] = {}
         self._totals: Counter[str] = Counter()
-        self._scanned: set[str] = set()
+        self._scanned: dict[str, float] = {}
 
     @property
     def outstanding(self) -> int:
@@ -62,7 +65,8 @@ class Ledger:
         """Call after each update. It reads the job itself, since callers may come in any order."""
         if self._settings.quota is not None:
             reading = next(self._readings)
-            with suppress(OSError):  # the update stands, and the job's next store reads again
+            # The update stands, and the job's next store reads again.
+            with suppress(OSError, CheckpointError):
                 self._note(self._storage.load(job), reading)
 
     def _note(self, state: JobState, reading: int) -> None:
@@ -79,7 +83,7 @@ class Ledger:
     def reserve(self, state: JobState, size: int, on_disk: int, retain: bool) -> Reservation:
         """`on_disk` is the part of `size` that an earlier connection has already written."""
         reservation = Reservation(state.job, prunes=not retain, written=on_disk)
-        self._scan(state.job.owner)
+        self._scan(state.job.owner, _SHARED_USAGE_SECONDS)
         self.refresh(state.job)
         self._resize(reservation, max(size, on_disk))
         return reservation
@@ -104,6 +108,9 @@ class Ledger:
 
     def _resize(self, reservation: Reservation, size: int) -> None:
         """A live store is worth more than broken uploads, but they go only if that may help."""
+        if self._try_resize(reservation, size) is None:
+            return
+        self._scan(reservation.job.owner, 0)
         if not (shortage := self._try_resize(reservation, size)):
             return
         with self._lock:
@@ -126,11 +133,19 @@ class Ledger:
         space = self._storage.space()
         return size <= space.free - self.min_free(space) + self._storage.kept_upload_bytes(None)
 
-    def _scan(self, owner: str) -> None:
-        if self._settings.quota is not None and owner not in self._scanned:
+    def _scan(self, owner: str, max_age: float) -> None:
+        scanned, now = self._scanned.get(owner), time.monotonic()
+        due = scanned is None or (self._settings.remote and now - scanned >= max_age)
+        if self._settings.quota is not None and due:
+            reading = next(self._readings)
+            # Those that the storage has forgotten since count as empty.
+            unseen = {job for job in list(self._usage) if job.owner == owner} if scanned else set()
             for state in self._storage.jobs(owner):
-                self._note(state, reading=0)
-            self._scanned.add(owner)
+                self._note(state, reading)
+                unseen.discard(state.job)
+            for job in unseen:
+                self._note(JobState(job), reading)
+            self._scanned[owner] = now
 
     def _over_quota(self, reservation: Reservation, size: int, kept: int) -> NoSpace | None:
         quota, own = self._settings.quota, reservation.job

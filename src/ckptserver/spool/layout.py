@@ -63,6 +63,9 @@ class Layout:
         self.key = f"{self.root}/key"
         self.transfer_log = f"{self.root}/TransferLog"
         self.scrub_position = f"{self.root}/scrub.json"
+        self.remote = f"{self.root}/REMOTE"
+        self.cache = f"{self.root}/cache"
+        self.aside = f"{self.root}/aside"
 
     def owner(self, owner: str) -> str:
         return f"{self.jobs}/{component(owner)}"

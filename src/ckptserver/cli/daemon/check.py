@@ -24,7 +24,7 @@ def check(arguments: list[str]) -> int:
         "It changes nothing without --repair, and never deletes. Exits 7 if it finds damage.",
         epilog="example:\n  ckptserver check --spool /var/ckpt",
     )
-    add_flags(parser, ("spool",))
+    add_flags(parser, ("spool", "remote"))
     parser.add_argument(
         "--repair",
         action="store_true",

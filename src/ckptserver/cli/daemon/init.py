@@ -1,9 +1,11 @@
 """`ckptserver init`."""
 
 import os
+from contextlib import ExitStack
 
 from ...model.errors import Invalid, local_failure
 from ...model.names import printable
+from ...server.daemon import open_service
 from ...server.keyring import KeyFile
 from ...spool.layout import Layout
 from ..common import Parser
@@ -17,7 +19,7 @@ def init(arguments: list[str]) -> None:
         "Run it as the daemon's user. It keeps a spool or a key that is there already.",
         epilog="example:\n  runuser -u ckptserver -- ckptserver init --spool /var/ckpt",
     )
-    add_flags(parser, ("spool", "key_file"))
+    add_flags(parser, ("spool", "key_file", "remote"))
     settings = load_settings(parser.parse_args(arguments))
     layout = Layout(spool_of(settings))
     existed = os.path.exists(layout.format)
@@ -35,3 +37,7 @@ def init(arguments: list[str]) -> None:
         os.close(lock)
     shown = printable(layout.root)
     print(f"{shown} is a spool already" if existed else f"made the spool {shown}")
+    if settings.remote is not None:
+        with ExitStack() as stack:
+            open_service(stack, settings, create=True)
+        print(f"{settings.remote} holds its store")

@@ -14,6 +14,7 @@ from .check import check
 from .config import add_flags, load_settings, spool_of
 from .import_condor import import_condor
 from .init import init
+from .move import move
 
 _SUBCOMMANDS: dict[str, Callable[[list[str]], int | None]] = {
     "init": init,
@@ -21,6 +22,7 @@ _SUBCOMMANDS: dict[str, Callable[[list[str]], int | None]] = {
     "revoke": keys.revoke,
     "key": keys.key,
     "check": check,
+    "move": move,
     "import-condor": import_condor,
 }
 
@@ -35,6 +37,7 @@ subcommands, each with its own --help:
   revoke TOKEN    revoke one
   key             list, rotate or retire the keys that sign tokens
   check           read a stopped spool, and report damage
+  move            move a stopped spool's jobs into a bucket
   import-condor   copy the spool of Condor's checkpoint server
 
 examples:

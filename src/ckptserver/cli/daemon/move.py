@@ -1,0 +1,70 @@
+"""`ckptserver move`."""
+
+import os
+import threading
+from contextlib import ExitStack, closing, suppress
+
+from ...disk.buffers import BufferPool
+from ...model.errors import CheckpointError, Damaged, Invalid, local_failure
+from ...model.names import printable
+from ...model.settings import Settings
+from ...model.units import format_size, plural
+from ...server.daemon import needing_s3
+from ...spool.spool import Spool
+from ..common import Parser
+from .config import add_flags, load_settings, spool_of
+
+
+def move(arguments: list[str]) -> int:
+    parser = Parser(
+        prog="ckptserver move",
+        description="Move the jobs of a stopped spool into a bucket, and make the store there if\n"
+        "need be. It can be repeated, and never deletes. Exits 7 if it meets damage.",
+        epilog="example:\n  ckptserver move --spool /var/ckpt --remote s3://ckpt/site",
+    )
+    add_flags(parser, ("spool", "remote"))
+    settings = load_settings(parser.parse_args(arguments))
+    root = spool_of(settings)
+    if settings.remote is None:
+        raise Invalid("no bucket is named; give --remote s3://BUCKET/PREFIX")
+    try:
+        with closing(Spool(root, BufferPool(1), create=False)) as spool, needing_s3():
+            if os.stat(spool.layout.format).st_uid != os.geteuid():
+                raise Invalid(
+                    "run this as the spool's owner, or the daemon could not use the spool"
+                )
+            return _move(spool, settings.remote, settings)
+    except OSError as error:
+        raise local_failure("move the spool", root, error) from None
+
+
+def _move(spool: Spool, url: str, settings: Settings) -> int:
+    from ...remote import keeper, leases, opening
+    from ...remote.move import Mover
+    from ...remote.sending import Workers
+
+    bucket, store_id = opening.open_bucket(url, spool, create=True)
+    held, done = leases.Leases(bucket, settings.collect_after), threading.Event()
+    jobs = checkpoints = size = damaged = 0
+    with ExitStack() as stack:
+        stack.callback(done.set)
+        pause = settings.collect_after / leases.RENEWALS_PER_LIFE
+        keeper.repeat("renewing", pause, held.renew, done, lambda _: suppress(CheckpointError))
+        mover = Mover(spool, bucket, held, stack.enter_context(Workers()))
+        mover.check()
+        for moved in mover.copy_jobs():
+            jobs, checkpoints, size = jobs + 1, checkpoints + moved.checkpoints, size + moved.bytes
+            damaged += len(moved.damaged)
+            for number, why in moved.damaged.items():
+                line = f"{moved.job}, checkpoint {number}: {why}; only its mark was moved"
+                print(printable(line), flush=True)
+    # In this order, so that a spool which has lost its jobs is never served without the bucket.
+    opening.tie(spool, url, store_id)
+    retired = mover.retire_jobs()
+    print(
+        f"moved {plural(checkpoints, 'checkpoint')} of {plural(jobs, 'job')}, "
+        f"{format_size(size)}, into {url}"
+    )
+    if retired:
+        print(printable(f"the old files are in {retired}, which you may delete"))
+    return Damaged.exit_status if damaged else 0

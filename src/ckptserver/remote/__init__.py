@@ -1,0 +1,1 @@
+"""The storage interface on an S3 bucket, which many servers may share. See docs/fleet.md."""

@@ -1,0 +1,115 @@
+"""Moving the jobs of a stopped spool into a bucket, which servers may be using meanwhile."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from typing import NamedTuple
+
+from attrs import evolve
+
+from ..disk import durable
+from ..model import job as rules
+from ..model.errors import CheckpointError, Damaged
+from ..model.job import JobState
+from ..model.names import Job
+from ..spool.layout import PARTS, number_name
+from ..spool.spool import Spool
+from .bucket import Bucket
+from .jobs import Jobs
+from .layout import place_of
+from .leases import Leases
+from .records import Docket, Version, state_of, with_state
+from .sending import Sender, Sent, Workers
+
+
+class Moved(NamedTuple):
+    job: Job
+    checkpoints: int
+    bytes: int
+    damaged: dict[int, str]
+
+
+class Mover:
+    """It may be run again after any failure: the spool is left as it is until `retire_jobs`."""
+
+    def __init__(self, spool: Spool, bucket: Bucket, leases: Leases, workers: Workers) -> None:
+        self._spool = spool
+        self._bucket = bucket
+        self._leases = leases
+        self._workers = workers
+        self._jobs = Jobs(bucket)
+
+    def _states(self) -> Iterator[JobState]:
+        for owner in self._spool.owners():
+            yield from self._spool.jobs(owner)
+
+    def check(self) -> None:
+        """Raises, before anything is sent, if some job could not be moved."""
+        for folder in self._spool.nameless():
+            raise Damaged(f"no file in {folder} names its job; take that folder out of the spool")
+        for state in self._states():
+            rules.check_readable(state)
+            self._check_free(state.job, self._jobs.records.read(place_of(state.job)))
+
+    def _check_free(self, job: Job, version: Version) -> None:
+        docket = version.docket
+        if version.unreadable or (docket.state and docket.moved_from != self._spool.store_id):
+            raise CheckpointError(
+                f"{self._bucket.url} has a job {job} of its own; if the spool's is not needed, "
+                f"take {self._spool.layout.job(job)} out of the spool"
+            )
+
+    def copy_jobs(self) -> Iterator[Moved]:
+        for state in self._states():
+            with ExitStack() as held:
+                yield self._copy(state, held)
+
+    def _copy(self, state: JobState, held: ExitStack) -> Moved:
+        job, place = state.job, place_of(state.job)
+        earlier = self._jobs.docket(job)
+        sent: list[Sent] = []
+        data, damaged = {}, {}
+        for number, summary in state.checkpoints.items():
+            if earlier.data.get(number) and state_of(earlier, job).checkpoints[number] == summary:
+                data[number] = earlier.data[number]
+                continue
+            try:
+                own = self._send_checkpoint(state, number, held)
+            except Damaged as damage:
+                own, damaged[number] = [], str(damage)
+                state = rules.set_damage(state, number, str(damage))
+            sent += own
+            data[number] = tuple(each.data_id for each in own)
+
+        def edit(version: Version) -> Docket:
+            self._check_free(job, version)
+            if sent:
+                self._jobs.check_present(place, sent, version)
+            docket = with_state(Docket(doomed=version.docket.doomed), state, data)
+            return evolve(docket, moved_from=self._spool.store_id)
+
+        docket = self._jobs.records.change(place, edit)
+        self._jobs.write_receipts(docket, {number for number, ids in data.items() if ids})
+        self._jobs.histories.replace(place, self._spool.history(job))
+        return Moved(job, len(data), state.stored_bytes, damaged)
+
+    def _send_checkpoint(self, state: JobState, number: int, held: ExitStack) -> list[Sent]:
+        job, summary = state.job, state.checkpoints[number]
+        folder, sent = f"{self._spool.layout.job(job)}/{number_name(number)}", []
+        for part in (None, *range((summary and summary.parts) or 0)):
+            own = folder if part is None else f"{folder}/{PARTS}/{part}"
+            sender = Sender(self._bucket, self._workers, place_of(job), own)
+            held.callback(self._leases.hold(sender.sent.data_id))
+            with closing(self._spool.open_checkpoint(job, number, part)) as reader:
+                sent.append(sender.send_all(reader))
+        return sent
+
+    def retire_jobs(self) -> str | None:
+        """Take `jobs/` out of use. Returns where it now lies, if it held anything."""
+        layout = self._spool.layout
+        if not os.listdir(layout.jobs):
+            return None
+        os.rename(layout.jobs, target := f"{layout.root}/moved-{os.urandom(4).hex()}")
+        os.mkdir(layout.jobs, 0o700)
+        durable.sync_folder(layout.root)
+        return target

@@ -1,0 +1,37 @@
+"""What `--remote` adds to a daemon. Only a daemon with that setting imports this."""
+
+from contextlib import ExitStack, closing
+
+from ..model.errors import CheckpointError
+from ..model.settings import Settings
+from ..remote import opening
+from ..remote.bucket import Bucket, connect
+from ..remote.keeper import PROBE_TIMEOUT, Keeper
+from ..remote.storage import RemoteStorage
+from ..service.context import Context
+from ..spool.spool import Spool
+
+
+def open_storage(stack: ExitStack, settings: Settings, spool: Spool, create: bool) -> RemoteStorage:
+    assert settings.remote is not None
+    if opening.holds_jobs(spool):
+        raise CheckpointError(
+            f"the spool {spool.layout.root} holds jobs, which --remote would hide; "
+            "put them into the bucket with `ckptserver move`"
+        )
+    bucket, store_id = opening.open_bucket(settings.remote, spool, create)
+    opening.tie(spool, settings.remote, store_id)
+    return stack.enter_context(closing(RemoteStorage(bucket, store_id, spool, settings)))
+
+
+def keep(stack: ExitStack, context: Context) -> None:
+    """Start the metrics and the background work of a storage from `open_storage`."""
+    storage, metrics = context.storage, context.metrics
+    assert isinstance(storage, RemoteStorage)
+    bucket = storage.bucket
+    probe = Bucket(bucket.url, connect(bucket.url, PROBE_TIMEOUT))
+    bucket.on_error = probe.on_error = metrics.bucket_errors.inc
+    bucket.on_data = lambda direction, size: metrics.bucket_bytes.labels(direction).inc(size)
+    metrics.cache_bytes.set_function(lambda: storage.cache.size)
+    context.outage = lambda: bucket.outage and "the bucket is unavailable"
+    stack.enter_context(closing(Keeper(storage, probe, context.recorder.tolerating)))
