@@ -14,7 +14,12 @@ _SYNC = re.compile(
     r"os\.f(data)?sync|(.*\.)?(_?sync_\w+|_sync|seal)|self\._\w+\.sync|self\._batch\.add"
 )
 _ORDER = "tests/crash/test_sync_order.py"
-_TESTS = [_ORDER, "tests/crash/test_full_disk.py", "tests/condor_wire/test_durability.py"]
+_TESTS = [
+    _ORDER,
+    "tests/crash/test_aside_sync_order.py",
+    "tests/crash/test_full_disk.py",
+    "tests/condor_wire/test_durability.py",
+]
 
 
 def mutants(source):

@@ -87,6 +87,25 @@ def test_a_whole_upload_is_durable_when_set_aside_and_again_when_committed(tmp_p
     rig.check_images()
 
 
+def test_a_part_that_a_killed_daemon_left_unsynced_is_synced_before_its_answer(
+    tmp_path, monkeypatch
+):
+    def die(*_, **__):
+        raise CheckpointError("killed")
+
+    monkeypatch.setattr("ckptserver.client.api._new_id", lambda: "u" * 32)
+    rig = Rig(tmp_path)
+    with rig.disk.watching(), rig.server:
+        with monkeypatch.context() as patch:
+            patch.setattr("ckptserver.spool.aside._sync_names", die)
+            with pytest.raises(CheckpointError, match="killed"):
+                rig.store_part(0)
+        rig.server.restart()
+        rig.store_part(0)
+        assert len(rig.server.transfers()) == 1
+    rig.check_images()
+
+
 @pytest.mark.slow
 def test_a_retry_completes_the_checkpoint_wherever_the_daemon_was_killed(tmp_path, monkeypatch):
     monkeypatch.setattr("ckptserver.client.api._new_id", lambda: "u" * 32)

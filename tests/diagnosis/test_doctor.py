@@ -15,7 +15,7 @@ from tests.support.platforms import elsewhere
 from tests.support.proxy import DOWN, UP, Fault
 from tests.support.servers import run_ckpt
 from tests.support.spools import get, put
-from tests.support.wire import logged_in
+from tests.support.wire import Peer, logged_in
 
 SUBNETS, SYSTEMS = ("127.0.4", "127.0.5", "127.0.6"), ("debian-12", "rocky-9", "sles-15")
 
@@ -46,6 +46,13 @@ def doctor(server, *flags, **how):
     return as_json(server.ckpt("doctor", "--json", "--timeout=60s", *flags, **how))
 
 
+def diagnose(server, owner="alice", **claims):
+    """The server's half of the doctor's work, which spares the probe."""
+    with Peer(server) as peer:
+        peer.log_in(server.token(owner, **claims))
+        return peer.call("diagnose", since=86400)["item"]
+
+
 def suspects(report):
     return [(each["kind"], each["value"]) for each in report["suspects"]]
 
@@ -59,9 +66,12 @@ def test_it_names_the_subnet_whose_restores_are_cut_after_a_restart_and_a_rotati
     traffic(server, lambda _, subnet, system: subnet == "127.0.5")
     server.restart()
     (server.spool / "TransferLog").rename(server.spool / "TransferLog.1")
-    assert suspects(doctor(server, owner=None)) == [("subnet", "127.0.5.0/24")]
+    assert suspects(diagnose(server)) == [("subnet", "127.0.5.0/24")]
+    for _ in range(3):
+        server.client().start("job0")
     shown = succeeded(server.ckpt("doctor", "--timeout=60s"))
     assert "subnet 127.0.5.0/24: 6 of 6 restores failed, most often with peer-reset" in shown
+    assert "alice/job0 has started 3 times" in shown
     assert not any(innocent in shown for innocent in ("127.0.4", "127.0.6", *SYSTEMS))
 
 
@@ -69,10 +79,11 @@ def test_it_names_the_os_whose_restores_are_cut_but_not_to_another_owner(server)
     traffic(server, lambda _, subnet, system: system == "rocky-9")
     for _ in range(3):
         server.client().start("job0")
-    report = doctor(server, owner=None)
+    report = diagnose(server, "shadow", admin=True)
     assert (suspects(report), len(report["stuck"])) == ([("os", "rocky-9")], 1)
-    report = doctor(server, owner="bob")
-    assert "0 of 0 transfers" in check(report, "transfers")[1]
+    assert diagnose(server, job="job1")["transfers"] == 2
+    report = diagnose(server, "bob")
+    assert report["transfers"] == 0
     assert not any(word in json.dumps(report) for word in ("alice", "rocky", "job0"))
 
 
@@ -100,7 +111,7 @@ def test_retries_right_answers_old_lines_and_spoilt_lines_are_no_evidence(server
     )
     with (server.spool / "TransferLog").open("ab") as log:
         log.write(old.encode() + b"\n\xff spoilt\n" + b"a " * 12 + b"\n")
-    assert " of 2 transfers" in check(doctor(server), "transfers")[1]
+    assert diagnose(server)["transfers"] == 2
 
 
 def test_it_names_the_jobs_that_restart_without_progress(server, client):
@@ -110,7 +121,7 @@ def test_it_names_the_jobs_that_restart_without_progress(server, client):
             if job == "healthy" or (job, attempt) == ("stuck", 0):
                 put(client, job)
     client.finish("finished"), client.remove("begun again"), client.start("begun again")
-    assert doctor(server)["stuck"] == [
+    assert diagnose(server)["stuck"] == [
         {"job": "alice/never stored", "starts": 4},
         {"job": "alice/stuck", "starts": 3},
     ]
@@ -137,12 +148,14 @@ def test_it_warns_of_a_wrong_clock_a_token_about_to_expire_and_a_full_quota(serv
 
 def test_what_stops_this_host_gives_its_exit_status(serve, nowhere, proxy):
     full = serve("--min-free", "100P")
-    damaging = proxy(full, Fault(DOWN, "flip", after=5), refuse_later=True)
+    damaging = proxy(full, Fault(DOWN, "flip", after=5))
+    cutting = proxy(full, Fault(UP, after=2 << 20))
     for result, status, name in (
         (run_ckpt("doctor", "--server", nowhere, "--timeout=0"), 4, "reach"),
         (full.ckpt("doctor", env={"CKPT_TOKEN": serve().token()}), 5, "token"),
         (full.ckpt("doctor", "--timeout=60s"), 6, "space"),
-        (full.ckpt("doctor", "--timeout=0", via=damaging), 1, "throughput"),
+        (full.ckpt("doctor", "--timeout=60s", via=damaging), 1, "throughput"),
+        (full.ckpt("doctor", "--timeout=60s", via=cutting), 4, "throughput"),
     ):
         assert_fails(result, status)
         assert f"failed   {name}" in result.stdout

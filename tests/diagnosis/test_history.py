@@ -6,6 +6,7 @@ import pytest
 
 from ckptserver import Denied, Invalid, NotFound, Superseded
 from ckptserver.service.timeline import runs_of
+from ckptserver.spool.history import parse, shortened
 from tests.support import manual
 from tests.support.commands import as_json, succeeded
 from tests.support.platforms import elsewhere
@@ -49,7 +50,7 @@ def test_it_shows_where_each_run_was_what_it_resumed_from_and_how_it_ended(serve
         "run 1 on node3",
         "stored checkpoint 1 (step-1): 5 B",
         "store FAILED after 100 B of 4.0 KiB: peer-closed",
-        "replaced by a newer run; work lost: ",
+        "replaced by a newer run\n  work lost: ",
         "resumed from checkpoint 1",
         "restored checkpoint 1",
         "2 runs, 2 checkpoints",
@@ -102,6 +103,37 @@ def test_spoilt_lines_of_the_history_are_passed_over(server, client):
     assert [[e["event"] for e in run.events] for run in client.history("sim")] == [
         ["start", "store"]
     ]
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "words"),
+    [("exit 3", 3, "failed: sh exited 3"), ("kill -TERM $PPID; exec sleep 60", 99, "evicted")],
+)
+def test_ckpt_run_tells_how_and_when_it_ended(server, client, target, script, status, words):
+    assert server.ckpt("run", "sim", "--dir", target, "--", "sh", "-c", script).returncode == status
+    client.start("sim")
+    run, _ = client.history("sim")
+    assert run.ending == words.partition(":")[0]
+    assert run.lost_at_least == run.lost_at_most == round(run.ended - run.started, 3)
+    assert f"  {words}\n  work lost: " in succeeded(server.ckpt("history", "sim"))
+
+
+@pytest.mark.parametrize(
+    ("fields", "code"),
+    [({"run": 2}, "invalid"), ({"ending": "finished"}, "invalid"), ({"job": "bob/x"}, "denied")],
+)
+def test_only_a_real_run_of_ones_own_can_leave(server, client, fields, code):
+    client.start("sim")
+    with logged_in(server) as peer:
+        request = {"job": "sim", "run": 1, "ending": "evicted"} | fields
+        assert peer.call("leave", **request)["code"] == code
+    assert client.history("sim")[0].ending is None
+
+
+def test_thousands_of_parts_do_not_crowd_out_the_checkpoints():
+    whole = stored(1, number=1) | {"part": 7}
+    parts = [stored(2) | {"outcome": "ok", "part": rank} for rank in range(4000)]
+    assert parse(shortened([whole, *parts]))[0] == whole
 
 
 def stored(time, number=None):

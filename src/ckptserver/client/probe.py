@@ -31,7 +31,6 @@ def _send(connection: Connection, frame: bytes, blocks: int) -> None:
     connection.queue_message({"type": "probe", "up": blocks})
     for _ in range(blocks):
         connection.queue(frame)
-        connection.patience.progressed()
 
 
 def _receive(connection: Connection, blocks: int) -> None:
@@ -41,4 +40,3 @@ def _receive(connection: Connection, blocks: int) -> None:
         header, _ = connection.frame()
         connection.payload_into(block := buffer[: header.length])
         frames.check_digest(header, block)
-        connection.patience.progressed()

@@ -78,7 +78,7 @@ class Run(_Result):
 
 
 class RunInfo(_Result):
-    """One run in a job's history. `ending` is "finished", "replaced", "removed" or "expired"."""
+    """One run in a job's history. `ending` is None while it is open."""
 
     run: int
     host: str | None
@@ -90,7 +90,7 @@ class RunInfo(_Result):
     ended: float | None
     lost_at_least: float | None
     lost_at_most: float | None
-    """Bounds on the seconds of work that a replaced run has lost."""
+    """Bounds on the seconds of work that it has lost, if it ended unfinished."""
     events: list[dict[str, Any]]
 
 

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from contextvars import Context
 from typing import NamedTuple
 
 from ..client.api import Client
 from ..client.install import OnStray
-from ..client.patience import OnProgress
+from ..client.line import Line
+from ..client.patience import OnProgress, Patience
 from ..client.receiver import Receiver
 from ..client.restoring import restore_into
 from ..client.results import Restored, Run, Stored
@@ -15,7 +17,7 @@ from ..client.sender import Sender
 from ..client.sources import Source
 from ..client.storing import store_sources
 from ..model.blocks import Buffer, digest_of
-from ..model.errors import NotFound, Superseded
+from ..model.errors import CheckpointError, NotFound, Superseded
 from ..model.tree import FILE, Entry
 from .folder import Folder
 from .plan import Plan
@@ -148,3 +150,10 @@ class Ledger:
 
     def finish(self) -> None:
         self._client.finish(self._plan.job, run=self.run.number)
+
+    def leave(self, ending: str, detail: str | None = None) -> None:
+        """Tell the job's history. It gets one brief try, even past the deadline."""
+        about = {"job": self.run.job, "run": self.run.number, "ending": ending, "detail": detail}
+        request = {"type": "leave", **about}
+        with suppress(CheckpointError), Line(self._client._servers, Patience(0), request) as line:
+            Context().run(line.run, lambda connection: connection.call(request))

@@ -156,6 +156,7 @@ class Supervisor:
         how = f"exited {status}" if status > 0 else f"was killed ({signal.strsignal(-status)})"
         kept = f"; the next run resumes from checkpoint {ledger.newest}" if ledger.newest else ""
         self._voice.tell(f"{self._program} {how}{kept}")
+        ledger.leave("failed", f"{self._program} {how}")
         self._warn_if_unsaved()
         if ledger.resumed and not ledger.stored and ledger.idle_runs > 1:
             number = ledger.resumed.number
@@ -179,6 +180,7 @@ class Supervisor:
         ledger, began = self._ledger, hasattr(self._ledger, "run")
         job = ledger.run.job if began else self._plan.job
         if began:
+            ledger.leave("interrupted" if self._signals.interrupt else "evicted")
             self._warn_if_unsaved()
         resume = f"`ckpt run {shlex.quote(job)} ...` resumes it"
         if began and ledger.newest:

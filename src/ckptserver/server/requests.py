@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing
 
 from ..model.errors import Invalid
-from ..model.fields import Fields, count, flag, optional_count, optional_seconds, required
+from ..model.fields import Fields, count, flag, optional, optional_count, optional_seconds, required
 from ..model.limits import MAX_KEY_BYTES
 from ..model.names import check_text
 from ..protocol import frames
@@ -19,6 +19,7 @@ from .storing import serve_store
 Handler = Callable[[Link, Fields], Awaitable[Fields]]
 
 _ITEMS_PER_SEND = 256
+_ENDINGS = ("evicted", "failed", "interrupted")
 
 
 async def send_items(link: Link, lane: Lane, steps: Iterator[Fields | int | None]) -> Fields:
@@ -42,6 +43,15 @@ async def _start(link: Link, message: Fields) -> Fields:
 async def _finish(link: Link, message: Fields) -> Fields:
     service, job, run = link.service, link.job(message), optional_count(message, "run")
     return await service.context.control.run(service.jobs.finish, link.caller, job, run)
+
+
+async def _leave(link: Link, message: Fields) -> Fields:
+    service, job, run = link.service, link.job(message), count(message, "run")
+    if (ending := required(message, "ending", str)) not in _ENDINGS:
+        raise Invalid(f"a run's ending must be one of {', '.join(_ENDINGS)}")
+    detail = (optional(message, "detail", str) or "")[:500] or None
+    leave = service.jobs.leave
+    return await service.context.control.run(leave, link.caller, job, run, ending, detail)
 
 
 async def _reject(link: Link, message: Fields) -> Fields:
@@ -110,6 +120,7 @@ HANDLERS: dict[str, Handler] = {
     "restore": serve_restore,
     "start": _start,
     "finish": _finish,
+    "leave": _leave,
     "reject": _reject,
     "remove": _remove,
     "remove_empty": _remove_empty,

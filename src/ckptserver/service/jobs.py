@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import partial
 
 from ..model import job as rules
-from ..model.errors import Damaged, NotFound
+from ..model.errors import Damaged, Invalid, NotFound
 from ..model.fields import Fields
 from ..model.job import JobState
 from ..model.names import Job
@@ -40,6 +40,14 @@ class Jobs:
         if before.record.finished is None:
             self._record(caller, job, "finish", run=after.record.run)
         return job_view(after)
+
+    def leave(self, caller: Caller, job: Job, run: int, ending: str, detail: str | None) -> Fields:
+        """Only for the history: the run may still write."""
+        caller.identity.check(job)
+        if not 0 < run <= self._storage.load(job).record.run:
+            raise Invalid(f"run {run} of {job} was never started")
+        self._record(caller, job, "leave", run=run, ending=ending, detail=detail)
+        return {}
 
     def reject(self, caller: Caller, job: Job, number: int, undo: bool) -> Fields:
         caller.identity.check(job)

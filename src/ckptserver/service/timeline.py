@@ -1,5 +1,6 @@
 """A job's recorded events, sorted into its runs."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
@@ -51,6 +52,8 @@ def _succeeded(event: Fields) -> bool:
 def _ending(event: Fields) -> str | None:
     if event.get("number") is not None:
         return None
+    if event["event"] == "leave":
+        return event.get("ending")
     return {"finish": "finished", "remove": "removed", "expire": "expired"}.get(event["event"])
 
 
@@ -61,7 +64,7 @@ def _sound(events: Iterable[Fields]) -> Iterator[Fields]:
             required(event, "event", str)
             for name in ("run", "number", "resume_from", "part", "bytes", "expected"):
                 optional_count(event, name)
-            for name in ("host", "peer", "label", "outcome"):
+            for name in ("host", "peer", "label", "outcome", "ending"):
                 optional(event, name, str)
             optional_seconds(event, "seconds")
             if optional_seconds(event, "time"):
@@ -82,17 +85,22 @@ def _sort(events: Iterable[Fields], current_run: int) -> list[_Run]:
     return [runs[number] for number in sorted(runs)]
 
 
-def _lost_work(run: _Run, successor: _Run) -> tuple[float, float]:
-    """Bounds, since an evicted job says nothing: it was alive at its last transfer, and is of no
-    use from its successor's start. A checkpoint holds the work up to the beginning of its store.
+def _lost_work(run: _Run, successor: _Run | None) -> tuple[float, float] | tuple[None, None]:
+    """Bounds, since a killed job says nothing: it was alive at its last store, and is of no use
+    from its successor's start. A checkpoint holds the work up to the beginning of its store.
     """
-    resumed_from, replaced = successor.resumed_from or 0, successor.first["time"]
-    kept = [each for each in run.stores if each["number"] <= resumed_from]
+    usable = math.inf if successor is None else successor.resumed_from or 0
+    kept = [each for each in run.stores if each["number"] <= usable]
     saved = kept[-1] if kept else run.first
     since = saved["time"] - (saved.get("seconds") or 0)
+    if (end := run.end) is not None and end["event"] == "leave":
+        lost = round(max(end["time"] - since, 0), 3)
+        return lost, lost
+    if end is not None or successor is None:
+        return None, None
     signs = (each["time"] for each in run.events if each["event"] == STORE and each is not saved)
     at_least = max(max(signs, default=since) - since, 0)
-    return round(at_least, 3), round(max(replaced - since, at_least), 3)
+    return round(at_least, 3), round(max(successor.first["time"] - since, at_least), 3)
 
 
 def runs_of(events: Iterable[Fields], current_run: int) -> Iterator[Fields]:
@@ -100,7 +108,7 @@ def runs_of(events: Iterable[Fields], current_run: int) -> Iterator[Fields]:
     runs = _sort(events, current_run)
     for index, run in enumerate(runs, 1):
         successor, first, end = runs[index] if index < len(runs) else None, run.first, run.end
-        lost = _lost_work(run, successor) if successor and not end else (None, None)
+        lost = _lost_work(run, successor)
         yield {
             "run": run.number,
             "host": first.get("host") or first.get("peer"),

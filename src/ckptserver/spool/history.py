@@ -21,14 +21,22 @@ def append(path: str, event: Fields) -> None:
 
 def shortened(events: list[Fields]) -> bytes:
     """The newest events of half the bound. Starts outlast the rest, since they name the runs."""
-    room = {True: MAX_BYTES // 8, False: MAX_BYTES * 3 // 8}
+    room = {"start": MAX_BYTES // 8, "part": MAX_BYTES // 8, "other": MAX_BYTES // 4}
     kept = []
     for event in reversed(events):
-        line, is_start = dump(event) + b"\n", event.get("event") == "start"
-        room[is_start] -= len(line)
-        if room[is_start] >= 0:
+        line, kind = dump(event) + b"\n", _kind(event)
+        room[kind] -= len(line)
+        if room[kind] >= 0:
             kept.append(line)
     return b"".join(reversed(kept))
+
+
+def _kind(event: Fields) -> str:
+    if event.get("event") == "start":
+        return "start"
+    # Thousands of ranks must not crowd out the lines of their checkpoints.
+    commits = event.get("event") == "store" and event.get("number") is not None
+    return "part" if "part" in event and not commits else "other"
 
 
 def read(path: str) -> list[Fields]:

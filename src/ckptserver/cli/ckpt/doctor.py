@@ -5,7 +5,7 @@ from contextlib import closing
 from functools import partial
 
 from ...client.config import Config, Endpoint, load_config
-from ...client.line import Line, ask, ask_items
+from ...client.line import ask, ask_items
 from ...client.patience import Patience
 from ...client.probe import throughput
 from ...client.servers import Servers
@@ -105,8 +105,9 @@ class _Visit:
         return status
 
     def _probe(self, servers: Servers) -> None:
-        with Line(servers, Patience(servers.config.timeout), {"type": "probe"}) as line:
-            up, down = (format_size(line.run(partial(throughput, up=up))) for up in (True, False))
+        # With no retry, since a link that breaks is what the doctor looks for.
+        with closing(servers.acquire(Patience(servers.config.timeout), {})) as connection:
+            up, down = (format_size(throughput(connection, up)) for up in (True, False))
         self._note("throughput", _OK, f"{up}/s to the server and {down}/s back, without its disk")
 
     def _look_back(self, servers: Servers, status: Fields) -> None:

@@ -24,7 +24,7 @@ def history(arguments: list[str]) -> None:
     parser = options.command(
         "history",
         "Show each run of a job: where it ran, what it resumed from, what it stored, and how\n"
-        "much work was lost when another run replaced it.",
+        "much work was lost when it was evicted.",
         "ckpt history sim",
         "ckpt history sim --json",
     )
@@ -45,8 +45,9 @@ def _run_lines(run: RunInfo) -> Iterator[str]:
         events = list(alike)
         yield f"  {local_time(events[-1]['time'])}  {_sentence(events, run.host)}"
     if run.lost_at_most is not None:
-        lost = _span(run.lost_at_least or 0, run.lost_at_most)
-        yield f"  {local_time(run.ended)}  replaced by a newer run; work lost: {lost}"
+        if run.ending == "replaced":
+            yield f"  {local_time(run.ended)}  replaced by a newer run"
+        yield f"  work lost: {_span(run.lost_at_least or 0, run.lost_at_most)}"
 
 
 def _likeness(event: Fields) -> object:
@@ -64,6 +65,8 @@ def _sentence(events: list[Fields], run_host: str | None) -> str:
     what = f"checkpoint {number}" if number else "the job"
     if event["event"] == "start":
         return "started"
+    if event["event"] == "leave":
+        return f"{event.get('ending')}" + (f": {event['detail']}" if "detail" in event else "")
     if event["event"] not in ("store", "restore"):
         facts = {"user": event.get("user", "someone"), "detail": event.get("detail"), "what": what}
         return _SENTENCES.get(event["event"], "{kind}").format(kind=event["event"], **facts)
@@ -71,6 +74,7 @@ def _sentence(events: list[Fields], run_host: str | None) -> str:
     where = f" on {event['host']}" if elsewhere else ""
     if event.get("outcome") != "ok":
         return _failure(event, where) + (f" ({len(events)} times)" if events[1:] else "")
+    what = what if number else "an upload that waits for its commit"
     what += f" ({event['label']})" if "label" in event else ""
     if "part" in event:
         parts = plural(len(events), "part") if events[1:] else f"part {event['part']}"
