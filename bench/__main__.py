@@ -60,7 +60,7 @@ def _parse() -> argparse.Namespace:
 def _clean_environment() -> None:
     """Nothing of the caller's may change a setting, forbid bytecode or divert a connection."""
     for name in list(os.environ):
-        if name.startswith(("CKPT", "MINIO_", "RSYNC_")) or name.lower().endswith("_proxy"):
+        if name.startswith(("AWS_", "CKPT", "MINIO_", "RSYNC_")) or name.lower().endswith("_proxy"):
             del os.environ[name]
     for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED", "PYTHONPATH"):
         os.environ.pop(name, None)

@@ -30,4 +30,12 @@ if [[ ! -x $folder/minio/bin/minio ]] && ! type -P minio >/dev/null; then
     echo "To measure MinIO, put minio or micromamba on the PATH." >&2
   fi
 fi
+
+if [[ ! -x $folder/s3/bin/weed ]] && ! type -P weed s5cmd >/dev/null; then
+  if type -P micromamba >/dev/null; then
+    micromamba create --quiet --yes --prefix "$PWD/$folder/s3" --channel conda-forge seaweedfs=4.18 s5cmd
+  else
+    echo "To measure --remote, put weed and s5cmd, or micromamba, on the PATH." >&2
+  fi
+fi
 exit 0

@@ -14,6 +14,7 @@ _VERSIONS = {
     "rsync": (["rsync", "--version"], r"version (\S+)"),
     "curl": (["curl", "--version"], r"curl (\S+)"),
     "MinIO": (["minio", "--version"], r"(\d{4}-\d\d-\d\d)"),
+    "SeaweedFS": (["weed", "version"], r"version \S+ (\S+)"),
 }
 
 

@@ -4,7 +4,7 @@ BENCH_PIP := $(BENCH)/venv/bin/pip install --quiet --constraint constraints.txt
 .PHONY: bench bench-setup
 
 bench: bench-setup
-	PATH="$(CURDIR)/$(BENCH)/minio/bin:$$PATH:/usr/sbin:/sbin" exec $(BENCH)/venv/bin/python -m bench $(ARGS)
+	PATH="$(CURDIR)/$(BENCH)/minio/bin:$(CURDIR)/$(BENCH)/s3/bin:$$PATH:/usr/sbin:/sbin" exec $(BENCH)/venv/bin/python -m bench $(ARGS)
 
 bench-setup: $(BENCH)/installed
 	@bench/install-peers.sh $(BENCH)
@@ -16,5 +16,5 @@ $(BENCH)/venv/ready:
 
 # Not editable: the benchmark times the package as a user gets it, bytecode included.
 $(BENCH)/installed: $(BENCH)/venv/ready pyproject.toml constraints.txt $(shell find src -name '*.py')
-	$(BENCH_PIP) .
+	$(BENCH_PIP) '.[s3]'
 	touch $@

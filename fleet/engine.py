@@ -22,7 +22,8 @@ class Engine:
 
     def __init__(self, folder: Path, program: str = "weed") -> None:
         self.folder = folder.resolve()
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.volumes = self.folder / "volumes"
+        self.volumes.mkdir(parents=True, exist_ok=True)
         self.process: subprocess.Popen | None = None
         self._program = program
         self._secret = os.urandom(16).hex()
@@ -44,7 +45,8 @@ class Engine:
         }
 
     def start(self) -> None:
-        command = [self._program, "server", "-s3", "-dir=.", f"-ip={_HOST}", f"-ip.bind={_HOST}"]
+        command = [self._program, "server", "-s3", f"-ip={_HOST}", f"-ip.bind={_HOST}"]
+        command += [f"-dir={self.volumes.name}", "-master.dir=."]
         command += [f"-{flag}={port}" for flag, port in self._ports.items()]
         command += [
             "-s3.port.iceberg=0",

@@ -22,9 +22,17 @@ _BIN = Path(sys.executable).parent
 class Ckpt(Contender):
     name = "ckpt"
 
-    def __init__(self, lab: Lab, host: str = LOOPBACK, tls: Certificate | None = None) -> None:
+    def __init__(
+        self,
+        lab: Lab,
+        host: str = LOOPBACK,
+        tls: Certificate | None = None,
+        flags: tuple[str, ...] = (),
+        variables: dict[str, str] | None = None,
+    ) -> None:
         super().__init__(lab)
         self.host, self._tls = host, tls
+        self._flags, self._variables = flags, variables or {}
         self._running = lab.enter_context(ExitStack())
         self.start()
         self._token = run([_BIN / "ckptserver", "token", OWNER, "--spool", self.data]).strip()
@@ -33,10 +41,12 @@ class Ckpt(Contender):
     def start(self) -> None:
         self.port, self._metrics_port = free_port(self.host), free_port(self.host)
         command = [_BIN / "ckptserver", "--spool", self.data, "--listen", self.address]
-        command += ["--metrics", f"{self.host}:{self._metrics_port}"]
+        command += ["--metrics", f"{self.host}:{self._metrics_port}", *self._flags]
         if self._tls:
             command += ["--tls-cert", self._tls.chain, "--tls-key", self._tls.key]
-        daemon = serving(command, self.home / "log", lambda: listening(self.host, self.port))
+        daemon = serving(
+            command, self.home / "log", lambda: listening(self.host, self.port), **self._variables
+        )
         self._pid = self._running.enter_context(daemon).pid
 
     def stop(self) -> None:
