@@ -29,7 +29,7 @@ def import_condor(arguments: list[str]) -> int:
         epilog="example:\n  ckptserver import-condor /var/lib/condor/ckpt --spool /var/ckpt",
     )
     parser.add_argument("old", metavar="OLD", type=argument(parse_path), help="its CKPT_SERVER_DIR")
-    add_flags(parser, ("spool",))
+    add_flags(parser, ("spool", "remote"))
     parser.add_argument("--json", action="store_true", help="print every file's outcome as JSON")
     flags = parser.parse_args(arguments)
     settings = load_settings(flags)
