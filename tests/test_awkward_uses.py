@@ -4,6 +4,8 @@ import errno
 import io
 import os
 import signal
+import socket
+import struct
 import subprocess
 import time
 
@@ -12,6 +14,8 @@ import trio
 
 from ckptserver import AsyncClient, CheckpointError, Denied, Invalid, Superseded
 from ckptserver.client import sources
+from ckptserver.server.channel import Channel
+from ckptserver.service.transfer import Ended
 from tests.support.proxy import DOWN, UP, Fault, Proxy
 from tests.support.servers import BIN, eventually
 from tests.support.trees import MIB, contents, noise
@@ -207,3 +211,17 @@ def test_every_token_on_standard_input_is_revoked(server):
     for token in given:
         with pytest.raises(Denied, match="revoked"):
             server.client(token=token).status()
+
+
+async def test_a_reset_that_a_notice_met_first_is_still_called_a_reset():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        peer = socket.create_connection(listener.getsockname())
+        channel = Channel(listener.accept()[0], idle_timeout=20)
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    peer.close()
+    await channel.wait(writable=False)
+    assert not channel.post(b"notice")
+    with pytest.raises(Ended) as ending:
+        await channel.header()
+    channel.close()
+    assert ending.value.cause == "peer-reset"

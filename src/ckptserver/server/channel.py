@@ -45,6 +45,11 @@ class Channel:
         self._idle_timeout = idle_timeout
         self._read_ahead = _READ_AHEAD
         self._calls = 0
+        self._reset: OSError | None = None
+
+    @property
+    def _ended(self) -> Ended:
+        return Ended("peer-closed") if self._reset is None else peer_lost(self._reset)
 
     @property
     def encrypted(self) -> bool:
@@ -78,7 +83,7 @@ class Channel:
 
     async def first_byte(self) -> bytes:
         if not (byte := await self._call(False, self.socket.recv, 1, socket.MSG_PEEK)):
-            raise Ended("peer-closed")
+            raise self._ended
         return byte
 
     async def start_tls(self, context: ssl.SSLContext) -> None:
@@ -94,7 +99,7 @@ class Channel:
     async def _receive_more(self, most: int) -> None:
         data = await self._call(False, self.socket.recv, most)
         if not data:
-            raise Ended("peer-closed")
+            raise self._ended
         self.decoder.feed(data)
 
     async def magic(self) -> None:
@@ -128,7 +133,7 @@ class Channel:
                 return
             got = await self._call(False, self._receive_into, target[filled:])
             if not got:
-                raise Ended("peer-closed")
+                raise self._ended
             filled += got
 
     def _receive_into(self, target: memoryview) -> int:
@@ -169,7 +174,10 @@ class Channel:
             self.unsent = self.unsent[self.socket.send(self.unsent) :]
         except _WOULD_BLOCK:
             pass
-        except OSError:
+        except OSError as error:
+            # The kernel reports a reset once, so the reader would now see a plain end.
+            if isinstance(error, ConnectionResetError):
+                self._reset = error
             return False
         return True
 
