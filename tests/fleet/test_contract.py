@@ -86,6 +86,14 @@ def test_what_was_committed_comes_back_here_and_elsewhere(place, name):
     assert sum(verify_checkpoint(other, JOB, 1)) == other.load(JOB).summaries[1].bytes
 
 
+def test_a_manifest_may_be_longer_than_a_pack(place, monkeypatch):
+    for module in ("sending", "reader", "packs"):
+        monkeypatch.setattr(f"ckptserver.remote.{module}.PACK_BYTES", 1000)
+    store(place.storage, files := {b"%d" % index: noise(300, index) for index in range(20)})
+    assert contents((other := place.elsewhere()).open_checkpoint(JOB, 1)) == files
+    assert sum(verify_checkpoint(other, JOB, 1)) == 6000
+
+
 def test_a_range_can_be_read_without_what_comes_before_it(place):
     store(place.storage, {b"a": (content := noise(9 * MIB))})
     with closing(place.elsewhere().open_checkpoint(JOB, 1)) as reader:

@@ -185,6 +185,22 @@ def test_parts_wait_through_a_restart_and_are_restored_elsewhere(join, tree, tmp
     assert [each.state for each in b.client().verify("sim")] == ["good"]
 
 
+def test_parts_meet_on_one_server_whatever_the_order_of_each_list(join, tree):
+    servers = [join() for _ in range(3)]
+    addresses, token = [each.address for each in servers], servers[0].token()
+
+    def step(label):
+        for rank in range(3):
+            with Client(",".join(addresses[rank:] + addresses[:rank]), token=token) as client:
+                client.jobs()  # leaves an idle connection to the first of the list
+                yield client.store("sim", [tree({"f": label})], label=label, part=(rank, 3)).number
+
+    assert list(step("a")) == [None, None, 1]
+    [chosen] = [each for each in servers if each.transfers()]
+    chosen.stop()
+    assert list(step("b")) == [None, None, 2]
+
+
 def test_an_outage_is_unavailable_and_ends_by_itself(join, bucket, tree, target):
     server = join("--collect-after", "1s")
     server.client().store("sim", [tree({"f": "1"})])
@@ -272,6 +288,28 @@ def test_an_endpoint_that_is_down_is_told_at_the_start(tmp_path, nowhere):
     flags = "--spool", tmp_path / "spool", "--remote", "s3://ckpt/site"
     result = run_daemon_command(*flags, env={"AWS_ENDPOINT_URL": f"http://{nowhere}"})
     assert_fails(result, 4, "s3://ckpt/site", "refused")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("AWS_ACCESS_KEY_ID", "key\r"),
+        ("AWS_SECRET_ACCESS_KEY", "secret "),
+        ("AWS_REGION", "eu west"),
+        ("AWS_ENDPOINT_URL", "127.0.0.1:1"),
+        ("AWS_CA_BUNDLE", "/dev/null/absent"),
+    ],
+)
+def test_a_mistyped_variable_is_named(serve, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(CheckpointError, match=name):
+        serve("--remote", "s3://ckpt")
+
+
+@pytest.mark.parametrize("url", ["ckpt", "s3://", "s3://Ckpt", "s3://ckpt//a", "s3://ckpt/../a"])
+def test_a_remote_that_is_no_bucket_is_refused(serve, url):
+    with pytest.raises(CheckpointError, match="is not s3://BUCKET/PREFIX"):
+        serve("--remote", url)
 
 
 def test_only_remote_needs_the_s3_client(tmp_path):

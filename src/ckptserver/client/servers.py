@@ -4,6 +4,7 @@ import os
 import threading
 from contextlib import closing, suppress
 
+from ..model.blocks import digest_of
 from ..model.errors import Invalid, Unavailable
 from ..model.fields import Fields
 from .config import Config
@@ -27,20 +28,30 @@ class Servers:
         if self._pid != os.getpid():  # after a fork, the connections are the parent's
             self._lock, self._pid = threading.Lock(), os.getpid()
             self.close()
+        count = len(self.config.endpoints)
+        if count > 1 and purpose.get("type") == "store" and "parts" in purpose:
+            return self._dial_any(self._meeting_order(purpose["job"]), patience, purpose)
         while (connection := self._take_idle()) is not None:
             if connection.is_quiet():
                 connection.patience, connection.written = patience, 0
                 return connection
             connection.close()
-        return self._dial_any(patience, purpose)
+        return self._dial_any([*range(self._first, count), *range(self._first)], patience, purpose)
+
+    def _meeting_order(self, job: str) -> list[int]:
+        """The same for every rank, however its list is ordered: parts join only on one server."""
+        scores = [
+            digest_of(ascii((job, each.host, each.port)).encode()) for each in self.config.endpoints
+        ]
+        return sorted(range(len(scores)), key=scores.__getitem__)
 
     def _take_idle(self) -> Connection | None:
         with self._lock:
             return self._idle.pop() if self._idle else None
 
-    def _dial_any(self, patience: Patience, purpose: Fields) -> Connection:
-        endpoints, first, errors = self.config.endpoints, self._first, []
-        for index in (*range(first, len(endpoints)), *range(first)):
+    def _dial_any(self, order: list[int], patience: Patience, purpose: Fields) -> Connection:
+        errors = []
+        for index in order:
             try:
                 connection = self._dial(index, patience, purpose)
             except Unavailable as error:

@@ -1,7 +1,6 @@
 """Uploads that are set aside. They wait on this server's disk, with their data sent ahead."""
 
 import os
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
@@ -40,7 +39,6 @@ class Groups:
         self._cache = cache
         self._leases = leases
         self._sender = sender
-        self._lock = threading.Lock()
         self._ahead: dict[str, dict[int | None, _Ahead]] = {}
 
     def _job_folder(self, job: Job) -> str:
@@ -51,8 +49,7 @@ class Groups:
 
     def put(self, job: Job, group: str, part: int | None, upload: RemoteUpload) -> None:
         folder = self._folder(job, group)
-        with self._lock:
-            durable.make_folders(self._job_folder(job))
+        durable.make_folders(self._job_folder(job))
         self._forget(folder, part)
         aside.put(upload.local.folder, folder, part, self._trash)
         upload.local.committed = True

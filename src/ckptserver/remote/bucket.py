@@ -26,6 +26,13 @@ _STATUS = re.compile(r"status code: (\d{3})[^:\n]*")
 _CODE = re.compile(r"<Code>([\w.]+)</Code>")
 # Timeouts, a conflict with a concurrent write, and throttling. So is every status from 500.
 _PASSING = {"408", "409", "429", "RequestTimeout", "SlowDown", "ExpiredToken"}
+_SIGNED_VARIABLES = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+)
 _FULL = {"507", "QuotaExceeded", "XMinioStorageFull"}
 
 
@@ -60,6 +67,9 @@ class Pauses:
 def connect(url: str, timeout: float) -> Store:
     """The endpoint, the region and the credentials come from the AWS_* variables."""
     name, _, prefix = url.removeprefix("s3://").partition("/")
+    for signed in _SIGNED_VARIABLES:
+        if not re.fullmatch("[!-~]*", os.environ.get(signed, "")):
+            raise Invalid(f"{signed} holds a space, a line end or a character that is not ASCII")
     config: Any = {}
     options: Any = {"timeout": f"{timeout:.0f}s"}
     variables = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
@@ -72,7 +82,7 @@ def connect(url: str, timeout: float) -> Store:
         try:
             options["root_certificate"] = durable.read_file(authorities)
         except OSError as error:
-            raise local_failure("read AWS_CA_BUNDLE,", authorities, error) from None
+            raise local_failure("read the AWS_CA_BUNDLE", authorities, error) from None
     try:
         # The library's own retries would hide that a conditional write may have been applied.
         once: Any = {"max_retries": 0}
@@ -209,6 +219,8 @@ class _Passing(Unavailable):
 def _cause(error: Exception) -> str:
     """Clients are told this, so it names no key and no account."""
     text = str(error)
+    if "/latest/api/token" in text:
+        return "no credentials were found; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
     if status := _STATUS.search(text):
         code = _CODE.search(text)
         return f"HTTP {status[1]}" + (f" {code[1]}" if code else "")

@@ -16,6 +16,7 @@ FORMAT = "FORMAT"
 JOBS, HISTORY, DATA, SERVERS = "jobs", "history", "data", "servers"
 RECEIPT = "committed"
 
+_TEST_SECONDS = 600
 _ID = re.compile(r"[0-9a-f]{24}")
 
 
@@ -103,9 +104,11 @@ def store_in(bucket: Bucket, found: Object) -> str:
 
 def _test_conditional_writes(bucket: Bucket) -> None:
     """Judged by what is read back, since an engine that ignores a condition reports success."""
-    key = f"{SERVERS}/{new_id()}"  # where the collector finds it, should we die
+    key = f"{SERVERS}/{new_id()}"
 
-    def write(content: bytes, etag: str | None, applies: bool, what: str) -> str:
+    def write(etag: str | None, applies: bool, what: str) -> str:
+        # An empty lease, so that a collector takes it away should we die.
+        content = dump({"write": new_id(), "seconds": _TEST_SECONDS, "data": []})
         bucket.swap(key, content, etag)
         found = bucket.peek(key)
         if found is None or not found.etag or (found.content == content) != applies:
@@ -116,10 +119,10 @@ def _test_conditional_writes(bucket: Bucket) -> None:
         return found.etag
 
     try:
-        first = write(b"1", None, True, "it did not create an object")
-        write(b"2", first, True, "it refused the right If-Match")
-        write(b"3", first, False, "it ignored If-Match")
-        write(b"4", None, False, "it ignored If-None-Match")
+        first = write(None, True, "it did not create an object")
+        write(first, True, "it refused the right If-Match")
+        write(first, False, "it ignored If-Match")
+        write(None, False, "it ignored If-None-Match")
     finally:
         with suppress(CheckpointError):
             bucket.delete([key])

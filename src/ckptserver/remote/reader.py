@@ -91,7 +91,7 @@ class RemoteReader:
             copy.has_manifest = True
 
     def _fetch_manifest(self) -> None:
-        folder, flags = self._copy.folder, os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        folder, flags, pieces = self._copy.folder, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, []
         with _room():
             self._cache.grow(self._copy, 0, 2)
             os.makedirs(f"{folder}/{FILES}", 0o700, exist_ok=True)
@@ -99,6 +99,16 @@ class RemoteReader:
                 for piece in self._source.manifest():
                     self._cache.grow(self._copy, len(piece), 0)
                     durable.write_all(fd, piece)
+                    pieces.append(digest_of(piece))
+        with self._own_copy():
+            if self._own_pieces() != pieces:
+                raise Damaged("the manifest did not read back")
+
+    def _own_pieces(self) -> list[bytes]:
+        """The digests of the copy's manifest, cut as the bucket's is."""
+        with durable.opened(f"{self._copy.folder}/{MANIFEST}", os.O_RDONLY) as fd:
+            offsets = range(0, os.fstat(fd).st_size + 1, PACK_BYTES)
+            return [digest_of(os.pread(fd, PACK_BYTES, offset)) for offset in offsets]
 
     @contextmanager
     def _own_copy(self) -> Iterator[None]:
@@ -199,11 +209,11 @@ class RemoteReader:
         yield 0  # so that a run of empty files can be paced and stopped too
 
     def _compare_manifests(self) -> None:
-        with self._own_copy(), durable.opened(f"{self._copy.folder}/{MANIFEST}", os.O_RDONLY) as fd:
-            own = [digest_of(piece) for piece in iter(lambda: os.read(fd, PACK_BYTES), b"")]
+        with self._own_copy():
+            own = self._own_pieces()
             for _ in self._local.manifest():
                 pass
-        if [digest_of(piece) for piece in self._source.manifest() if piece] != own:
+        if list(map(digest_of, self._source.manifest())) != own:
             raise Damaged("the manifest is broken: its checksum is wrong")
 
     def _in_bucket(self, pack: int, block: Block) -> memoryview:

@@ -137,6 +137,8 @@ class Ledger:
         scanned, now = self._scanned.get(owner), time.monotonic()
         due = scanned is None or (self._settings.remote and now - scanned >= max_age)
         if self._settings.quota is not None and due:
+            if scanned is not None:
+                self._scanned[owner] = now  # other stores need not wait for it, or repeat it
             reading = next(self._readings)
             # Those that the storage has forgotten since count as empty.
             unseen = {job for job in list(self._usage) if job.owner == owner} if scanned else set()

@@ -58,6 +58,7 @@ def _move(spool: Spool, url: str, settings: Settings) -> int:
             for number, why in moved.damaged.items():
                 line = f"{moved.job}, checkpoint {number}: {why}; only its mark was moved"
                 print(printable(line), flush=True)
+    held.renew()  # which deletes it, now that it holds nothing
     # In this order, so that a spool which has lost its jobs is never served without the bucket.
     opening.tie(spool, url, store_id)
     retired = mover.retire_jobs()
