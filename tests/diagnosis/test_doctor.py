@@ -127,6 +127,16 @@ def test_it_names_the_jobs_that_restart_without_progress(server, client):
     ]
 
 
+def test_storing_the_same_content_again_under_ckpt_run_is_no_progress(server, target):
+    def stuck_after(text):
+        command = ("sh", "-c", f"echo {text} > state")
+        run = server.ckpt("run", "sim", "--dir", target, "--done-if", "done", "--", *command)
+        assert run.returncode == 99
+        return len(diagnose(server)["stuck"])
+
+    assert [stuck_after(text) for text in "aaaab"] == [0, 0, 0, 1, 0]
+
+
 def test_a_healthy_server_passes_and_the_probe_leaves_no_trace(server):
     report = doctor(server)
     names = ["reach", "token", "clock", "throughput", "space", "transfers"]

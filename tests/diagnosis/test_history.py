@@ -83,6 +83,7 @@ def test_the_parts_of_a_step_share_a_line(server, client):
     lines = succeeded(server.ckpt("history", "sim")).splitlines()
     assert "stored 3 parts of checkpoint 1 (a): 15 B" in lines[1]
     assert "stored 2 parts of b: 10 B" in lines[2]
+    assert ["no checkpoint" in line for line in lines[1:3]] == [False, True]
 
 
 def test_a_removed_job_still_tells_its_owner_and_nobody_else(server, client):

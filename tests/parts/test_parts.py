@@ -74,6 +74,16 @@ def test_parts_lie_in_their_own_folders_and_the_checkpoint_shows_the_totals(serv
     assert logged == [("2", None), ("0", None), ("0", None), ("1", "1"), ("1", "1")]
 
 
+def test_a_key_that_is_used_again_after_a_checkpoint_draws_a_warning(server):
+    warnings = []
+    client = server.client(on_warning=warnings.append)
+    client.start("sim", key="77"), step(client, "a", [0]), client.start("sim", key="77")
+    assert warnings == []
+    step(client, "a", [1])
+    assert client.start("sim", key="77").number == 1
+    assert "already stored checkpoint 1" in warnings[0]
+
+
 def test_parts_join_only_on_the_same_label_and_count(client):
     assert step(client, "a", [0]) + step(client, "b", [1]) + step(client, "a", [1], 3) == [None] * 3
     assert step(client, "b", [0]) + step(client, "a", [1]) == [1, 2]

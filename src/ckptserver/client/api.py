@@ -208,7 +208,12 @@ class Client:
     def start(self, job: str, *, key: str | None = None, reopen: bool = False) -> Run:
         """Begin a run, which fences the earlier ones. Calls with the same `key` share one run."""
         request = _about("start", job, key=_new_id() if key is None else key, reopen=reopen)
-        run = Run._from(ask(self._servers, request))
+        run = Run._from(answer := ask(self._servers, request))
+        if stored := answer.get("stored"):
+            self._warn(
+                f"run {run.number} of {run.job} has this key and has already stored checkpoint "
+                f"{stored}; if this is a new launch, give it a new key, or it will not resume there"
+            )
         if run.resume_from is None:
             self._servers.check_agreement()
         return run

@@ -4,13 +4,17 @@ import ipaddress
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
 from datetime import datetime
 from functools import lru_cache
 from itertools import islice
 
+from ..model.errors import CheckpointError
 from ..model.fields import Fields
 from ..model.job import JobState
+from ..model.manifest import read_digests
 from ..model.names import Job
+from ..model.storage import Storage
 from .access import Identity
 from .service import Service
 from .suspects import DIRECTION, Trial, find_suspects
@@ -38,7 +42,10 @@ def diagnose(service: Service, identity: Identity, since: float) -> Iterator[Fie
     used = 0
     for state in service.jobs.visible(identity):
         used += state.stored_bytes * (state.job.owner == identity.owner)
-        if state.record.changed >= oldest and (starts := _fruitless(state)) >= _FRUITLESS_STARTS:
+        if (
+            state.record.changed >= oldest
+            and (starts := _fruitless(context.storage, state)) >= _FRUITLESS_STARTS
+        ):
             stuck[str(state.job)] = starts
         yield None
     causes = Counter(trial.cause for trial in trials if trial.cause)
@@ -53,13 +60,31 @@ def diagnose(service: Service, identity: Identity, since: float) -> Iterator[Fie
     }
 
 
-def _fruitless(state: JobState) -> int:
-    """The starts since the newest good checkpoint was stored."""
+def _fruitless(storage: Storage, state: JobState) -> int:
+    """The starts since the job last stored something new."""
     if state.unreadable or state.record.finished is not None:
         return 0
-    stored_by = state.summaries[state.good[-1]].run if state.good else None
+    stored_by = _last_progress(storage, state) if state.good else None
     # A job with no checkpoint may have been removed, which goes on counting runs but forgets keys.
     return len(state.record.keys) if stored_by is None else state.record.run - stored_by
+
+
+def _last_progress(storage: Storage, state: JobState) -> int:
+    """`ckpt run` stores unchanged content too, and notes which run made the last change before."""
+    newest = state.summaries[state.good[-1]]
+    earlier = newest.meta.get("ckpt-run.before", "").partition(" ")[2]
+    noted = earlier.isdecimal() and len(earlier) < 19 and len(state.good) > 1
+    if noted and state.record.run - int(earlier) >= _FRUITLESS_STARTS:
+        with suppress(CheckpointError):
+            previous, latest = (_content(storage, state.job, n) for n in state.good[-2:])
+            if previous == latest:
+                return int(earlier)
+    return newest.run
+
+
+def _content(storage: Storage, job: Job, number: int) -> dict[str, bytearray]:
+    with closing(storage.open_checkpoint(job, number)) as reader:
+        return read_digests(reader.manifest())
 
 
 def _trials(lines: Iterable[str], identity: Identity, oldest: float) -> Iterator[Trial]:

@@ -32,7 +32,8 @@ class Jobs:
         run, resume_from = after.record.run, after.record.resume_from
         if run != before.record.run:
             self._record(caller, job, "start", run=run, resume_from=resume_from, **caller.platform)
-        return {"job": str(job), "number": run, "resume_from": resume_from}
+        stored = max((n for n in after.good if after.summaries[n].run == run), default=None)
+        return {"job": str(job), "number": run, "resume_from": resume_from, "stored": stored}
 
     def finish(self, caller: Caller, job: Job, run: int | None) -> Fields:
         caller.identity.check(job)

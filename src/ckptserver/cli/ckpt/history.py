@@ -9,6 +9,7 @@ from ...model.units import format_size, format_time, plural
 from . import options
 from .display import local_time, show
 
+_STORED = ("store", "ok")
 _SENTENCES = {
     "commit": "committed {what}",
     "reject": "{user} rejected {what}",
@@ -40,10 +41,16 @@ def _run_lines(run: RunInfo) -> Iterator[str]:
     system = f" ({run.platform['os']})" if "os" in run.platform else ""
     origin = f"resumed from checkpoint {run.resumed_from}" if run.resumed_from else "from the start"
     yield f"run {run.run} on {run.host or 'an unknown host'}{system}, {origin}"
+    stores = [each for each in run.events if (each["event"], each.get("outcome")) == _STORED]
+    whole = {each.get("label") for each in stores if "number" in each}
     # The parts of one step share a line, and so do the retries of one transfer.
     for _, alike in groupby(run.events, _likeness):
         events = list(alike)
-        yield f"  {local_time(events[-1]['time'])}  {_sentence(events, run.host)}"
+        last, sentence = events[-1], _sentence(events, run.host)
+        stored_part = (last["event"], last.get("outcome")) == _STORED and "part" in last
+        if stored_part and last.get("label") not in whole:
+            sentence += "; no checkpoint, since the other parts have not come"
+        yield f"  {local_time(last['time'])}  {sentence}"
     if run.lost_at_most is not None:
         if run.ending == "replaced":
             yield f"  {local_time(run.ended)}  replaced by a newer run"
