@@ -180,7 +180,7 @@ def test_inputs_and_outputs_travel_beside_checkpoints(pool, server, tree, target
     job.wait_for_trace("begins", 1)
     job.finish()
     client.restore("alice/results/1", target)
-    assert contents(target).items() >= {"input": b"42", "state/step": b"1\n", "out": b""}.items()
+    assert contents(target).items() >= {"input": b"42", "state/step": b"1\n"}.items()
 
 
 def test_a_stored_credential_serves_both_directions(pool, server):

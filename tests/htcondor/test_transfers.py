@@ -169,6 +169,16 @@ def test_jobs_that_share_an_output_destination_all_keep_their_output(starter, cl
     assert contents(target) == {"sub/result": b"0", "out": b"said"}
 
 
+@pytest.mark.parametrize("names", [["d"], ["d", "d/e/a"], ["d/e/a", "d/e", "d"]])
+def test_an_output_that_is_a_folder_is_stored_with_its_contents(starter, client, target, names):
+    slot = starter()
+    make_tree(slot.sandbox, files := {"d/e/a": b"1", "d/b": b"2"})
+    outputs = [(f"{slot.destination}/results/{name}", name) for name in names]
+    assert slot.transfer(outputs, "-upload").successes == [True] * len(names)
+    client.restore("results", target)
+    assert contents(target) == files
+
+
 def test_the_token_comes_from_the_credentials_then_the_sandbox_then_ckpts_places(starter, server):
     slot, alice, bob = starter(), server.token(), server.token("bob")
     del slot.env["CKPT_TOKEN"]

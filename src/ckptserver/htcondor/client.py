@@ -13,7 +13,7 @@ from ..client.results import Stored
 from ..client.sources import Source, scan
 from ..client.storing import store_sources
 from ..model import paths
-from ..model.errors import CheckpointError, Invalid, local_failure
+from ..model.errors import CheckpointError, local_failure
 from ..model.tree import FILE, FOLDER, Entry
 
 NO_SUCH_FILE = "no-such-file"
@@ -70,18 +70,17 @@ def _folders_above(path: bytes) -> Iterator[bytes]:
 def describe(files: Mapping[bytes, bytes]) -> list[Source]:
     """The sources of a checkpoint, from the local name of each of its paths."""
     found: dict[bytes, Source] = {}
-    for path, local in files.items():
+    for path, local in sorted(files.items()):
         # HTCondor hashes what a link points to, and expects that back.
         real = os.path.realpath(local)
-        if os.path.exists(real) and not os.path.isfile(real):
-            raise Invalid(f"{os.fsdecode(local)} is not a regular file")
-        [source] = scan([real], warn=lambda _: None)
-        entry = source.entry._replace(path=paths.check_path(path))
-        found[path] = source._replace(entry=entry)
+        # Among a job's outputs, HTCondor 23.9 names folders too. Their files follow, and win.
+        for source in scan([real], warn=lambda _: None):
+            _, slash, below = source.entry.path.partition(b"/")
+            entry = source.entry._replace(path=path + slash + below)
+            found[entry.path] = source._replace(entry=entry)
         for folder in _folders_above(path):
-            if folder in files:
-                raise Invalid(f"{paths.shown(folder)} is named both as a file and as a folder")
-            found[folder] = Source(Entry(FOLDER, folder, 0o700, entry.mtime_ns), b"")
+            above = Entry(FOLDER, folder, 0o700, found[path].entry.mtime_ns)
+            found.setdefault(folder, Source(above, b""))
     return [found[path] for path in sorted(found)]
 
 
