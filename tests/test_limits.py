@@ -4,12 +4,10 @@ import re
 import time
 from pathlib import Path
 
-import attrs
 import pytest
 
 from ckptserver import CheckpointError, Unavailable
 from ckptserver.model import limits
-from ckptserver.model.settings import Settings
 from ckptserver.model.units import parse_size
 from ckptserver.service import jobs
 from tests.support.servers import eventually
@@ -24,14 +22,6 @@ def test_the_page_gives_every_fixed_limit_as_the_code_has_it():
     rows = re.findall(r"^\| `([A-Z_]+)` \| ([^|]+) \|", PAGE, re.M)
     documented = {name: parse_size(value.replace(",", "")) for name, value in rows}
     assert documented == {name: value for name, value in vars(limits).items() if name.isupper()}
-
-
-def test_the_page_gives_every_settable_limit_with_its_default():
-    documented = dict(re.findall(r"^\| `--([a-z-]+)` \| ([^|]+) \|", PAGE, re.M))
-    wanted = re.compile("keep|quota|max-.*|expire-.*|scrub-.*|.*-timeout")
-    defaults = {f.name.replace("_", "-"): f.metadata["default"] for f in attrs.fields(Settings)}
-    assert documented.pop("min-free") in attrs.fields(Settings).min_free.metadata["help"]
-    assert documented == {name: text for name, text in defaults.items() if wanted.fullmatch(name)}
 
 
 def path_of(length):

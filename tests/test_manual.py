@@ -20,7 +20,7 @@ from ckptserver.model.settings import Settings
 from ckptserver.model.summary import Summary
 from ckptserver.service.metrics import Metrics
 from ckptserver.service.transfer import ENDINGS
-from tests.support.manual import ROOT, blocks, codes, first_column, table
+from tests.support.manual import ROOT, blocks, codes, first_column, table, tables
 from tests.support.servers import BIN, run_ckpt
 
 SOURCE = ROOT / "src" / "ckptserver"
@@ -64,8 +64,9 @@ def test_the_readme_lists_every_page():
     assert [path.name for path in PAGES[1:] if f"](docs/{path.name}) |" not in readme] == []
 
 
-def test_the_table_of_settings_has_every_setting_with_its_default():
-    shown = {flag.strip("`"): default.strip("`") for flag, default, _ in table("server", "Flag")}
+def test_the_tables_of_settings_have_every_setting_with_its_default():
+    rows = [row for rows in tables("server", "Flag") for row in rows]
+    shown = {flag.strip("`"): default.strip("`") for flag, default, _ in rows}
     assert shown == {
         "--" + field.name.replace("_", "-"): field.metadata["default"] or ""
         for field in attrs.fields(Settings)

@@ -115,25 +115,6 @@ def test_the_table_of_errors_has_every_code_with_its_retry_and_exit():
     assert shown == {code: (retry, kind.exit_status) for code, (kind, retry) in WIRE_CODES.items()}
 
 
-def test_the_table_of_limits_has_the_codes_values():
-    shown = {what: int(most.replace(",", "")) for what, most in table("protocol", "What")}
-    assert list(shown.values()) == [
-        limits.MAX_GREETING_BYTES,
-        limits.MAX_MESSAGE_BYTES,
-        limits.BLOCK_SIZE,
-        limits.MAX_OWNER_BYTES,
-        limits.MAX_NAME_BYTES,
-        limits.MAX_LABEL_BYTES,
-        limits.MAX_KEY_BYTES,
-        limits.MAX_META_BYTES,
-        limits.MAX_PLATFORM_BYTES,
-        limits.MAX_PATH_BYTES,
-        limits.MAX_COMPONENT_BYTES,
-        limits.MAX_PATH_DEPTH,
-        limits.MAX_READ_RANGES,
-    ]
-
-
 def test_a_real_daemons_answers_have_the_fields_in_the_tables(server):
     shown = {row[0].strip("`"): field_names(row[2]) for row in table("protocol", "Request")}
     objects = {name: field_names(fields) for name, fields in table("protocol", "Object")}

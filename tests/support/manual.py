@@ -10,16 +10,18 @@ def page(name):
     return (ROOT / "docs" / f"{name}.md").read_text()
 
 
-def table(name, *titles):
-    """The rows, as lists of cells, of the page's one table whose columns begin with these."""
-    found = []
+def tables(name, *titles):
+    """The rows, as lists of cells, of each of the page's tables whose columns begin with these."""
     for text in re.findall(r"(?:^\|.*\n)+", page(name), re.M):
         head, _, *rows = (
             [cell.strip() for cell in row[1:-1].split("|")] for row in text.splitlines()
         )
         if tuple(head[: len(titles)]) == titles:
-            found.append(rows)
-    [rows] = found
+            yield rows
+
+
+def table(name, *titles):
+    [rows] = tables(name, *titles)
     return rows
 
 
