@@ -37,7 +37,15 @@ def test_the_ending_after_a_warning_decides(runs, ending, flags, status, stored)
 
 
 def test_repeated_warnings_give_the_program_its_signal_once(runs):
-    process = runs.start("trap 'say got' HUP; say up; await go", "--evict-signal", "hup")
+    def as_in_the_background():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    process = runs.start(
+        "trap 'say got' INT; say up; await go",
+        "--evict-signal",
+        "int",
+        preexec_fn=as_in_the_background,
+    )
     runs.hear("up")
     process.send_signal(signal.SIGUSR1)
     runs.hear("got")
@@ -100,6 +108,16 @@ def test_requeues_without_progress_are_limited_and_progress_renews_them(runs):
     runs.run("echo 1 > step", *flags, status=99)
     assert "2 runs without progress" in runs.run("echo 1 > step", *flags, status=1)
     runs.run("echo 2 > step", *flags, status=99)
+
+
+@pytest.mark.parametrize("how", ["remove", "reject"])
+def test_a_removal_or_a_rejection_gives_the_job_its_restarts_back(runs, tree, how):
+    for step in (b"1", b"2"):
+        runs.client.store("sim", tree({"step": step}), run=runs.client.start("sim").number)
+    runs.client.start("sim")
+    runs.client.remove("sim") if how == "remove" else runs.client.reject("sim", number=2)
+    for status in (99, 1):
+        runs.run("kill -TERM 0", "--max-restarts", "1", status=status)
 
 
 def test_exits_with_85_without_progress_are_limited(runs):

@@ -101,6 +101,12 @@ def test_a_superseded_run_stops_its_program(runs):
     assert runs.numbers() == []
 
 
+def test_a_process_left_by_an_earlier_run_cannot_commit(runs):
+    runs.run("say $CKPT_RUN_SOCKET; exit 1", status=1)
+    runs.run(f"CKPT_RUN_SOCKET={runs.said()[0]} ckpt commit", status=8)
+    assert runs.numbers() == []
+
+
 def test_nothing_of_the_program_outlives_a_killed_run(runs):
     process = runs.start("sleep 100 & say $!; say $$; idle")
     runs.hear("idle")

@@ -76,3 +76,21 @@ def test_array_tasks_stay_apart_and_each_requeues_only_itself(slurm, name):
     for each in slurm.client.jobs():
         with slurm.client.checkpoint(each.job) as saved:
             assert saved.open("result").read().decode() == f"task {each.job[-1]}"
+
+
+def test_munge_lets_the_owners_job_in_with_no_token_and_no_one_elses(slurm, serve, proxy):
+    server = serve("--munge", "--munge-socket", slurm.munge_socket)
+    slurm.client = server.client()
+    # Through a proxy, as from another node: the server's own port would lead to its local socket.
+    env = {"CKPT_SERVER": proxy(server).address, "CKPT_MUNGE_SOCKET": str(slurm.munge_socket)}
+    job = slurm.submit(script=SCRIPT.replace("ckpt run", "ckpt run sim"), env=env)
+    slurm.wait_for_run(1)
+    bobs = slurm.submit(
+        script=SCRIPT.replace("ckpt run", "ckpt run alice/sim"), user="bob", env=env
+    )
+    slurm.wait(lambda: slurm.show(bobs)["JobState"] == "FAILED")
+    assert slurm.show(bobs)["ExitCode"] == "5:0"
+    assert "not yours" in slurm.output()
+    slurm.call("scontrol", "requeue", job, user="alice")
+    slurm.assert_resumed_and_finishes()
+    assert [each.job for each in slurm.client.jobs()] == ["alice/sim"]

@@ -2,6 +2,7 @@
 
 import os
 import select
+import signal
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -42,12 +43,16 @@ class Attendant:
     def run_program(self, fatal_warnings: tuple[int, ...]) -> int | None:
         """Its status, or None if it had to be killed at the deadline."""
         plan, where = self._plan, os.fsdecode(self._folder.path)
-        env = os.environ | {SOCKET_VARIABLE: self._desk.name, "PWD": where}
+        env = os.environ | {SOCKET_VARIABLE: self._desk.address, "PWD": where}
+        # We may have inherited the evict signal as ignored, and a shell could then not trap it.
+        actions = dict.fromkeys(fatal_warnings, signal.SIG_IGN) | {
+            plan.evict_signal: signal.SIG_DFL
+        }
         with ExitStack() as stack:
             if plan.watch:
                 self._watcher = Watcher(self._folder, plan.watch, self._warn_once)
                 stack.callback(self._stop_watching)
-            child = Child(plan.command, where, env, set(fatal_warnings) - {plan.evict_signal})
+            child = Child(plan.command, where, env, actions)
             stack.callback(child.kill)
             try:
                 self._attend(child)

@@ -5,7 +5,7 @@ import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 from ..model.errors import CheckpointError, reason
@@ -32,12 +32,17 @@ class CannotRun(CheckpointError):
 
 class Child:
     def __init__(
-        self, command: list[str], folder: str, env: Mapping[str, str], ignored: Iterable[int]
+        self,
+        command: list[str],
+        folder: str,
+        env: Mapping[str, str],
+        actions: Mapping[int, signal.Handlers],
     ) -> None:
         def prepare() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, _USERS_FILE_LIMIT)
-            for number in ignored:
-                signal.signal(number, signal.SIG_IGN)
+            for number, action in actions.items():
+                with suppress(OSError):  # KILL and STOP have no choice
+                    signal.signal(number, action)
 
         with all_blocked():
             self._guard = subprocess.Popen(

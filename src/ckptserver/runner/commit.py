@@ -17,8 +17,9 @@ SOCKET_VARIABLE = "CKPT_RUN_SOCKET"
 def commit(*, label: str | None = None, meta: Mapping[str, str] | None = None) -> Stored:
     """Under `ckpt run`, say that the folder is whole, and return when it is durable."""
     meta = check_pairs("metadata", meta or {}, limits.MAX_META_BYTES)
-    request = {"type": "commit", "label": check_label(label), "meta": meta}
-    if not (name := os.environ.get(SOCKET_VARIABLE)):
+    name, _, run = os.environ.get(SOCKET_VARIABLE, "").partition("/")
+    request = {"type": "commit", "run": run, "label": check_label(label), "meta": meta}
+    if not name:
         raise Invalid("only a program under `ckpt run` can commit; elsewhere, use `ckpt store`")
     try:
         answer = call(name, request)

@@ -54,10 +54,15 @@ def _is_ours(sock: socket.socket) -> bool:
 
 class Desk:
     def __init__(self, identity: str, run: Run) -> None:
-        self.name = f"ckpt-run-{os.geteuid()}-{identity}"
+        self._name = f"ckpt-run-{os.geteuid()}-{identity}"
         self._run = run
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._accepted: list[socket.socket] = []
+
+    @property
+    def address(self) -> str:
+        """With the run, since a process that an earlier one left behind must not commit."""
+        return f"{self._name}/{self._run.number}"
 
     def open(self, folder: str, check: Callable[[], None]) -> None:
         """An earlier run of this job that is still in the folder is told to leave."""
@@ -77,7 +82,7 @@ class Desk:
 
     def _bind(self) -> bool:
         try:
-            self._listener.bind("\0" + self.name)
+            self._listener.bind("\0" + self._name)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
@@ -90,12 +95,12 @@ class Desk:
             socket.socket(type=socket.SOCK_SEQPACKET, family=socket.AF_UNIX) as probe,
         ):
             probe.settimeout(1)
-            probe.connect("\0" + self.name)
+            probe.connect("\0" + self._name)
             if not _is_ours(probe):  # anyone can take an abstract name
-                self.name += "-" + os.urandom(8).hex()
+                self._name += "-" + os.urandom(8).hex()
                 return None
             request = {"type": "replace", "job": self._run.job, "run": self._run.number}
-            return call(self.name, request, timeout=1).get("job")
+            return call(self._name, request, timeout=1).get("job")
         return None
 
     @property
@@ -120,6 +125,8 @@ class Desk:
                 request = None
             self._accepted.remove(sock)
             match request:
+                case {"type": "commit", "run": run} if run != str(self._run.number):
+                    _answer(sock, {"error": f"run {run} has been replaced", "code": "superseded"})
                 case {"type": "commit", "label": label, "meta": dict(meta)}:
                     yield Caller(sock, label, meta)
                 case {"type": "replace", "job": job, "run": int(number)}:

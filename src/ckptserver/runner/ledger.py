@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from contextvars import Context
+from itertools import pairwise
 from typing import NamedTuple
 
 from ..client.api import Client
@@ -78,6 +79,17 @@ class Ledger:
     def idle_runs(self) -> int:
         """How many runs in a row, this one too, have stored nothing new."""
         return self.run.number - self._change.run
+
+    def forgive_earlier_runs(self) -> None:
+        """Run numbers go on past a removal, a reopening or a rejection, which each begin anew."""
+        if self.idle_runs > 1:
+            with suppress(CheckpointError):
+                for earlier, later in pairwise(self._client.history(self._plan.job)):
+                    had = max([earlier.resumed_from or 0, *earlier.checkpoints])
+                    if earlier.ending != "replaced" or had > (self.newest or 0):
+                        self._change = self._change._replace(
+                            run=max(self._change.run, later.run - 1)
+                        )
 
     def start(self) -> Run:
         """Raises Finished."""

@@ -96,10 +96,11 @@ class Supervisor:
                 f"{os.path.join(folder.name, os.fsdecode(aside))}; delete that when you like"
             )
         folder.stamp(run.job)
-        if self._plan.reopen and self._plan.done_if and self._is_done():
+        self._ledger.forgive_earlier_runs()
+        if self._plan.done_if and self._is_done():
             self._voice.warn(
-                f"{self._plan.done_if} is there already, so any exit 0 will finish the job; have "
-                "the program delete it first"
+                f"{self._plan.done_if} is there already, so any exit 0 will finish the job; if "
+                "it is left over, have the program delete it first"
             )
 
     def _is_done(self) -> bool:
