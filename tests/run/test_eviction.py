@@ -103,11 +103,12 @@ def test_an_interrupt_saves_and_asks_for_no_requeue(runs):
 
 
 def test_requeues_without_progress_are_limited_and_progress_renews_them(runs):
-    flags = ("--done-if", "absent", "--max-restarts", "1")
-    runs.run("echo 1 > step", *flags, status=99)
-    runs.run("echo 1 > step", *flags, status=99)
-    assert "2 runs without progress" in runs.run("echo 1 > step", *flags, status=1)
-    runs.run("echo 2 > step", *flags, status=99)
+    flags = ("--done-if", "absent", "--max-restarts", "1", "--append-only", "log")
+    stuck = "echo 1 > step; echo ran >> log"
+    runs.run(stuck, *flags, status=99)
+    runs.run(stuck, *flags, status=99)
+    assert "2 runs without progress" in runs.run(stuck, *flags, status=1)
+    runs.run("echo a result >> log", *flags, status=99)
 
 
 @pytest.mark.parametrize("how", ["remove", "reject"])
@@ -163,6 +164,7 @@ def test_tasks_never_share_a_name_and_a_printed_name_can_be_given_back():
     ]
     assert [name(env, "sim") for env in tasks] == ["sim.task1", "sim.task11", "sim.rank3"]
     assert name(tasks[0]) == name(SLURM) + ".task1"
+    assert name(tasks[0], "sim.task11") == "sim.task1"
     assert [name(env, name(env)) for env in tasks] == [name(env) for env in tasks]
 
 

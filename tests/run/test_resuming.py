@@ -1,15 +1,16 @@
 """What `ckpt run` finds, restores and refuses before its program starts."""
 
 import os
+import subprocess
 
 import pytest
 
 from ckptserver.runner.folder import Folder
 from ckptserver.runner.patterns import Patterns
-from tests.support.commands import assert_fails
+from tests.support.commands import assert_fails, running
 from tests.support.manual import blocks
 from tests.support.programs import ends_with, files_in
-from tests.support.servers import run_ckpt
+from tests.support.servers import eventually, run_ckpt
 
 
 def test_a_job_starts_fresh_resumes_elsewhere_finishes_and_is_not_run_again(runs, tmp_path):
@@ -17,7 +18,7 @@ def test_a_job_starts_fresh_resumes_elsewhere_finishes_and_is_not_run_again(runs
     assert "run 1 of alice/sim starts from the beginning: there is no checkpoint" in said
     said = runs.run('say "$CKPT_JOB $CKPT_RUN $(cat step)"; echo 2 > step', folder=tmp_path / "b")
     assert "run 2 of alice/sim resumed from checkpoint 1 (one, 1 file" in said
-    assert "already finished" in runs.run("say again", folder=tmp_path / "c")
+    assert "already finished" in runs.run("say again", "--require", "a=b", folder=tmp_path / "c")
     assert files_in(tmp_path / "c") == {"step": "2\n"}
     assert (runs.said(), runs.states()) == (["alice/sim 2 1"], {"alice/sim": "finished"})
     runs.run("say reopened", "--reopen")
@@ -35,6 +36,7 @@ def test_no_failure_to_get_a_checkpoint_means_a_fresh_start(runs, nowhere, tree)
     runs.run("say ran", "--server", nowhere, "--timeout", "0", status=4)
     runs.run("say ran", job="bob/sim", status=5)
     runs.run("say ran", "--require", "solver=2", status=10)
+    assert runs.client.jobs()[0].run == 0
     (runs.server.job_folder("alice/sim") / "000001/files/step").write_text("2")
     runs.run("say ran", "--require", "solver=1", status=7)
     assert runs.said() == []
@@ -58,6 +60,16 @@ def test_in_its_own_folder_strays_move_aside_and_excluded_files_and_output_stay(
         ".ckpt-strays/run-2/late/c": "y\n",
     }
     assert runs.stored() == {"step": "1\n", "trace": "1\n"}
+
+
+def test_the_file_of_a_tee_is_left_alone(runs):
+    runs.folder.mkdir()
+    command = ["tee", runs.folder / "log"]
+    with running(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as tee:
+        eventually((runs.folder / "log").exists)
+        said = runs.run("echo 1 > step; ln -s .. up", stdout=tee.stdin)
+    assert runs.stored() == {"step": "1\n"}
+    assert "up is stored as a link" in said
 
 
 def test_in_another_folder_the_checkpoint_is_laid_over_all_but_the_excluded(runs, tree):

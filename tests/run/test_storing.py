@@ -88,6 +88,7 @@ def test_nothing_is_stored_after_a_kill_and_repeated_crashes_suggest_a_rejection
     assert "reject" not in runs.run(f"echo 1 > step; ckpt commit; {crash}", status=137)
     assert "reject" not in runs.run(crash, status=137)
     assert "`ckpt reject alice/sim --number 1`" in runs.run(crash, status=137)
+    assert "--number 2`" in runs.run(f"ckpt commit; {crash}", status=137)
     assert runs.stored() == {"step": "1\n"}
 
 
@@ -179,7 +180,32 @@ def test_a_file_that_is_ahead_of_the_rename_spoils_the_checkpoint(watched, how):
     watched.write("next" if how == "renamed" else "data", "2")
     if how == "renamed":
         watched.rename("next", "data")
-    assert watched.look()[1] == [b"data"]
+    assert set(watched.look()[1]) == {b"data"}
+
+
+@pytest.mark.parametrize("name", ["data", "state"])
+def test_a_write_in_the_renames_own_clock_tick_spoils_the_checkpoint(watched, name):
+    watched.write("data")
+    watched.write("new")
+    watched.rename("new", "state")
+    watched.write(name, "2")
+    snapshot = watched.watcher.look(lambda moment: watched.take(1 << 63))
+    assert snapshot.unsteady == [name.encode()]
+    snapshot.close()
+
+
+def test_a_deletion_after_the_rename_is_warned_of_unless_it_is_of_the_older_checkpoint(watched):
+    for name in ("item", "state", "new"):
+        watched.write(name)
+    watched.rename("state", "old")
+    watched.rename("new", "state")
+    (watched.root / "old").unlink()
+    assert (watched.look(), watched.warnings) == (([b"item", b"state"], []), [])
+    watched.write("new")
+    watched.rename("new", "state")
+    (watched.root / "item").unlink()
+    watched.look()
+    assert watched.warnings[0].startswith("item was deleted")
 
 
 def test_a_folder_can_be_renamed_into_place_in_a_folder_made_later(watched):

@@ -83,6 +83,7 @@ def test_munge_lets_the_owners_job_in_with_no_token_and_no_one_elses(slurm, serv
     slurm.client = server.client()
     # Through a proxy, as from another node: the server's own port would lead to its local socket.
     env = {"CKPT_SERVER": proxy(server).address, "CKPT_MUNGE_SOCKET": str(slurm.munge_socket)}
+    env["CKPT_SERVER_USER"] = "root"
     job = slurm.submit(script=SCRIPT.replace("ckpt run", "ckpt run sim"), env=env)
     slurm.wait_for_run(1)
     bobs = slurm.submit(

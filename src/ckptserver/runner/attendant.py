@@ -106,6 +106,9 @@ class Attendant:
         self._wait(lambda: bool(results))
         return results[0] if results else None
 
+    def pause_until(self, moment: float) -> None:
+        self._wait(lambda: self._signals.first is not None, moment)
+
     def drain(self) -> None:
         self._storer.drain()
         if not self._wait(lambda: self._storer.idle):

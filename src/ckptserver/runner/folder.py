@@ -9,9 +9,10 @@ from ..disk import durable
 from ..model import paths
 from ..model.blocks import digest_of
 from ..model.errors import local_failure
+from .outputs import output_files
 from .patterns import Patterns, lineage
 
-STRAYS = b".ckpt-strays"
+_STRAYS = b".ckpt-strays"
 _STAMP_ATTRIBUTE = "user.ckpt-run"
 _STAMP_FILE = b".ckpt-run"
 
@@ -21,7 +22,7 @@ class Folder:
         self.name = name
         self.path = os.fsencode(os.path.realpath(name))
         self._exclude = exclude
-        self._outputs = {os.path.relpath(output, self.path) for output in _output_files()}
+        self._outputs = {os.path.relpath(output, self.path) for output in output_files()}
 
     def open(self) -> str:
         """Make it if need be. Returns what tells it from every other folder on this host."""
@@ -40,7 +41,7 @@ class Folder:
         """Whether this is neither stored, restored nor moved aside."""
         return self._exclude.cover(path) or any(
             each in self._outputs
-            or each in (STRAYS, _STAMP_FILE)
+            or each in (_STRAYS, _STAMP_FILE)
             or paths.is_reserved(os.path.basename(each))
             for each in lineage(path)
         )
@@ -87,6 +88,16 @@ class Folder:
             return durable.read_file(self.locate(_STAMP_FILE)) == self._stamp_of(job)
         return False
 
+    def place_for_strays(self, run: int) -> bytes:
+        """A new one, since another job may have had a run of this number here."""
+        name = b"%s/run-%d" % (_STRAYS, run)
+        while os.path.lexists(self.locate(name)):
+            name += b"+"
+        return name
+
+    def holds(self, location: bytes) -> bool:
+        return os.path.commonpath([self.path, os.path.realpath(location)]) == self.path
+
     def move_aside(self, stray: bytes, to: bytes) -> int:
         """All of `stray` but what is left alone. Returns how many files that was."""
         if self.leaves_alone(stray):
@@ -103,15 +114,3 @@ class Folder:
             else:
                 shutil.move(os.fsdecode(source), os.fsdecode(target))
         return sum(not is_folder for _, is_folder in found)
-
-
-def _output_files() -> Iterator[bytes]:
-    """Where stdout and stderr go: ours, and those of the job script that has started us."""
-    pid = os.getpid()
-    with suppress(OSError):
-        while pid:
-            for fd in (1, 2):
-                with suppress(OSError):
-                    if os.path.isabs(target := os.readlink(b"/proc/%d/fd/%d" % (pid, fd))):
-                        yield target
-            pid = int(durable.read_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()[1])

@@ -5,21 +5,22 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from contextvars import Context
 from itertools import pairwise
-from typing import NamedTuple
 
 from ..client.api import Client
 from ..client.install import OnStray
 from ..client.line import Line
 from ..client.patience import OnProgress, Patience
 from ..client.receiver import Receiver
+from ..client.requirements import compare_platforms, parse_requirements
 from ..client.restoring import restore_into
 from ..client.results import Restored, Run, Stored
 from ..client.sender import Sender
 from ..client.sources import Source
 from ..client.storing import store_sources
-from ..model.blocks import Buffer, digest_of
+from ..model.blocks import Buffer
 from ..model.errors import CheckpointError, NotFound, Superseded
-from ..model.tree import FILE, Entry
+from ..model.tree import Entry
+from .content import Content
 from .folder import Folder
 from .plan import Plan
 
@@ -28,29 +29,21 @@ FINAL = "ckpt-run.final"
 _BEFORE = "ckpt-run.before"
 
 
-class _Change(NamedTuple):
-    """The job's content, and the run that brought it about."""
-
-    fingerprint: str
-    run: int
-
-
-def _fingerprint(files: Mapping[bytes, bytes | bytearray]) -> str:
-    each = (digest_of(path + b"\0" + digests) for path, digests in sorted(files.items()))
-    return digest_of(b"".join(each)).hex()
-
-
 class _NotingSender(Sender):
-    """Keeps the digests that it sends, so that a fingerprint needs no second reading."""
+    """Keeps the digests that it sends, so that judging progress needs no second reading."""
 
     def __init__(self, request: dict[str, object], compress: bool) -> None:
         super().__init__(request, compress)
-        self.digests: dict[bytes, bytearray] = {}
+        self._sent: dict[bytes, tuple[Entry, bytearray]] = {}
         self._current = bytearray()
 
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry._replace(digests=bytes(digests)) for entry, digests in self._sent.values()]
+
     def entry(self, entry: Entry) -> None:
-        if entry.kind == FILE:
-            self._current = self.digests[entry.path] = bytearray()
+        self._current = bytearray()
+        self._sent[entry.path] = entry, self._current
         super().entry(entry)
 
     def block(self, size: int, digest: bytes, content: Buffer | None) -> None:
@@ -64,7 +57,8 @@ class Ledger:
     def __init__(self, client: Client, plan: Plan) -> None:
         self._client = client
         self._plan = plan
-        self._change = _Change("", 0)
+        self._content = Content()
+        self._progress_run = 0
         self.resumed: Restored | None = None
         self.stored: Stored | None = None
         self.repeats = 0
@@ -78,7 +72,7 @@ class Ledger:
     @property
     def idle_runs(self) -> int:
         """How many runs in a row, this one too, have stored nothing new."""
-        return self.run.number - self._change.run
+        return self.run.number - self._progress_run
 
     def forgive_earlier_runs(self) -> None:
         """Run numbers go on past a removal, a reopening or a rejection, which each begin anew."""
@@ -86,36 +80,38 @@ class Ledger:
             with suppress(CheckpointError):
                 for earlier, later in pairwise(self._client.history(self._plan.job)):
                     had = max([earlier.resumed_from or 0, *earlier.checkpoints])
-                    if earlier.ending != "replaced" or had > (self.newest or 0):
-                        self._change = self._change._replace(
-                            run=max(self._change.run, later.run - 1)
-                        )
+                    closed = earlier.ending in ("finished", "removed", "expired")
+                    if closed or had > (self.newest or 0):
+                        self._progress_run = max(self._progress_run, later.run - 1)
 
     def start(self) -> Run:
         """Raises Finished."""
         os.environ.pop("CKPT_RUN", None)
-        if not self._plan.reopen:
-            self._complete_finish()
+        with suppress(NotFound):
+            self._consider_newest()
         self.run = self._client.start(self._plan.job, reopen=self._plan.reopen)
         os.environ.update(CKPT_JOB=self.run.job, CKPT_RUN=str(self.run.number))
         return self.run
 
-    def _complete_finish(self) -> None:
-        """A run that died between storing its results and saying so must not be repeated."""
-        # Superseded means that the job has been reopened since.
-        with suppress(NotFound, Superseded):
-            for newest in self._client.list(self._plan.job)[-1:]:
-                if newest.state == "good" and FINAL in newest.meta:
-                    self._client.finish(self._plan.job, run=newest.run)
+    def _consider_newest(self) -> None:
+        plan, client = self._plan, self._client
+        for newest in [each for each in client.list(plan.job) if each.state == "good"][-1:]:
+            if FINAL in newest.meta and not plan.reopen:
+                # A run that died between storing its results and saying so must not be repeated.
+                with suppress(Superseded):  # the job has been reopened since
+                    client.finish(plan.job, run=newest.run)
+            else:
+                # Before the start, which would fence a healthy run for one that cannot resume.
+                compare_platforms(newest, parse_requirements(plan.require), plan.force)
 
-    def restore(self, folder: Folder, on_stray: OnStray | None) -> Restored:
+    def restore(self, folder: Folder, on_stray: OnStray | None, force: bool) -> Restored:
         plan, client = self._plan, self._client
         opener = client._opener(
             plan.job,
             number=None,
             label=None,
             require=plan.require,
-            force=plan.force,
+            force=force,
             compress=plan.compress,
             patience=client._patience(None, None),
         )
@@ -124,10 +120,12 @@ class Ledger:
             receiver = opener()
             entries = [each for each in receiver.entries if not folder.leaves_alone(each.path)]
             receiver.entries = entries
-            now = _fingerprint({each.path: each.digests for each in entries if each.kind == FILE})
-            before, _, run = receiver.info.meta.get(_BEFORE, "").partition(" ")
-            same = before == now and run.isdecimal()
-            self._change = _Change(now, int(run) if same else receiver.info.run or 0)
+            self._content = Content.of(entries, plan.append_only)
+            self._progress_run = receiver.info.run or 0
+            match receiver.info.meta.get(_BEFORE, "").split():
+                case [run, logs, state, times] if run.isdecimal():
+                    if not self._content.is_past(Content(logs, state, times)):
+                        self._progress_run = int(run)
             return receiver
 
         self.resumed = restore_into(os.fsdecode(folder.path), open_receiver, on_stray, True)
@@ -145,7 +143,7 @@ class Ledger:
         request = client._sender(
             plan.job,
             label=label,
-            meta={**meta, _BEFORE: "{} {}".format(*self._change)},
+            meta={**meta, _BEFORE: " ".join((str(self._progress_run), *self._content))},
             run=self.run.number,
             require=plan.require,
             compress=plan.compress,
@@ -154,10 +152,11 @@ class Ledger:
         sender = _NotingSender(request, plan.compress)
         patience = client._patience(deadline, progress)
         self.stored = store_sources(client._servers, sender, list(sources), patience)
-        if (now := _fingerprint(sender.digests)) == self._change.fingerprint:
-            self.repeats += 1
+        before, self._content = self._content, Content.of(sender.entries, plan.append_only)
+        if self._content.is_past(before):
+            self._progress_run, self.repeats = self.run.number, 0
         else:
-            self._change, self.repeats = _Change(now, self.run.number), 0
+            self.repeats += 1
         return self.stored
 
     def finish(self) -> None:

@@ -35,7 +35,12 @@ class Scheduler:
         name = self.name if given is None else given
         if name is None:
             raise Invalid("name a JOB: there is no Slurm, Grid Engine or HTCondor job to name it")
-        return name if not name or name.endswith(self.task) else name + self.task
+        # So the name that one task printed resumes the whole array.
+        return (
+            re.sub(r"(\.task\d+)?(\.rank\d+)?$", "", name) + self.task
+            if name and self.task
+            else name
+        )
 
     def is_evicting(self) -> bool:
         """Whether the program may have had a warning that `ckpt run` has not."""

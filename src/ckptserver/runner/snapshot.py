@@ -2,7 +2,7 @@
 
 import os
 import resource
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
 
@@ -12,7 +12,7 @@ from ..disk import durable
 from ..model import paths
 from ..model.errors import CheckpointError, local_failure
 from ..model.limits import BLOCK_SIZE
-from ..model.tree import FILE
+from ..model.tree import FILE, LINK
 from .folder import Folder
 from .patterns import Patterns
 
@@ -126,6 +126,15 @@ class Snapshot:
                     settled = moment_ns is None or is_folder or held.may_grow
                     if not settled and os.lstat(location).st_ctime_ns > (moment_ns or 0):
                         self.unsteady.append(path)
+                    if (
+                        held.entry.kind == LINK
+                        and os.path.isdir(location)
+                        and not folder.holds(location)
+                    ):
+                        warn(
+                            f"{paths.shown(path)} is stored as a link, without the folder that it "
+                            f"leads to; keep the job's state inside {folder.name}"
+                        )
                     self.sources.append(held)
                     known.add(path)
 
@@ -144,6 +153,10 @@ class Snapshot:
             except CheckpointError:
                 self.unsteady.append(file.entry.path)
         self.leave_out(gone.__contains__)
+
+    def note_changes(self, changed: Container[bytes]) -> None:
+        rigid = (each.entry.path for each in self.sources if not each.may_grow)
+        self.unsteady += [path for path in rigid if path in changed]
 
     def leave_out(self, unwanted: Callable[[bytes], bool]) -> None:
         durable.let_go(*(each.fd for each in self.sources if unwanted(each.entry.path)))

@@ -12,7 +12,7 @@ from ..model.errors import CheckpointError, Finished, NotFound
 from ..model.units import format_size, plural
 from .attendant import Attendant
 from .desk import Desk
-from .folder import STRAYS, Folder
+from .folder import Folder
 from .ledger import FINAL, Ledger
 from .plan import Plan, Voice
 from .schedulers import Scheduler
@@ -23,6 +23,7 @@ from .storer import Storer
 RESTART_STATUS = 85
 # A warning that comes this soon after the program's exit may have been its cause.
 _DOUBT_SECONDS = 0.05
+_LONGEST_PAUSE = 60.0
 
 
 def _described(restored: Restored) -> str:
@@ -69,7 +70,7 @@ class Supervisor:
 
     def _restore_results(self) -> int:
         try:
-            restored = self._ledger.restore(self._folder, None)
+            restored = self._ledger.restore(self._folder, None, force=True)
             results = f"its results, {_described(restored)}, are in {self._plan.folder}"
         except NotFound:
             results = "it has no checkpoint"
@@ -80,7 +81,7 @@ class Supervisor:
 
     def _resume(self, run: Run) -> None:
         folder, which = self._folder, f"run {run.number} of {run.job}"
-        aside, moved = os.path.join(STRAYS, b"run-%d" % run.number), []
+        aside, moved = folder.place_for_strays(run.number), []
 
         def on_stray(parent: int, name: bytes, path: bytes) -> None:
             moved.append(folder.move_aside(path, aside))
@@ -88,7 +89,8 @@ class Supervisor:
         if run.resume_from is None:
             self._voice.tell(f"{which} starts from the beginning: there is no checkpoint")
         else:
-            restored = self._ledger.restore(folder, on_stray if folder.has_stamp(run.job) else None)
+            own = folder.has_stamp(run.job)
+            restored = self._ledger.restore(folder, on_stray if own else None, self._plan.force)
             self._voice.tell(f"{which} resumed from {_described(restored)}")
         if any(moved):
             self._voice.tell(
@@ -107,12 +109,17 @@ class Supervisor:
         return os.path.exists(self._folder.locate(os.fsencode(self._plan.done_if or "")))
 
     def _compute(self, attendant: Attendant) -> int:
-        plan = self._plan
+        plan, pause = self._plan, 0.0
         while True:
+            began = time.monotonic()
             status = attendant.run_program(self._scheduler.fatal_warnings)
             if status != RESTART_STATUS:
                 break
-            attendant.store_now()
+            if isinstance(attendant.store_now(), Stored):
+                pause = 0.0
+            else:  # progress cannot be judged, so at least keep an idle program from spinning
+                pause = min(max(pause * 2, 1), _LONGEST_PAUSE)
+                attendant.pause_until(began + pause)
             if attendant.warned or self._signals.first:
                 attendant.drain()
                 return self._leave()
@@ -159,8 +166,7 @@ class Supervisor:
         self._voice.tell(f"{self._program} {how}{kept}")
         ledger.leave("failed", f"{self._program} {how}")
         self._warn_if_unsaved()
-        if ledger.resumed and not ledger.stored and ledger.idle_runs > 1:
-            number = ledger.resumed.number
+        if (number := ledger.newest) and ledger.idle_runs > 1:
             self._voice.warn(
                 f"{ledger.idle_runs} runs in a row have got no further than checkpoint {number}; "
                 "if that is what they crash on, set it aside with "
