@@ -99,6 +99,9 @@ class Engine:
         if process is not None:
             process.send_signal(signal.SIGKILL)
             process.wait()
+            for name in _SERVICES:  # no flag puts these elsewhere
+                port = self._ports[f"{name}.port.grpc"]
+                Path(f"/tmp/seaweedfs-{name}-grpc-{port}.sock").unlink(missing_ok=True)
 
     def __enter__(self) -> Self:
         self.start()
