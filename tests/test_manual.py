@@ -161,6 +161,14 @@ def test_the_table_of_packages_has_every_package_with_its_imports():
     assert {name.strip("`"): set(codes(imports)) for name, _, imports in rows} == real
 
 
+def test_the_table_of_targets_has_every_target_and_marks_those_that_ci_calls():
+    makefiles = [ROOT / "Makefile", *ROOT.glob("*/targets.mk"), *ROOT.glob("tests/*/targets.mk")]
+    phony = re.findall(r"^\.PHONY:(.*)", "".join(path.read_text() for path in makefiles), re.M)
+    assert sorted(first_column("architecture", "Target")) == sorted(" ".join(phony).split())
+    marked = {name for row in table("architecture", "Target") if row[-1] for name in codes(row[0])}
+    assert marked == set(re.findall(r"^ *make ([\w-]+)", (ROOT / ".ci/run").read_text(), re.M))
+
+
 def test_the_examples_of_ckpt_run(run, tmp_path):
     *examples, _job_script = blocks("ckpt", "sh")
     run("sh", "-ec", "".join(examples))

@@ -1,1 +1,1 @@
-"""The transfer and clean-up plug-ins of HTCondor, on top of the client."""
+"""Private. The transfer and clean-up plug-ins of HTCondor, on top of the client."""

@@ -1,1 +1,1 @@
-"""The storage interface on an S3 bucket, which many servers may share. See docs/fleet.md."""
+"""Private. The storage interface on an S3 bucket, which many servers share. See docs/fleet.md."""

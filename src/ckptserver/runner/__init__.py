@@ -1,1 +1,1 @@
-"""`ckpt run`: a self-checkpointing program, carried through evictions."""
+"""Private. `ckpt run`: a self-checkpointing program, carried through evictions."""
