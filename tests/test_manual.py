@@ -169,6 +169,17 @@ def test_the_table_of_targets_has_every_target_and_marks_those_that_ci_calls():
     assert marked == set(re.findall(r"^ *make ([\w-]+)", (ROOT / ".ci/run").read_text(), re.M))
 
 
+def test_the_examples_of_the_readme_run(run, client):
+    # Its folders move into the test's own, and its program does not wait.
+    readme = PAGES[0].read_text().replace("/tmp/", "./").replace("sleep 2", "true")
+    for start, program in {"ckpt run count": "sh", "mkdir": "sh", "import": sys.executable}.items():
+        [example] = re.findall(rf"^({start} .*?)^```$", readme, re.M | re.S)
+        run(program, "-c", example)
+    assert len(run("ckpt", "cat", "count", "log").splitlines()) == 5
+    assert [each.label for each in client.list("sim")] == ["step-100", "step-200"]
+    assert run("cat", "sim/elsewhere/state/step") == "100\n"
+
+
 def test_the_examples_of_ckpt_run(run, tmp_path):
     *examples, _job_script = blocks("ckpt", "sh")
     run("sh", "-ec", "".join(examples))
