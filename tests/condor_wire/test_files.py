@@ -9,6 +9,7 @@ import pytest
 
 from ckptserver import Denied
 from ckptserver.server.condor import images
+from ckptserver.spool.reader import SpoolReader
 from ckptserver.spool.spool import Spool
 from ckptserver.spool.upload import SpoolUpload
 from tests.support.commands import as_json
@@ -157,8 +158,7 @@ def test_damage_is_never_sent_and_never_reads_as_none(server, shadow):
     assert read_all(shadow.ask_restore(NAME).connect()) == content[:MIB]
     assert shadow.restore() == b"older"
     older.write_bytes(b"OLDER")
-    assert read_all(shadow.ask_restore(NAME).connect()) == b""
-    assert (shadow.exists(), shadow.ask_restore(NAME).status) == (0, 212)
+    assert (shadow.ask_restore(NAME).status, shadow.exists()) == (212, 0)
     shadow.checkpoint(b"fresh")
     assert shadow.restore() == b"fresh"
 
@@ -168,9 +168,64 @@ def test_a_damaged_upload_does_not_condemn_the_checkpoint(server, shadow):
     shadow.store(TMP, b"new")
     [image] = server.spool.glob("jobs/@condor/*/aside-*/files/image")
     image.write_bytes(b"NEW")
-    assert read_all(shadow.ask_restore(TMP).connect()) == b""
+    assert shadow.ask_restore(TMP).status == 212
     assert shadow.restore() == b"good"
     assert server.metric("ckptserver_transfers_total", outcome="internal") == 0
+
+
+@pytest.mark.parametrize("first_has_ended", [True, False])
+def test_one_shadows_rename_never_vouches_for_anothers_stream(server, shadow, first_has_ended):
+    shadow.checkpoint(b"good")
+    first = shadow.ask_store(TMP, 5)
+    if first_has_ended:
+        first.send(b"whole")
+        server.restart()
+    shadow.store_compressed(TMP, b"half")
+    if not first_has_ended:
+        first.send(b"whole")
+    assert (shadow.rename(), shadow.rename(), shadow.restore()) == (None, None, b"good")
+    shadow.store_compressed(TMP, b"next")
+    assert (shadow.rename(), shadow.restore()) == (0, b"next")
+
+
+@pytest.mark.parametrize("restart", [True, False])
+@pytest.mark.parametrize("victim", ["manifest.jsonl", "files/image"])
+def test_the_rename_of_a_damaged_upload_gets_no_reply(server, shadow, victim, restart):
+    shadow.checkpoint(b"good")
+    shadow.store(TMP, b"new")
+    [path] = server.spool.glob(f"jobs/@condor/*/aside-*/{victim}")
+    path.write_bytes(b"x")
+    if restart:
+        server.restart()
+    assert (shadow.rename(), shadow.rename(), shadow.restore()) == (None, None, b"good")
+
+
+def test_the_rename_of_an_upload_that_an_admin_removed_gets_no_reply(server, shadow):
+    shadow.checkpoint(b"old")
+    shadow.store(TMP, b"new")
+    assert server.ckpt("rm", JOB, owner=None).returncode == 0
+    assert (shadow.exists(TMP), shadow.rename()) == (91, None)
+
+
+def test_an_empty_stream_is_no_checkpoint(server, shadow):
+    shadow.checkpoint(b"good")
+    shadow.store_compressed(TMP, b"")
+    assert (shadow.rename(), shadow.restore()) == (None, b"good")
+
+
+def test_a_restore_grants_only_what_it_can_begin_and_end(server, shadow, monkeypatch):
+    for content in (b"older", os.urandom(MIB + 9)):
+        shadow.checkpoint(content)
+    older, newest = images_of(server)
+
+    def deny(*_):
+        raise OSError(errno.EACCES, "Permission denied")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SpoolReader, "open_file", deny)
+        assert shadow.ask_restore(NAME).status == 212
+    os.truncate(newest, MIB + 1)
+    assert shadow.restore() == older.read_bytes()
 
 
 def test_status_82_follows_the_order_of_store_grants(server, shadow):

@@ -10,6 +10,7 @@ from ckptserver.server.condor import door, exchange
 from tests.support.servers import eventually
 from tests.support.shadow import (
     EXECUTE,
+    EXISTS,
     FAILED,
     NAME,
     RESTORE,
@@ -101,10 +102,37 @@ def test_a_stalled_job_loses_its_slot(old, shadow):
 
 def test_silent_connections_stall_nobody_and_give_way(server, shadow, stack, monkeypatch):
     monkeypatch.setattr(door, "_MAX_SILENT", 3)
+    monkeypatch.setattr(door, "_SILENT_SECONDS", 0.2)
     monkeypatch.setattr(exchange, "_REQUEST_SECONDS", 1000)
     silent = [stack.enter_context(shadow.send(STORE, b"")) for _ in range(8)]
     assert read_all(silent[0]) == b""
     shadow.checkpoint(b"state")
+
+
+@pytest.mark.parametrize("limit", ["_MAX_SILENT", "_MAX_WAITING"])
+def test_a_burst_past_a_limit_waits_and_is_answered(old, shadow, monkeypatch, limit):
+    monkeypatch.setattr(door, limit, 2)
+    monkeypatch.setattr(door, "_SILENT_SECONDS", 1000)
+    monkeypatch.setattr(exchange, "_REQUEST_SECONDS", 1000)
+    server = old("--condor-max-transfers", 1)
+    burst = [shadow.send(SERVICE, b"") for _ in range(20)]
+    eventually(lambda: server.daemon.condor._open >= 2)
+    for sock in burst:
+        sock.sendall(shadow.service_packet(EXISTS, NAME))
+    assert [read_all(sock)[:2] for sock in burst] == [b"\0\x5b"] * 20
+
+
+def test_the_address_with_most_silent_connections_gives_way(
+    server, shadow, host, stack, monkeypatch
+):
+    monkeypatch.setattr(door, "_MAX_SILENT", 3)
+    monkeypatch.setattr(door, "_SILENT_SECONDS", 0)
+    monkeypatch.setattr(exchange, "_REQUEST_SECONDS", 1000)
+    slow = shadow.send(SERVICE, b"")
+    crowd = [stack.enter_context(connect((host, SERVICE), STRANGER)) for _ in range(8)]
+    assert read_all(crowd[0]) == b""
+    slow.sendall(shadow.service_packet(EXISTS, NAME))
+    assert read_all(slow)[:2] == b"\0\x5b"
 
 
 def test_a_request_that_never_ends_is_dropped(server, host, monkeypatch):

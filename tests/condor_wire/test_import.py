@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
@@ -100,6 +101,30 @@ def test_a_repeat_takes_only_what_is_new_and_undoes_nothing(add, bring, old, sha
     server.start()
     assert (shadow.restore(), shadow.restore("changed")) == (b"newer", b"STATE")
     assert shadow.exists("deleted") == 91
+
+
+def test_a_repeat_trusts_no_clock_and_needs_no_tombstone(add, bring, old, shadow):
+    add(f"{HOME}/ahead", when=4_000_000_000)
+    add(f"{HOME}/forgotten")
+    add(f"{HOME}/{NAME}")
+    bring()
+    server = old()
+    assert shadow.delete("ahead") == shadow.delete("forgotten") == 0
+    server.stop()
+    [tombstone] = server.spool.glob("jobs/@condor/*forgotten*")
+    shutil.rmtree(tombstone)
+    add(f"{HOME}/{NAME}", b"changed", LAST_YEAR - 100)
+    bring()
+    server.start()
+    assert (shadow.exists("ahead"), shadow.exists("forgotten")) == (91, 91)
+    assert shadow.restore() == b"changed"
+
+
+def test_a_folder_with_no_checkpoint_gets_a_warning(former, add, tmp_path):
+    add(f"ckpt/{HOME}/{NAME}")
+    result = run_daemon_command("import-condor", former, "--spool", tmp_path / "spool")
+    assert result.returncode == 0
+    assert "has no checkpoint" in result.stderr
 
 
 def test_a_file_that_changes_meanwhile_fails_alone(add, bring, monkeypatch):

@@ -2,7 +2,7 @@
 
 import errno
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -58,12 +58,15 @@ async def accept_forever(
     listener: socket.socket,
     on_connection: Callable[[socket.socket, Any], None],
     on_shortage: Callable[[], None] = lambda: None,
+    wait_for_room: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
     """Closes the listener when cancelled."""
     listener.setblocking(False)
     with listener:
         while True:
             await trio.lowlevel.wait_readable(listener)
+            if wait_for_room is not None:
+                await wait_for_room()
             try:
                 sock, address = listener.accept()
             except OSError as error:

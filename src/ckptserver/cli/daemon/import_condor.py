@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
@@ -51,6 +52,9 @@ def import_condor(arguments: list[str]) -> int:
             f"imported {plural(counts[IMPORTED], 'checkpoint')}, {size}; {counts[PRESENT]} "
             f"there already, {counts[SKIPPED]} skipped, {counts[FAILED]} failed"
         )
+    if counts[SKIPPED] == len(outcomes) and not any(outcome.job for outcome in outcomes):
+        warning = f"{flags.old} has no checkpoint at ADDRESS/OWNER/NAME; is it the CKPT_SERVER_DIR?"
+        print(printable(f"ckptserver: warning: {warning}"), file=sys.stderr)
     return 1 if counts[FAILED] else 0
 
 

@@ -1,6 +1,7 @@
 """The three request ports, and what each outcome is called on them."""
 
 import socket
+from collections import Counter
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
@@ -20,12 +21,13 @@ from .gate import Gate, listen
 from .names import caller_at, file_of
 from .packets import Port, Refusal, Reply, Status
 from .transfers import Transfers
-from .unfinished import Unfinished
 
 log = structlog.get_logger()
 
 _MAX_SILENT = 256
 _MAX_WAITING = 2048
+_SILENT_SECONDS = 1.0
+_POLL_SECONDS = 0.02
 _HOUR, _DAY = 3600.0, 86400.0
 
 # What a failure of the server is answered with. A shadow restarts its job from zero unless EXISTS
@@ -47,13 +49,13 @@ class Door:
         self._context = context = service.context
         self.listeners = listen(stack, host)
         try:
-            self._unfinished = Unfinished(context.settings.spool)
+            self._files = Files(service)
         except OSError as error:
             raise local_failure("write to the spool", context.settings.spool, error) from None
         self._gate = Gate(context)
-        self._files = Files(service, self._unfinished)
         self._transfers = Transfers(service, self._files, self._gate)
-        self._silent: dict[trio.CancelScope, None] = {}
+        self._silent: dict[trio.CancelScope, tuple[str, float]] = {}
+        """The peer of each connection that has sent no request yet, and since when."""
         self._open = 0
         for kind in packets.KINDS:
             for status in ("none", *(str(status.value) for status in Status)):
@@ -63,12 +65,14 @@ class Door:
         tasks.start_soon(self._expire_marks)
         for listener in self.listeners:
             admit = partial(self._admit, tasks, Port(listener.getsockname()[1]))
-            accepting.start_soon(accept_forever, listener, admit)
+            accepting.start_soon(
+                partial(accept_forever, listener, admit, wait_for_room=self._wait_for_room)
+            )
 
     async def drain(self) -> None:
         self._transfers.wind_down()
         while self._open:
-            await trio.sleep(0.02)
+            await trio.sleep(_POLL_SECONDS)
 
     async def _expire_marks(self) -> None:
         # By then the upload that a mark keeps from being committed has expired too.
@@ -76,29 +80,36 @@ class Door:
         age = context.settings.expire_parts + _DAY
         while True:
             with context.recorder.tolerating("expiring the marks of unfinished stores"):
-                await context.background.run(self._unfinished.expire, age)
+                await context.background.run(self._files.expire_marks, age)
             await trio.sleep(_HOUR)
+
+    async def _wait_for_room(self) -> None:
+        """A shadow waits for ever in the backlog, but a dropped EXISTS restarts its job."""
+        limit = _MAX_WAITING + self._context.settings.condor_max_transfers
+        while self._open >= limit or (len(self._silent) >= _MAX_SILENT and not self._evict()):
+            await trio.sleep(_POLL_SECONDS)
+
+    def _evict(self) -> bool:
+        """Drops the oldest silent connection of the peer that has most, if it has had its time."""
+        [(worst, _)] = Counter(peer for peer, _ in self._silent.values()).most_common(1)
+        oldest = next(scope for scope, (peer, _) in self._silent.items() if peer == worst)
+        if trio.current_time() - self._silent[oldest][1] < _SILENT_SECONDS:
+            return False
+        self._context.metrics.refused.labels("limit").inc()
+        del self._silent[oldest]
+        oldest.cancel()
+        return True
 
     def _admit(self, tasks: trio.Nursery, port: Port, sock: socket.socket, address: Any) -> None:
         if not self._gate.admits(sock, address[0]):
             return
-        refused = self._context.metrics.refused.labels("limit")
-        if self._open >= _MAX_WAITING + self._context.settings.condor_max_transfers:
-            refused.inc()
-            sock.close()
-            return
-        if len(self._silent) >= _MAX_SILENT:
-            # A real request comes at once, so the connection that has waited longest goes.
-            refused.inc()
-            del self._silent[oldest := next(iter(self._silent))]
-            oldest.cancel()
         self._open += 1
         tasks.start_soon(self._converse, port, sock, address[0])
 
     async def _converse(self, port: Port, sock: socket.socket, peer: str) -> None:
         try:
             with closing(Channel(sock, self._context.settings.idle_timeout)) as channel:
-                request = await self._read_request(channel, port)
+                request = await self._read_request(channel, port, peer)
                 if request is None or request.kind == packets.UNKNOWN:
                     self._context.metrics.condor_requests.labels(packets.UNKNOWN, "none").inc()
                     log.debug("refused", peer=peer, error=f"no valid request came to port {port}")
@@ -107,9 +118,11 @@ class Door:
         finally:
             self._open -= 1
 
-    async def _read_request(self, channel: Channel, port: Port) -> packets.Request | None:
+    async def _read_request(
+        self, channel: Channel, port: Port, peer: str
+    ) -> packets.Request | None:
         with trio.CancelScope() as scope:
-            self._silent[scope] = None
+            self._silent[scope] = peer, trio.current_time()
             try:
                 return await read_request(channel, port)
             finally:

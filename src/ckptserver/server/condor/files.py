@@ -19,9 +19,9 @@ from ...service.outgoing import RestoreRequest
 from ...service.service import Service
 from ...service.transfer import RESTORE, STORE, Ended, Transfer
 from .images import order_of, read_image, store_request, write_image
+from .marks import Marks
 from .names import STAGED, File
 from .packets import Status
-from .unfinished import Unfinished
 
 # Long enough for the end of a stream to be noticed, whose sender has just closed it.
 _STREAM_END_SECONDS = 1.0
@@ -34,6 +34,8 @@ class Store:
     file: File
     size: int | None
     order: int
+    doubtful: bool
+    """It has no size, and the RENAME that would vouch for it may be an earlier store's."""
     latest: bool = True
     """No later store of this file was granted."""
     displaced: bool = False
@@ -43,15 +45,23 @@ class Store:
 
 
 class Files:
-    def __init__(self, service: Service, unfinished: Unfinished) -> None:
+    def __init__(self, service: Service) -> None:
         self._service = service
         self._context = service.context
         self._jobs = service.jobs
         self._run = service.context.control.run
-        self._unfinished = unfinished
+        spool = service.context.settings.spool
+        # A job that compresses never learns how its store ended, and a RENAME follows regardless.
+        self._unfinished = Marks(spool, "condor-unfinished")
+        self._unrenamed = Marks(spool, "condor-unrenamed")
         self._locks: WeakValueDictionary[Job, trio.Lock] = WeakValueDictionary()
         self._stores: list[Store] = []
         self._rename_targets: dict[trio.Event, File] = {}
+
+    def expire_marks(self, age: float) -> None:
+        """Blocks."""
+        self._unfinished.expire(age)
+        self._unrenamed.expire(age)
 
     @asynccontextmanager
     async def _locked(self, *files: File) -> AsyncIterator[None]:
@@ -115,8 +125,9 @@ class Files:
             run = await self._run(self._check_store, file.job, size)
             orders = await self._run(self._orders, transfer.caller, both)
             orders += [store.order for store in self._open_stores(*both)]
-            store = Store(file, size, max(time.time_ns(), max(orders, default=0) + 1))
-            await self._run(self._unfinished.add, file)
+            awaited = await self._run(self._note_grant, file)
+            order = max(time.time_ns(), max(orders, default=0) + 1)
+            store = Store(file, size, order, doubtful=awaited and size is None)
             for earlier in self._open_stores(file):
                 earlier.latest = False
             self._stores.append(store)
@@ -129,6 +140,19 @@ class Files:
                     raise Ended("aborted", "the file was deleted during its store")
         finally:
             self._end(store)
+
+    def _note_grant(self, file: File) -> bool:
+        """Blocks. Says whether the RENAME of an earlier store may still come."""
+        awaited = file in self._unrenamed
+        self._unfinished.add(file)
+        if file.group is not None:
+            self._unrenamed.add(file)
+        return awaited
+
+    async def _expect_no_rename(self, file: File) -> None:
+        if not any(store.latest for store in self._open_stores(file)):
+            with self._context.recorder.tolerating("noting that no RENAME is to come"):
+                await self._run(self._unrenamed.discard, file)
 
     def _check_store(self, job: Job, size: int | None) -> int:
         state, ledger = self._context.load(job), self._context.ledger
@@ -146,7 +170,8 @@ class Files:
             if store.displaced:
                 raise Ended("displaced", "a store that was granted later has replaced the file")
             await incoming.commit(1, size)
-            await self._replaced(store.file, store.order, finished=store.latest)
+            finished = store.latest and not store.doubtful
+            await self._replaced(store.file, store.order, finished)
             self._end(store)
 
     async def _replaced(self, file: File, order: int, finished: bool) -> None:
@@ -164,15 +189,21 @@ class Files:
                 if store.latest:
                     await store.ended.wait()
             async with self._locked(source, target):
-                return await self._rename(caller, source, target)
+                try:
+                    return await self._rename(caller, source, target)
+                finally:
+                    await self._expect_no_rename(source)
         finally:
             del self._rename_targets[ended]
             ended.set()
 
     async def _rename(self, caller: Caller, source: File, target: File) -> Status:
         if await self._run(self._unfinished.__contains__, source):
-            raise failure("bad-size", "the store before this RENAME did not succeed")
+            raise failure("bad-size", "the store before this RENAME is not known to be whole")
         if (summary := await self._run(self._find, caller, source)) is None:
+            if await self._run(self._unrenamed.__contains__, source):
+                await self._run(self._unfinished.add, source)  # for a repeat of this RENAME
+                raise NotFound("the upload was damaged, expired or removed before its RENAME")
             return Status.NO_SUCH_FILE
         if source == target:
             return Status.OK
@@ -180,12 +211,18 @@ class Files:
         if any(other > order for other in await self._run(self._orders, caller, [target])):
             return Status.TARGET_IS_NEWER
         if source.group is not None and source.job == target.job:
+            await self._check_readable(caller, source)
             await self._run(self._jobs.commit_aside, caller, source.job, source.group)
         else:
             await self._copy(caller, source, target, order)
             await self._remove(caller, source)
         await self._replaced(target, order, finished=not self._open_stores(target))
         return Status.OK
+
+    async def _check_readable(self, caller: Caller, file: File) -> None:
+        reading = Transfer(RESTORE, file.job, caller, on_record=False)
+        async with self._service.restore(reading, RestoreRequest(group=file.group)) as outgoing:
+            await read_image(self._context, outgoing)
 
     async def _copy(self, caller: Caller, source: File, target: File, order: int) -> None:
         reading = Transfer(RESTORE, source.job, caller, on_record=False)
@@ -208,6 +245,7 @@ class Files:
             for store in stores:
                 await store.ended.wait()
             removed = await self._remove(caller, file)
+            await self._expect_no_rename(file)
         return Status.OK if removed or stores else Status.NO_SUCH_FILE
 
     async def _remove(self, caller: Caller, file: File) -> bool:

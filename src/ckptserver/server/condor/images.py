@@ -23,6 +23,7 @@ Fill = Callable[[memoryview], Awaitable[int]]
 
 _PATH = b"image"
 _ORDER = "granted_ns"
+_IMPORTED = "imported"
 
 
 def order_of(summary: Summary) -> int:
@@ -31,13 +32,19 @@ def order_of(summary: Summary) -> int:
     return int(text) if text.isdecimal() and len(text) < 30 else int(summary.time * 1e9)
 
 
-def store_request(file: File, size: int | None, order: int, run: int | None = None) -> StoreRequest:
+def is_imported(summary: Summary) -> bool:
+    return _IMPORTED in summary.meta
+
+
+def store_request(
+    file: File, size: int | None, order: int, run: int | None = None, imported: bool = False
+) -> StoreRequest:
     return StoreRequest(
         upload=os.urandom(16).hex(),
         group=file.group,
         run=run,
         size=size,
-        meta={_ORDER: str(order)},
+        meta={_ORDER: str(order)} | ({_IMPORTED: "yes"} if imported else {}),
         delta=False,
         resumable=False,
     )
@@ -65,6 +72,8 @@ async def write_image(context: Context, incoming: Incoming, size: int | None, fi
         if len(block) < wanted:
             if size is not None:
                 raise Ended("peer-closed", f"{size} bytes were announced, but {done} arrived")
+            if not done:
+                raise Ended("peer-closed", "the stream ended before its first byte")
             break
     if incoming.turn is not None:
         incoming.turn.leave()  # the commit may have to wait, and must not hold a slot meanwhile
@@ -99,7 +108,15 @@ async def read_image(context: Context, outgoing: Outgoing) -> tuple[int, Batches
         files = [entry for entry in read_entries(lines) if entry.kind == FILE]
     if not files:
         raise failure("unsupported", "the old wire carries only a checkpoint that is one file")
+    await context.bulk.run(_probe, outgoing, files[0])
     return files[0].size, context.bulk.batches(_checked(outgoing, files[0]), lambda _: 1, 1)
+
+
+def _probe(outgoing: Outgoing, entry: Entry) -> None:
+    """Raises now, while a refusal is possible, if the file is unreadable, short or begins badly."""
+    if entry.size:
+        next(_checked(outgoing, entry))
+        next(outgoing.pieces([Range(entry.path, entry.size - 1, 1)], spans=False))
 
 
 def _checked(outgoing: Outgoing, entry: Entry) -> Iterator[bytes]:

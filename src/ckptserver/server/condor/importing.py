@@ -12,7 +12,8 @@ from ...model.errors import CheckpointError, reason
 from ...model.job import JobState
 from ...service.service import Service
 from ...service.transfer import STORE, Ended, Transfer
-from .images import order_of, store_request, write_image
+from .images import is_imported, order_of, store_request, write_image
+from .marks import Marks
 from .names import caller_at, file_of
 from .packets import MAX_SIZE, Refusal
 
@@ -97,7 +98,10 @@ async def _import(service: Service, found: Found) -> Outcome:
     if not 0 < size <= MAX_SIZE:
         why = "it is too large for the old wire to restore" if size else "it is empty"
         return Outcome(found.path, SKIPPED, why)
-    if verdict := _reason_to_leave(context.storage.load(file.job), order, size):
+    taken, version = Marks(context.settings.spool, "condor-imported"), (file.job, size, order)
+    if verdict := _reason_to_leave(context.storage.load(file.job), order, size, version in taken):
+        if verdict[0] == PRESENT and version not in taken:
+            taken.add(version)
         return Outcome(found.path, *verdict, job=str(file.job))
 
     transfer = Transfer(STORE, file.job, caller_at(address), on_record=False)
@@ -105,23 +109,28 @@ async def _import(service: Service, found: Found) -> Outcome:
     async def fill(block: memoryview) -> int:
         return len(read_into(found.fd, transfer.settled, block))
 
-    async with service.store(transfer, store_request(file, size, order)) as incoming:
+    async with service.store(transfer, store_request(file, size, order, imported=True)) as incoming:
         await write_image(context, incoming, size, fill)
         after = os.fstat(found.fd)
         if (after.st_size, after.st_mtime_ns) != (size, status.st_mtime_ns):
             raise CheckpointError("it changed while it was read; stop the old server, and repeat")
         await incoming.commit(1, size)
+    taken.add(version)
     context.recorder.event(file.job, "import", {"run": transfer.run, "number": transfer.number})
     return Outcome(found.path, IMPORTED, job=str(file.job), bytes=size)
 
 
-def _reason_to_leave(state: JobState, order: int, size: int) -> tuple[str, str | None] | None:
+def _reason_to_leave(
+    state: JobState, order: int, size: int, taken_before: bool
+) -> tuple[str, str | None] | None:
     if state.good:
         newest = state.summaries[state.good[-1]]
         if (order_of(newest), newest.bytes) == (order, size):
             return PRESENT, None
-        if order_of(newest) > order:
+        if not is_imported(newest) and (taken_before or order_of(newest) > order):
             return SKIPPED, "the spool has a newer checkpoint"
-    elif state.highest and not state.checkpoints and state.record.changed * 1e9 > order:
+    elif not state.checkpoints and (
+        taken_before or (state.highest and state.record.changed * 1e9 > order)
+    ):
         return SKIPPED, "it has been deleted from the spool since"
     return None

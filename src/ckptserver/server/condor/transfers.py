@@ -8,7 +8,7 @@ from functools import partial
 
 import trio
 
-from ...model.errors import CheckpointError, NotFound
+from ...model.errors import CheckpointError, Damaged, NotFound
 from ...service.outgoing import RestoreRequest
 from ...service.service import Service
 from ...service.transfer import STORE, Ended, Transfer
@@ -107,25 +107,36 @@ class Transfers:
             await channel.say_last(verdict)
 
     async def restore(self, exchange: Exchange) -> None:
-        with self._slot(exchange) as (file, transfer):
-            if not await self._files.exists(transfer.caller, file):
-                raise NotFound("there is no such file")
-            request = RestoreRequest(group=file.group)
-            async with self._service.restore(transfer, request) as outgoing:
-                size, blocks = await read_image(self._context, outgoing)
-                with self._gate.data_port(exchange.own_address) as listener:
-                    channel = await self._grant(exchange, transfer, listener, size)
-                with closing(channel), _counting_delivered(channel, transfer):
-                    turn = outgoing.enter_queue()
-                    while transfer.moved < size:
-                        await turn.wait()
-                        [block] = await anext(blocks)
-                        transfer.settled = transfer.moved = transfer.moved + len(block)
-                        await channel.send(block)
-                    turn.leave()
-                    self._slots.discard(transfer)  # the next request may follow at once
-                    await _await_delivery(channel, self._settings.idle_timeout)
-                await outgoing.confirm()
+        """Damage that shows before the grant is marked, so the next try takes an older one."""
+        tried: set[int | None] = {None}
+        while True:
+            with self._slot(exchange) as (file, transfer):
+                try:
+                    return await self._restore(exchange, file, transfer)
+                except Damaged:
+                    if exchange.answered or transfer.number in tried:
+                        raise
+                    tried.add(transfer.number)
+
+    async def _restore(self, exchange: Exchange, file: File, transfer: Transfer) -> None:
+        if not await self._files.exists(transfer.caller, file):
+            raise NotFound("there is no such file")
+        request = RestoreRequest(group=file.group)
+        async with self._service.restore(transfer, request) as outgoing:
+            size, blocks = await read_image(self._context, outgoing)
+            with self._gate.data_port(exchange.own_address) as listener:
+                channel = await self._grant(exchange, transfer, listener, size)
+            with closing(channel), _counting_delivered(channel, transfer):
+                turn = outgoing.enter_queue()
+                while transfer.moved < size:
+                    await turn.wait()
+                    [block] = await anext(blocks)
+                    transfer.settled = transfer.moved = transfer.moved + len(block)
+                    await channel.send(block)
+                turn.leave()
+                self._slots.discard(transfer)  # the next request may follow at once
+                await _await_delivery(channel, self._settings.idle_timeout)
+            await outgoing.confirm()
 
 
 async def _receive(channel: Channel, transfer: Transfer, block: memoryview) -> int:
