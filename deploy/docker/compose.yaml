@@ -14,6 +14,8 @@ services:
     build:
       context: ../..
       dockerfile: deploy/docker/Dockerfile
+      args:
+        EXTRAS: ${EXTRAS:-}
     read_only: true
     # Longer than the daemon's drain timeout.
     stop_grace_period: 60s

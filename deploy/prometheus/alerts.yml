@@ -108,6 +108,16 @@ groups:
         # Longer than the window, so that a single throttled request stays quiet.
         expr: sum by (job, instance) (rate(ckptserver_bucket_errors_total[2m])) > 0
         for: 3m
-        labels: {severity: critical}
+        labels: {severity: warning}
         annotations:
           summary: "Requests from {{ $labels.instance }} to its bucket keep failing"
+
+      - alert: CkptserverBucketDown
+        # An idle server's probe of a frozen engine fails every 6 s. Under throttling, data moves.
+        expr: |
+          sum by (job, instance) (rate(ckptserver_bucket_errors_total[1m])) > 0.1
+            unless sum by (job, instance) (rate(ckptserver_bucket_bytes_total[1m])) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use its bucket"

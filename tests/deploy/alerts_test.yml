@@ -250,6 +250,28 @@ tests:
       - eval_time: 4m
         alertname: CkptserverBucketErrors
         exp_alerts:
-          - exp_labels: {job: ckptserver, instance: bad, severity: critical}
+          - exp_labels: {job: ckptserver, instance: bad, severity: warning}
             exp_annotations: {summary: "Requests from bad to its bucket keep failing"}
       - {eval_time: 15m, alertname: CkptserverBucketErrors}
+
+  - name: a frozen engine pages, and throttling does not
+    interval: 15s
+    input_series:
+      - series: ckptserver_bucket_errors_total{job="ckptserver",instance="frozen"}
+        values: 0+2.5x24 60x20
+      - series: ckptserver_bucket_bytes_total{job="ckptserver",instance="frozen",direction="store"}
+        values: 7x44
+      - series: ckptserver_bucket_errors_total{job="ckptserver",instance="rare"}
+        values: 0x5 1x5 2x5 3x5 4x20
+      - series: ckptserver_bucket_errors_total{job="ckptserver",instance="busy"}
+        values: 0+30x44
+      - series: ckptserver_bucket_bytes_total{job="ckptserver",instance="busy",direction="store"}
+        values: 0+1000000x44
+    alert_rule_test:
+      - {eval_time: 1m, alertname: CkptserverBucketDown}
+      - eval_time: 5m
+        alertname: CkptserverBucketDown
+        exp_alerts:
+          - exp_labels: {job: ckptserver, instance: frozen, severity: critical}
+            exp_annotations: {summary: "frozen cannot use its bucket"}
+      - {eval_time: 9m, alertname: CkptserverBucketDown}
