@@ -10,7 +10,7 @@ import pytest
 from ckptserver.cli import htcondor
 from ckptserver.htcondor import checkpoints
 from ckptserver.htcondor.client import PluginClient
-from tests.htcondor.calls import JOB, JOB_ID, call, labels
+from tests.htcondor.calls import JOB, JOB_ID, call, labels, stored_file
 from tests.support.trees import make_tree
 
 
@@ -38,6 +38,17 @@ def test_every_checkpoint_with_the_label_goes_be_it_unusable(slot, client, tree)
     client.reject(JOB, number=1)
     slot.clean_up("0000")
     assert labels(client) == ["0001"]
+
+
+@pytest.mark.parametrize(("number", "left"), [(1, [["0001"], []]), (2, [[], []])])
+def test_a_checkpoint_whose_label_is_lost_goes_once_it_is_the_oldest(
+    slot, server, client, number, left
+):
+    stored_file(server, number, "manifest.jsonl").write_text("{")
+    for label, expected in zip(("0000", "0001"), left, strict=True):
+        assert slot.clean_up(label) == 0
+        assert (labels(client) if client.jobs() else []) == expected
+    assert client.jobs() == []
 
 
 def test_a_job_that_never_got_a_checkpoint_goes_too(starter, client):
@@ -85,6 +96,7 @@ def test_the_token_comes_from_the_map_line_then_the_jobs_folder_then_ckpts_place
     for place, flags in (
         (".config/ckptserver/token", []),
         ("sandbox/ckpt.token", []),
+        ("sandbox/ckpt.token", ["-token-file", "~/absent"]),
         ("named", ["-token-file", "~/named"]),
     ):
         for token, status in ((alice, 0), (bob, 5)):

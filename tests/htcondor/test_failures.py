@@ -8,7 +8,9 @@ import pytest
 
 from ckptserver.cli import htcondor
 from ckptserver.htcondor import answers, transfer
+from ckptserver.htcondor.client import PluginClient
 from ckptserver.server import handshake
+from ckptserver.spool import reader
 from tests.htcondor.calls import JOB, NEW, OLD, Starter, call, labels, stored_file
 from tests.support.commands import running
 from tests.support.proxy import DOWN, UP, Fault
@@ -133,6 +135,13 @@ def test_a_stale_writer_that_reaches_the_server_last_is_refused_too(starter):
     assert starter(attempt=10).upload("0002", NEWER).successes == [True, True]
 
 
+def test_a_stale_writer_does_not_stop_the_run_of_its_successor(starter, client):
+    starter(attempt=2).upload("0001", NEWER)
+    run = client.jobs()[0].run
+    assert_failed(starter(attempt=1).upload("0001", FILES), 0, "again elsewhere")
+    assert client.jobs()[0].run == run
+
+
 def test_a_job_whose_only_checkpoint_is_unusable_can_store_again(starter, client):
     client.reject(JOB, number=1)
     assert starter().upload("0001", NEWER).successes == [True, True]
@@ -195,10 +204,45 @@ def test_a_download_that_someone_can_mend_never_exits_0(starter, server):
     assert_failed(slot.download("0000", FILES), 1, "sub")
     (stored_file(server, 1, "files").parents[1] / "job.json").write_text("{")
     server.restart()
-    assert_failed(starter().download("0000", FILES), 7, "--repair")
+    assert_failed(starter().download("0000", FILES), 4, "--repair")
+
+
+def test_a_download_from_an_unmounted_disk_is_an_outage(starter, server):
+    (server.spool / "jobs").rename(server.spool / "away")
+    assert_failed(starter().download("0000", FILES), 4, "disk failed")
+    (server.spool / "away").rename(server.spool / "jobs")
+    assert restored(starter(), "0000") == FILES
+
+
+@pytest.mark.parametrize("name", ["manifest.jsonl", "sub/b"])
+def test_a_passing_io_error_costs_no_checkpoint(starter, monkeypatch, name):
+    def failing_open(path, *arguments, real=os.open, **how):
+        if os.fsdecode(path).endswith(name) and ".ckpt-" not in os.fsdecode(path):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return real(path, *arguments, **how)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(reader.os, "open", failing_open)
+        for _ in range(2):  # the second time it is marked as damaged
+            assert_failed(starter().download("0000", FILES), 4, "disk fails")
+        starter().clean_up("0005")
+    assert restored(starter(), "0000") == FILES
+
+
+def test_the_timeout_is_spent_once_for_all_inputs(starter, server, monkeypatch):
+    def counted(self, job, real=PluginClient.list):
+        asked.append(job)
+        return real(self, job)
+
+    asked, slot = [], starter().impatient()
+    server.stop()
+    monkeypatch.setattr(PluginClient, "list", counted)
+    assert_failed(slot.transfer([(f"{slot.destination}/data/{n}/f", n) for n in "ab"]), 4)
+    assert len(asked) == 1
 
 
 LOSSES = {
+    "manifest garbled": (3, lambda server, _: stored_file(server, 2, "man*").write_text("{")),
     "removed": (3, lambda server, client: client.remove(JOB, number=2)),
     "job removed": (3, lambda server, client: client.remove(JOB)),
     "rejected": (7, lambda server, client: client.reject(JOB, number=2)),

@@ -8,6 +8,7 @@ import pytest
 import trustme
 
 from ckptserver.htcondor.classad import parse_lines
+from ckptserver.htcondor.client import PluginClient
 from tests.htcondor.calls import JOB, JOB_ID, RESERVED, Starter, labels
 from tests.support.commands import succeeded
 from tests.support.servers import BIN
@@ -147,6 +148,19 @@ def test_a_restore_call_brings_ordinary_inputs_too(starter, client, tree):
     assert slot.transfer(files).successes == [True] * 6
     wanted = {"a": b"A", "b": b"B", "c": b"C", "d": b"D", "again": b"A", "state": b"own"}
     assert contents(slot.sandbox) == wanted
+
+
+def test_the_inputs_of_one_job_come_from_one_checkpoint(starter, client, tree, monkeypatch):
+    def fetch_and_store(self, *arguments, fetch=PluginClient.fetch):
+        number = fetch(self, *arguments)
+        client.store("data", tree({"a/f": "2", "b/f": "2"}))
+        return number
+
+    client.store("data", tree({"a/f": "1", "b/f": "1"}))
+    monkeypatch.setattr(PluginClient, "fetch", fetch_and_store)
+    slot = starter()
+    assert slot.transfer([(f"{slot.destination}/data/{n}/f", n) for n in "ab"]).status == 0
+    assert contents(slot.sandbox) == {"a": b"1", "b": b"1"}
 
 
 def test_a_token_for_one_job_is_enough_to_read_its_folders(starter, server, client, tree):

@@ -38,7 +38,7 @@ usage: {_CLEANUP} -from ckpt://HOST/OWNER/.../JOBID/NNNN [-token-file FILE] [-jo
 
 HTCondor's clean-up plug-in. Name it in the CHECKPOINT_DESTINATION_MAPFILE.
 It removes the whole checkpoint, so -prefix, -delete and -ignore-missing-files change nothing.
-Without -token-file the token is {TOKEN_FILE} in the job's Iwd, else where ckpt finds it."""
+The token is the -token-file, else {TOKEN_FILE} in the job's Iwd, else where ckpt finds it."""
 # HTCondor kills a clean-up call after 20 seconds, and the cause would go unsaid.
 _CLEANUP_SECONDS = 15.0
 
@@ -85,8 +85,8 @@ def _clean_up() -> int:
     job, label = url.as_checkpoint()
     # An overlapping pass may delete the ad. The job is then running, and we are in its Iwd.
     folder = os.fsdecode(text_of(read_ad(options.get("-jobad")), "Iwd"))
-    submitted = first_present([os.path.join(folder, TOKEN_FILE)])
-    token_file = os.path.expanduser(options.get("-token-file", "")) or submitted
+    named = os.path.expanduser(options.get("-token-file", ""))
+    token_file = first_present([named, os.path.join(folder, TOKEN_FILE)])
     with PluginClient(url.server, token_file=token_file) as client:
         client.limit_timeout(_CLEANUP_SECONDS)
         checkpoints.discard(client, job, label)

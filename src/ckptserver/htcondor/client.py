@@ -40,8 +40,11 @@ class PluginClient(Client):
     def remove_empty(self, job: str) -> None:
         ask(self._servers, {"type": "remove_empty", "job": job})
 
-    def fetch(self, job: str, number: int | None, files: Sequence[tuple[bytes, bytes]]) -> None:
-        """Bring each path of one checkpoint to its local name, once all are here and checked."""
+    def fetch(self, job: str, number: int | None, files: Sequence[tuple[bytes, bytes]]) -> int:
+        """Bring each path of one checkpoint to its local name, once all are here and checked.
+
+        Returns the checkpoint's number.
+        """
         request = {"type": "restore", "job": job, "number": number}
 
         def open_receiver() -> Receiver:
@@ -56,10 +59,11 @@ class PluginClient(Client):
 
         try:
             with tempfile.TemporaryDirectory(prefix=".ckpt-download-", dir=".") as staged:
-                restore_into(staged, open_receiver, on_stray=None, fall_back=False)
+                restored = restore_into(staged, open_receiver, on_stray=None, fall_back=False)
                 _hand_over(os.fsencode(staged), files)
         except OSError as error:
             raise local_failure("write", error.filename2 or error.filename or ".", error) from None
+        return restored.number
 
 
 def _folders_above(path: bytes) -> Iterator[bytes]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..model.errors import CheckpointError, Denied, Invalid, NotFound, reason
+from ..model.errors import CheckpointError, Damaged, Denied, Invalid, NotFound, Unavailable, reason
 from ..model.paths import check_path
 from . import checkpoints
 from .answers import Answer, Request
@@ -15,6 +15,8 @@ from .urls import Place, Url, parse_url
 
 # Waiting mends none of these, and a job that ran on would never have a checkpoint.
 _HOLDING_CODES = frozenset({"denied", "invalid", "finished", "limit", "unsupported"})
+# The admin can mend these, so to a download they are an outage, after which the job is released.
+_SERVER_FAULTS = frozenset({"disk-error", "internal", "protocol"})
 
 
 class _Batch(NamedTuple):
@@ -36,6 +38,8 @@ class Transfer:
         self._sandbox = sandbox
         self._upload = upload
         self._warn = warn
+        self._outages: dict[str, Unavailable] = {}
+        self._input_numbers: dict[tuple[str, str], int] = {}
 
     def run(self, requests: list[Request]) -> list[Answer]:
         """One answer for each request, in their order."""
@@ -77,11 +81,15 @@ class Transfer:
 
     def _move(self, batch: _Batch, files: list[_File]) -> Iterator[Answer]:
         try:
+            if batch.server in self._outages:  # the timeout is spent once
+                raise self._outages[batch.server]
             with PluginClient(
                 batch.server, token_file=self._sandbox.token_file, on_warning=self._warn
             ) as client:
                 sizes = (self._store if self._upload else self._fetch)(client, batch, files)
         except Exception as error:  # whatever happens, HTCondor must get the right kind of answer
+            if isinstance(error, Unavailable):
+                self._outages[batch.server] = error
             cause, status = self._verdict(batch, error)
             return (Answer(file.request, 0, cause, status) for file in files)
         return (Answer(file.request, sizes[file.path]) for file in files)
@@ -97,7 +105,7 @@ class Transfer:
     def _fetch(self, client: PluginClient, batch: _Batch, files: list[_File]) -> dict[bytes, int]:
         names = [(file.path, file.local) for file in files]
         if batch.label is None:
-            _fetch_inputs(client, files)
+            _fetch_inputs(client, files, self._input_numbers)
         else:
             checkpoints.load(client, batch.job, batch.label, names)
             if self._is_own(batch) and not self._sandbox.discards_lost_checkpoints:
@@ -108,10 +116,18 @@ class Transfer:
         """With status 0 a job runs on after an upload, and gives up the checkpoint it asked for."""
         if isinstance(error, checkpoints.Lost):
             cause, go_on = error.cause, self._sandbox.discards_lost_checkpoints
+        elif not self._upload and _is_server_fault(batch, error):
+            return _as_checkpoint_error(error), Unavailable.exit_status
         else:
             cause = _as_checkpoint_error(error)
             go_on = self._upload and cause.code not in _HOLDING_CODES
         return cause, 0 if go_on and self._is_own(batch) else cause.exit_status
+
+
+def _is_server_fault(batch: _Batch, error: Exception) -> bool:
+    if isinstance(error, Damaged):
+        return batch.label is not None  # or it would have been Lost
+    return isinstance(error, CheckpointError) and error.code in _SERVER_FAULTS
 
 
 def _as_checkpoint_error(error: Exception) -> CheckpointError:
@@ -128,8 +144,13 @@ def _output_place(url: Url, local: bytes) -> Place:
     return next((place for place in splits if place.path == name), splits[0])
 
 
-def _fetch_inputs(client: PluginClient, files: list[_File]) -> None:
-    """Files of one folder, from the newest checkpoint of the longest job that fits their URLs."""
+def _fetch_inputs(
+    client: PluginClient, files: list[_File], numbers: dict[tuple[str, str], int]
+) -> None:
+    """Files of one folder, from the newest checkpoint of the longest job that fits their URLs.
+
+    `numbers` keeps the other folders of that server and job to the same checkpoint.
+    """
     url = parse_url(files[0].request.url)
     errors: list[CheckpointError] = []
     for place in url.splits():
@@ -139,7 +160,9 @@ def _fetch_inputs(client: PluginClient, files: list[_File]) -> None:
             errors.append(error)
         else:
             folder = place.path.removesuffix(files[0].path)
-            return client.fetch(place.job, None, [(folder + f.path, f.local) for f in files])
+            names, key = [(folder + f.path, f.local) for f in files], (place.server, place.job)
+            numbers[key] = client.fetch(place.job, numbers.get(key), names)
+            return
     if all(isinstance(error, Denied) for error in errors):
         raise errors[-1]
     raise NotFound(f"the server has no job that could hold {url}")
