@@ -144,7 +144,7 @@ class Settings:
         _period, "30d", "TIME", "how long a removed job still fences its old runs"
     )
     scrub_interval: float | None = _setting(
-        _or_off(_period), "7d", "TIME", "how often all stored data is read and checked"
+        _or_off(_period), "7d", "TIME", "the pause between two readings of all stored data"
     )
     scrub_rate: int = _setting(
         lambda text: _count(str(parse_size(text))), "32MiB", "SIZE", "what a scrub reads a second"
@@ -169,7 +169,7 @@ class Settings:
     max_connections_per_address: int = _setting(
         _count, "8192", "N", "open connections from one address or local user"
     )
-    max_files: int = _setting(_count, "1000000", "N", "files and folders in one checkpoint")
+    max_files: int = _setting(_count, "1000000", "N", "files, folders and links in one checkpoint")
     handshake_timeout: float = _setting(
         _period, "10s", "TIME", "how long a new connection has to identify itself"
     )
