@@ -90,3 +90,21 @@ def test_a_damaged_checkpoint_moves_as_a_mark(server, client, moved, join, tree,
     assert [each.state for each in join().client().list("sim")] == ["good", "damaged"]
     assert join().client().restore("sim", to=target).number == 1
     assert [path.read_text() for path in server.spool.glob("moved-*/*/*/000001/files/f")] == ["1"]
+
+
+@pytest.mark.parametrize("removed", [False, True])
+def test_a_job_that_began_anew_in_the_bucket_gives_way(
+    client, moved, join, bucket, tree, target, removed
+):
+    client.store("sim", [tree({"f": "work"})])
+    early = (other := join().client()).start("sim").number
+    if removed:
+        for text in "123":
+            other.store("sim", [tree({"f": text})])
+        other.remove("sim")
+    assert moved() == 0
+    other.restore("sim", to=target)
+    assert contents(target) == {"f": b"work"}
+    with pytest.raises(Superseded):
+        other.store("sim", [tree({"f": "late"})], run=early)
+    assert other.store("sim", [tree({"f": "more"})]).number == (4 if removed else 2)

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from attrs import evolve
 
+from . import receipts
 from .bucket import Bucket
 from .layout import DATA, data_folder, is_id
 from .leases import Leases
@@ -79,6 +80,7 @@ class Collector:
             self._unnamed_since[place] = waiting
             with self._lock:
                 self._due.setdefault(place, now + self._grace)
+        receipts.write_missing(self._bucket, version.docket, version.docket.data)
 
     def _read_leases(self) -> None:
         began = time.monotonic()

@@ -14,7 +14,7 @@ from ..spool.layout import component, is_component
 from . import receipts
 from .bucket import Bucket, Listed
 from .history import Histories
-from .layout import DATA, JOBS, data_folder, place_of
+from .layout import DATA, HISTORY, JOBS, data_folder, place_of
 from .records import Docket, Records, Version, state_of, with_state
 from .sending import Sent
 
@@ -68,15 +68,15 @@ class Jobs:
             return before, before
         # The change is durable by now, so a failure from here on must not be called its failure.
         with suppress(CheckpointError):
-            self.write_receipts(after, after.data.keys() - before.data.keys())
+            receipts.write(self._bucket, after, after.data.keys() - before.data.keys())
+            receipts.write(
+                self._bucket, before, before.data.keys() - after.data.keys(), removed=True
+            )
+            if after == before:  # as when a client repeats a commit whose server died
+                receipts.write_missing(self._bucket, after, sorted(after.data)[-1:])
             if before.state is not None and after.state is None:
                 self.histories.delete(place_of(job))
         return before, after
-
-    def write_receipts(self, docket: Docket, numbers: set[int]) -> None:
-        for number in numbers:
-            if (state := docket.state) and (summary := state.checkpoints[number]):
-                receipts.write(self._bucket, state.job, number, docket.data[number], summary)
 
     def check_present(self, place: str, data: Sequence[Sent], version: Version) -> None:
         """Call after reading `version`, and before writing over it. See the collector."""
@@ -98,9 +98,10 @@ class Jobs:
         self.histories.append(place_of(job), event, is_known)
 
     def owners(self) -> list[str]:
-        owners = set()
-        for name in filter(is_component, self._bucket.folders(JOBS)):
-            if "~" not in name:
+        owners, recorded = set(), self._bucket.folders(JOBS)
+        traced = {*recorded, *self._bucket.folders(HISTORY), *self._bucket.folders(DATA)}
+        for name in filter(is_component, traced):
+            if "~" not in name and name in recorded:
                 owners.add(name)
             elif state := next(self._states(name), None):
                 owners.add(state.job.owner)
@@ -110,16 +111,24 @@ class Jobs:
         return self._states(component(owner))
 
     def _states(self, owner: str) -> Iterator[JobState]:
-        listing = self._bucket.objects(f"{JOBS}/{owner}")
         places = (
             each._replace(name=f"{owner}/{each.name}")
-            for each in listing
+            for each in self._listing(owner)
             if is_component(each.name)
         )
         while batch := list(islice(places, 8 * _READ_AT_ONCE)):
             with ThreadPoolExecutor(_READ_AT_ONCE, "ckpt-listing") as readers:
                 states = list(readers.map(self._listed_state, batch))
             yield from filter(None, states)
+
+    def _listing(self, owner: str) -> Iterator[Listed]:
+        """The records, and then the jobs that may have lost theirs."""
+        traced = {each.name for each in self._bucket.objects(f"{HISTORY}/{owner}")}
+        traced.update(self._bucket.folders(f"{DATA}/{owner}"))
+        for record in self._bucket.objects(f"{JOBS}/{owner}"):
+            traced.discard(record.name)
+            yield record
+        yield from (Listed(name, 0, None) for name in sorted(traced))
 
     def _listed_state(self, listed: Listed) -> JobState | None:
         """The listing's ETag spares a request for each job that has not changed."""

@@ -46,7 +46,9 @@ def repeat(
 
 
 class Keeper:
-    def __init__(self, storage: RemoteStorage, probe: Bucket, tolerating: Tolerating) -> None:
+    def __init__(
+        self, storage: RemoteStorage, probe: Bucket, tolerating: Tolerating, collecting: bool
+    ) -> None:
         """`probe` is the same bucket, with a short timeout."""
         self._storage = storage
         self._probe = probe
@@ -60,9 +62,10 @@ class Keeper:
         for doing, pause, work in (
             ("watching the bucket", min(_PROBE_PAUSE, grace / 4), self._watch),
             ("renewing the lease", grace / RENEWALS_PER_LIFE, self._renew),
-            ("collecting", grace / 8, self._collect),
         ):
             repeat(doing, pause, work, self._stopped, tolerating)
+        if collecting:
+            repeat("collecting", grace / 8, self._collect, self._stopped, tolerating)
 
     def close(self) -> None:
         self._stopped.set()

@@ -14,6 +14,7 @@ from ..model.job import JobState
 from ..model.names import Job
 from ..spool.layout import PARTS, number_name
 from ..spool.spool import Spool
+from . import receipts
 from .bucket import Bucket
 from .jobs import Jobs
 from .layout import place_of
@@ -27,6 +28,27 @@ class Moved(NamedTuple):
     checkpoints: int
     bytes: int
     damaged: dict[int, str]
+
+
+def _gives_way(there: JobState, moved: JobState) -> bool:
+    """Whether the bucket's job holds nothing that the move would lose."""
+    if not there.exists:
+        return True
+    return bool(moved.checkpoints) and not there.checkpoints and there.record.finished is None
+
+
+def _succeeding(there: JobState | None, moved: JobState, repeated: bool) -> JobState:
+    """The moved job, such that the bucket's runs are fenced and its numbers not given next."""
+    if there is None:
+        return moved
+    record = evolve(moved.record, floor=max(moved.record.floor, there.record.floor))
+    if (run := max(record.run, there.record.run) + (not repeated)) != record.run:
+        record = evolve(record, run=run, keys=())
+    return evolve(moved, record=record)
+
+
+def _replaced(before: Docket, after: Docket) -> list[int]:
+    return [number for number, ids in before.data.items() if after.data.get(number) != ids]
 
 
 class Mover:
@@ -49,14 +71,15 @@ class Mover:
             raise Damaged(f"no file in {folder} names its job; take that folder out of the spool")
         for state in self._states():
             rules.check_readable(state)
-            self._check_free(state.job, self._jobs.records.read(place_of(state.job)))
+            self._check_free(state, self._jobs.records.read(place_of(state.job)))
 
-    def _check_free(self, job: Job, version: Version) -> None:
-        docket = version.docket
-        if version.unreadable or (docket.state and docket.moved_from != self._spool.store_id):
+    def _check_free(self, state: JobState, version: Version) -> None:
+        job, docket = state.job, version.docket
+        foreign = docket.state if docket.moved_from != self._spool.store_id else None
+        if version.unreadable or (foreign and not _gives_way(foreign, state)):
             raise CheckpointError(
-                f"{self._bucket.url} has a job {job} of its own; if the spool's is not needed, "
-                f"take {self._spool.layout.job(job)} out of the spool"
+                f"{self._bucket.url} has a job {job} of its own; remove that with `ckpt rm` to "
+                f"move the spool's, or take {self._spool.layout.job(job)} out of the spool"
             )
 
     def copy_jobs(self) -> Iterator[Moved]:
@@ -82,14 +105,17 @@ class Mover:
             data[number] = tuple(each.data_id for each in own)
 
         def edit(version: Version) -> Docket:
-            self._check_free(job, version)
+            self._check_free(state, version)
             if sent:
                 self._jobs.check_present(place, sent, version)
-            docket = with_state(Docket(doomed=version.docket.doomed), state, data)
+            repeated = version.docket.moved_from == self._spool.store_id
+            merged = _succeeding(version.docket.state, state, repeated)
+            docket = with_state(Docket(doomed=version.docket.doomed), merged, data)
             return evolve(docket, moved_from=self._spool.store_id)
 
         docket = self._jobs.records.change(place, edit)
-        self._jobs.write_receipts(docket, {number for number, ids in data.items() if ids})
+        receipts.write(self._bucket, docket, data)
+        receipts.write(self._bucket, earlier, _replaced(earlier, docket), removed=True)
         self._jobs.histories.replace(place, self._spool.history(job))
         return Moved(job, len(data), state.stored_bytes, damaged)
 

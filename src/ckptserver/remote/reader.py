@@ -7,6 +7,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import count, groupby
 from typing import NamedTuple
 
+import structlog
+
 from ..disk import durable
 from ..disk.blockfile import BlockFile
 from ..model import paths
@@ -24,6 +26,8 @@ from .layout import manifest_name, pack_name
 from .packs import PACK_BYTES, Block, Plan, blocks_in
 from .sending import Workers
 
+log = structlog.get_logger()
+
 _PACKS_AHEAD = 8
 
 
@@ -36,7 +40,13 @@ class Source(NamedTuple):
     is_kept: Callable[[], bool]
 
     def get(self, name: str) -> bytes:
-        if (found := self.bucket.get(f"{self.folder}/{name}")) is not None:
+        try:
+            found = self.bucket.get(key := f"{self.folder}/{name}")
+        except Unavailable as error:
+            if self.bucket.outage is None:
+                log.warning("object-unreadable", key=key, error=str(error))
+            raise
+        if found is not None:
             return found.content
         if not self.is_kept():
             raise failure("busy", "the checkpoint was removed while it was being read")

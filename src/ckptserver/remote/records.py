@@ -13,7 +13,7 @@ from ..model.names import Job
 from ..model.record import parse_record, record_fields
 from ..model.summary import checksummed, load_checksummed, parse_summary
 from .bucket import Bucket, Pauses
-from .layout import JOBS, is_id, new_id
+from .layout import DATA, HISTORY, JOBS, RECEIPT, is_id, new_id
 
 _WRITES_REMEMBERED = 32
 _FIRST_PAUSE = 0.01
@@ -66,11 +66,21 @@ class Records:
 
     def read(self, place: str) -> Version:
         if (found := self._bucket.get(f"{JOBS}/{place}")) is None:
-            return Version()
+            if not self._had_record(place):
+                return Version()
+            # Another server may have made the job since the first look.
+            if (found := self._bucket.get(f"{JOBS}/{place}")) is None:
+                return Version(unreadable="it is missing")
         try:
             return _parse(load_checksummed(found.content), found.etag)
         except (CheckpointError, ValueError, TypeError, AttributeError) as error:
             return Version(etag=found.etag, unreadable=str(error))
+
+    def _had_record(self, place: str) -> bool:
+        """A history and a receipt are written only after a record, which is never deleted."""
+        return self._bucket.peek(f"{HISTORY}/{place}") is not None or any(
+            each.name.endswith(f"/{RECEIPT}") for each in self._bucket.objects(f"{DATA}/{place}")
+        )
 
     def change(self, place: str, edit: Callable[[Version], Docket]) -> Docket:
         """Returns when the result of `edit`, which may be called again, is in the bucket."""

@@ -60,7 +60,10 @@ def _open_storage(stack: ExitStack, settings: Settings, spool: Spool, create: bo
     return spool
 
 
-def open_service(stack: ExitStack, settings: Settings, create: bool) -> tuple[Spool, Service]:
+def open_service(
+    stack: ExitStack, settings: Settings, create: bool, collecting: bool = False
+) -> tuple[Spool, Service]:
+    """Only with `collecting` is anything in a bucket deleted in the background."""
     pool = BufferPool(_POOL_BLOCKS)
     try:
         spool = stack.enter_context(closing(Spool(settings.spool, pool, create)))
@@ -72,7 +75,7 @@ def open_service(stack: ExitStack, settings: Settings, create: bool) -> tuple[Sp
     if storage is not spool:
         from . import fleet
 
-        fleet.keep(stack, context)
+        fleet.keep(stack, context, collecting)
     return spool, Service(context)
 
 
@@ -82,7 +85,13 @@ class Daemon:
     def __init__(self, stack: ExitStack, settings: Settings) -> None:
         self._settings = settings
         tls = self._load_tls()
-        self.spool, self.service = open_service(stack, settings, create=not settings.no_create)
+        if settings.remote is not None and settings.key_file is not None:
+            with needing_s3():
+                from . import fleet
+            fleet.check_key_file(settings.remote, settings.key_file)
+        self.spool, self.service = open_service(
+            stack, settings, create=not settings.no_create, collecting=True
+        )
         keys = KeyFile(settings.key_file or self.spool.layout.key)
         self._listeners = listen_tcp(stack, *settings.listen, "--listen")
         self.port: int = self._listeners[0].getsockname()[1]

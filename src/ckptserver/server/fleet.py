@@ -1,5 +1,6 @@
 """What `--remote` adds to a daemon. Only a daemon with that setting imports this."""
 
+import os
 from contextlib import ExitStack, closing
 
 from ..model.errors import CheckpointError
@@ -7,6 +8,7 @@ from ..model.settings import Settings
 from ..remote import opening
 from ..remote.bucket import Bucket, connect
 from ..remote.keeper import PROBE_TIMEOUT, Keeper
+from ..remote.layout import FORMAT
 from ..remote.storage import RemoteStorage
 from ..service.context import Context
 from ..spool.spool import Spool
@@ -24,7 +26,16 @@ def open_storage(stack: ExitStack, settings: Settings, spool: Spool, create: boo
     return stack.enter_context(closing(RemoteStorage(bucket, store_id, spool, settings)))
 
 
-def keep(stack: ExitStack, context: Context) -> None:
+def check_key_file(url: str, path: str) -> None:
+    """With a key of its own, a server would refuse the tokens that the others accept."""
+    if not os.path.exists(path) and Bucket(url, connect(url, PROBE_TIMEOUT)).peek_once(FORMAT):
+        raise CheckpointError(
+            f"the key file {path} does not exist, but {url} holds a store; copy the file from "
+            "another of its servers, or if there is none, make one with `ckptserver init`"
+        )
+
+
+def keep(stack: ExitStack, context: Context, collecting: bool) -> None:
     """Start the metrics and the background work of a storage from `open_storage`."""
     storage, metrics = context.storage, context.metrics
     assert isinstance(storage, RemoteStorage)
@@ -34,4 +45,4 @@ def keep(stack: ExitStack, context: Context) -> None:
     bucket.on_data = lambda direction, size: metrics.bucket_bytes.labels(direction).inc(size)
     metrics.cache_bytes.set_function(lambda: storage.cache.size)
     context.outage = lambda: bucket.outage and "the bucket is unavailable"
-    stack.enter_context(closing(Keeper(storage, probe, context.recorder.tolerating)))
+    stack.enter_context(closing(Keeper(storage, probe, context.recorder.tolerating, collecting)))

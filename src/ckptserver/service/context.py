@@ -53,6 +53,8 @@ class Context:
         self.metrics.reserved_bytes.set_function(lambda: self.ledger.outstanding)
         self.commits: Recent[tuple[Job, str], Sealed] = Recent(4096)
         """The answers for repeated commits, which pruning may take out of the job's state."""
+        self.unreachable_bases: Recent[tuple[Job, int], bool] = Recent(4096)
+        """Checkpoints that could not be read for a delta, and are not offered for one again."""
         self.outage: Callable[[], str | None] = lambda: None
         """Why a storage elsewhere cannot be reached."""
         self._entered = trio.Event()

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import trio
@@ -11,7 +11,7 @@ from attrs import field, frozen
 from ..disk.writequeue import WriteQueue
 from ..model import job as rules
 from ..model.blocks import zero_digest
-from ..model.errors import CheckpointError, Damaged, NotFound, failure, server_failure
+from ..model.errors import CheckpointError, Damaged, NotFound, Unavailable, failure, server_failure
 from ..model.job import JobState
 from ..model.manifest import ManifestWriter, too_many_entries
 from ..model.parts import Part
@@ -149,10 +149,22 @@ class Incoming:
         parts = state.summaries[self._base_number].parts
         if not (parts is None if self._rank is None else self._rank < (parts or 0)):
             return
-        with suppress(NotFound, Damaged):  # a store must not depend on its predecessor
+        if self._context.unreachable_bases.get((state.job, self._base_number)):
+            return
+        # A store must not depend on its predecessor.
+        with suppress(NotFound, Damaged, Unavailable), self._reading_base():
             self._base = self._context.storage.open_checkpoint(
                 state.job, self._base_number, self._rank
             )
+
+    @contextmanager
+    def _reading_base(self) -> Iterator[None]:
+        """If the base is out of reach, the client's next try sends every block."""
+        try:
+            yield
+        except Unavailable:
+            self._context.unreachable_bases.put((self.transfer.job, self._base_number), True)
+            raise
 
     def _put_down(self, keep: bool = True) -> None:
         base, upload, self._base, self._opened = self._base, self._opened, None, None
@@ -228,12 +240,16 @@ class Incoming:
 
     def _reuse(self, path: bytes, offset: int, size: int, digest: bytes) -> None:
         try:
-            self._upload.reuse(offset, size, digest, self._base)
+            with self._reading_base():
+                self._upload.reuse(offset, size, digest, self._base)
+        except Unavailable:
+            raise
         except CheckpointError:
             # The client's word is not enough to condemn a checkpoint; its manifest is.
             try:
                 if self._base is not None:
-                    verify_place(self._base, path, [offset])
+                    with self._reading_base():
+                        verify_place(self._base, path, [offset])
             except Damaged as damage:
                 self._mark_base(damage)
             raise
