@@ -72,7 +72,7 @@ def _fruitless(storage: Storage, state: JobState) -> int:
 def _last_progress(storage: Storage, state: JobState) -> int:
     """`ckpt run` stores unchanged content too, and notes which run made the last change before."""
     newest = state.summaries[state.good[-1]]
-    earlier = newest.meta.get("ckpt-run.before", "").partition(" ")[2]
+    earlier = newest.meta.get("ckpt-run.before", "").partition(" ")[0]
     noted = earlier.isdecimal() and len(earlier) < 19 and len(state.good) > 1
     if noted and state.record.run - int(earlier) >= _FRUITLESS_STARTS:
         with suppress(CheckpointError):
