@@ -194,7 +194,10 @@ class Incoming:
             yield from self._base.manifest()
 
     def _mark_base(self, damage: Damaged) -> None:
-        self._context.found_damage(self.transfer.job, self._base_number, damage)
+        # Not `found_damage`: if the mark cannot be written either, the disk is at fault, and may
+        # recover with the checkpoint whole.
+        with self._context.recorder.tolerating("marking a checkpoint as damaged"):
+            self._context.set_damage(self.transfer.job, self._base_number, str(damage))
 
     async def room(self) -> None:
         """Call before each entry or block: waits for the disk, and for this store's turn."""
