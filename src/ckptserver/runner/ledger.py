@@ -19,14 +19,14 @@ from ..client.sources import Source
 from ..client.storing import store_sources
 from ..model.blocks import Buffer
 from ..model.errors import CheckpointError, NotFound, Superseded
+from ..model.summary import PROGRESS_NOTE
 from ..model.tree import Entry
 from .content import Content
 from .folder import Folder
 from .plan import Plan
 
-# Keys in a checkpoint's metadata.
+# A key in a checkpoint's metadata.
 FINAL = "ckpt-run.final"
-_BEFORE = "ckpt-run.before"
 
 
 class _NotingSender(Sender):
@@ -122,7 +122,7 @@ class Ledger:
             receiver.entries = entries
             self._content = Content.of(entries, plan.append_only)
             self._progress_run = receiver.info.run or 0
-            match receiver.info.meta.get(_BEFORE, "").split():
+            match receiver.info.meta.get(PROGRESS_NOTE, "").split():
                 case [run, logs, state, times] if run.isdecimal():
                     if not self._content.is_past(Content(logs, state, times)):
                         self._progress_run = int(run)
@@ -143,7 +143,7 @@ class Ledger:
         request = client._sender(
             plan.job,
             label=label,
-            meta={**meta, _BEFORE: " ".join((str(self._progress_run), *self._content))},
+            meta={**meta, PROGRESS_NOTE: " ".join((str(self._progress_run), *self._content))},
             run=self.run.number,
             require=plan.require,
             compress=plan.compress,

@@ -15,6 +15,7 @@ from ..model.job import JobState
 from ..model.manifest import read_digests
 from ..model.names import Job
 from ..model.storage import Storage
+from ..model.summary import PROGRESS_NOTE
 from .access import Identity
 from .service import Service
 from .suspects import DIRECTION, Trial, find_suspects
@@ -72,7 +73,7 @@ def _fruitless(storage: Storage, state: JobState) -> int:
 def _last_progress(storage: Storage, state: JobState) -> int:
     """`ckpt run` stores unchanged content too, and notes which run made the last change before."""
     newest = state.summaries[state.good[-1]]
-    earlier = newest.meta.get("ckpt-run.before", "").partition(" ")[0]
+    earlier = newest.meta.get(PROGRESS_NOTE, "").partition(" ")[0]
     noted = earlier.isdecimal() and len(earlier) < 19 and len(state.good) > 1
     if noted and state.record.run - int(earlier) >= _FRUITLESS_STARTS:
         with suppress(CheckpointError):
