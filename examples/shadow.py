@@ -1,4 +1,4 @@
-"""A shadow and its starter, for a scheduler of your own. docs/shadow.md explains them.
+"""A shadow and its starter, for a scheduler of your own. docs/jobs/own-scheduler.md explains them.
 
 usage: shadow.py OWNER/NAME CMD...      (CKPT_TOKEN is the owner's, or an admin's)
 

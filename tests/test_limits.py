@@ -14,7 +14,7 @@ from tests.support.servers import eventually
 from tests.support.spools import get, put
 from tests.support.wire import DATA, HEADER, MAGIC, MESSAGE, Peer, logged_in
 
-PAGE = (Path(__file__).parent.parent / "docs/limits.md").read_text()
+PAGE = (Path(__file__).parent.parent / "docs/reference/limits.md").read_text()
 OTHER_HOST = "127.0.0.2"
 
 

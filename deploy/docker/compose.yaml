@@ -1,4 +1,4 @@
-# ckptserver with Prometheus and Grafana. See docs/deployment.md.
+# ckptserver with Prometheus and Grafana. See docs/admin/deployment.md.
 name: ckptserver
 
 x-confined: &confined

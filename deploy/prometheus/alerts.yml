@@ -1,4 +1,4 @@
-# docs/operations.md says what to do for each alert.
+# docs/admin/monitoring.md says what to do for each alert.
 groups:
   - name: ckptserver
     rules:

@@ -43,4 +43,4 @@ def test_every_alert_has_a_unit_test_and_a_row_in_the_manual():
     alerts = re.findall(r"alert: (\w+)", ALERTS)
     tests = (ROOT / "tests/deploy/alerts_test.yml").read_text()
     assert set(re.findall(r"alertname: (\w+)\n +exp_alerts", tests)) == set(alerts)
-    assert first_column("operations", "Alert") == alerts
+    assert first_column("admin/monitoring", "Alert") == alerts

@@ -193,7 +193,7 @@ def test_logrotate_turns_the_transfer_log_over_beside_the_running_daemon(machine
 
 def test_the_manuals_backup_can_be_put_back(machine):
     _upgrade, back_up, put_back = (
-        block.replace("/var/ckpt", SPOOL) for block in blocks("operations", "sh")
+        block.replace("/var/ckpt", SPOOL) for block in blocks("admin/operations", "sh")
     )
     machine.sh(f"{ROUND_TRIP} {back_up}")
     saved = machine.sh("ckpt cat sim state | md5sum")

@@ -42,7 +42,7 @@ def test_it_shows_where_each_run_was_what_it_resumed_from_and_how_it_ended(serve
         "peer-closed",
         "superseded",
     ]
-    assert runs[0].keys() == set(manual.first_column("diagnosis", "Field of a run"))
+    assert runs[0].keys() == set(manual.first_column("jobs/diagnosis", "Field of a run"))
 
     shown = succeeded(server.ckpt("history", "sim"))
     assert "\x1b" not in shown

@@ -1,4 +1,4 @@
-"""A real HTCondor pool of one machine, on loopback, set up as docs/htcondor.md says."""
+"""A real HTCondor pool of one machine, on loopback, set up as docs/jobs/htcondor.md says."""
 
 import json
 import os
@@ -84,7 +84,7 @@ class Pool:
 
     def from_the_manual(self, language):
         return (
-            "".join(blocks("htcondor", language))
+            "".join(blocks("jobs/htcondor", language))
             .replace("/usr/local/bin", str(self._commands))
             .replace("/etc/condor", str(self.folder))
             .replace("node7", self._server.address)

@@ -187,7 +187,7 @@ def test_a_stored_credential_serves_both_directions(pool, server):
     if pool.version < (25, 14):
         pytest.skip("this HTCondor stores no access token without a credential monitor")
     job = Job(pool, server, "use_oauth_services = ckpt", "transfer_input_files =")
-    succeeded(pool.run("sh", "-ec", *blocks("htcondor", "sh"), cwd=job.folder))
+    succeeded(pool.run("sh", "-ec", *blocks("jobs/htcondor", "sh"), cwd=job.folder))
     job.submit().advance(1)
     job.vacate()
     job.wait_for_trace("begins", 1)

@@ -342,7 +342,7 @@ def test_the_manuals_ranks_resume_and_go_on(
     for rank in range(2):
         client.store(job, tree({name.format(rank): "2"}), label="step-2", part=(rank, 2))
     env = server.env() | {"PATH": f"{BIN}:{os.environ['PATH']}", "RANKS": "2", "ATTEMPT": "a"}
-    command = [*command, *manual.blocks("parts", language)]
+    command = [*command, *manual.blocks("jobs/parts", language)]
     ranks = [stack.enter_context(running(command, env | {"RANK": r}, cwd=tmp_path)) for r in "01"]
     for rank in ranks:
         succeeded(ended(rank))

@@ -35,5 +35,7 @@ def test_the_starter_script_places_an_evicted_job_again(runs, call):
         + """[ $(wc -l < steps) = 2 ] && exit
         trap 'exit 85' TERM; kill $PPID; while :; do sleep 0.02; done"""
     )
-    call("sh", "-c", *blocks("shadow", "sh"), "starter", "alice/sim", "sh", "-c", script)
+    call(
+        "sh", "-c", *blocks("jobs/own-scheduler", "sh"), "starter", "alice/sim", "sh", "-c", script
+    )
     assert (runs.said(), runs.states()) == (["1", "2"], {"alice/sim": "finished"})

@@ -130,7 +130,7 @@ class Slurm(Cluster):
         self.callback(self.attempt, "scancel", "--full", "--signal=KILL", "--user=alice")
 
     def submit(self, *flags, script=None, user="alice", env=None):
-        (self.home / "job.sh").write_text(script or blocks("slurm", "sh")[0])
+        (self.home / "job.sh").write_text(script or blocks("jobs/slurm", "sh")[0])
         env = self.server.env() if env is None else env
         return self.call("sbatch", "--parsable", *flags, "job.sh", user=user, env=env)
 
@@ -152,7 +152,7 @@ class GridEngine(Cluster):
         self.call("qconf", "-as", "localhost")
         self.daemon("/usr/lib/gridengine/sge_execd", env={"SGE_ND": "1"})
         self._configure("-Msconf", self.call("qconf", "-ssconf"), schedule_interval="0:0:1")
-        self._configure("-Ackpt", *blocks("grid-engine", "text"))
+        self._configure("-Ackpt", *blocks("jobs/grid-engine", "text"))
         queue = {"qname": "batch", "hostlist": "localhost", "slots": 4, "tmpdir": self.scratch}
         self._configure(
             "-Aq", self.call("qconf", "-sq"), **queue, pe_list="NONE", load_thresholds="NONE"
@@ -193,7 +193,7 @@ class GridEngine(Cluster):
         self.call("qconf", option, self.root / "settings")
 
     def submit(self, *flags):
-        (self.home / "job.sh").write_text(*blocks("grid-engine", "sh"))
+        (self.home / "job.sh").write_text(*blocks("jobs/grid-engine", "sh"))
         passed = {name: self.env[name] for name in ("PATH", "CKPT_CONFIG")} | self.server.env()
         variables = ",".join(f"{name}={value}" for name, value in passed.items())
         # As a login shell, sh would replace the PATH.

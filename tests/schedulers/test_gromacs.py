@@ -50,7 +50,7 @@ def test_gromacs_evicted_twice_ends_with_the_bytes_of_an_undisturbed_run(server,
 
     def start(node):
         env = server.env() | {"SCRATCH": str(tmp_path / node), "PATH": f"{BIN}:/usr/bin:/bin"}
-        return running(["sh", "-c", blocks("run", "sh")[1], "job", *MDRUN], env, cwd=tmp_path)
+        return running(["sh", "-c", blocks("jobs/run", "sh")[1], "job", *MDRUN], env, cwd=tmp_path)
 
     (tmp_path / "topol.top").write_text(TOPOLOGY)
     (tmp_path / "grompp.mdp").write_text(PARAMETERS)

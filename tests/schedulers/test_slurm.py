@@ -7,7 +7,7 @@ import pytest
 from tests.support.manual import blocks
 
 pytestmark = pytest.mark.slow
-(SCRIPT,) = blocks("slurm", "sh")
+(SCRIPT,) = blocks("jobs/slurm", "sh")
 
 
 def test_a_job_resumes_after_its_time_limit_with_no_warning(slurm):

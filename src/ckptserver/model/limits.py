@@ -1,4 +1,4 @@
-"""The bounds that the format and the protocol fix. docs/limits.md explains each."""
+"""The bounds that the format and the protocol fix. docs/reference/limits.md explains each."""
 
 BLOCK_SIZE = 1 << 20
 MAX_SIZE = (1 << 63) - 1

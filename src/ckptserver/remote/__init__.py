@@ -1,1 +1,1 @@
-"""Private. The storage interface on an S3 bucket, which many servers share. See docs/fleet.md."""
+"""Private. The storage interface on an S3 bucket that servers share. See docs/admin/fleet.md."""

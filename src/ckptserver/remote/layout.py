@@ -1,4 +1,4 @@
-"""Where things lie in a bucket, and how one is made and recognised. See docs/fleet.md."""
+"""How a bucket is laid out, made and recognised. See docs/reference/bucket-format.md."""
 
 import os
 import re

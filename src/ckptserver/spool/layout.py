@@ -1,4 +1,4 @@
-"""Where things lie in a spool, and how one is made and locked. See docs/spool.md."""
+"""How a spool is laid out, made and locked. See docs/reference/spool-format.md."""
 
 import fcntl
 import hashlib
