@@ -31,4 +31,4 @@ clean:
 	rm -rf .venv build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 # Each slower suite keeps its targets beside its own files.
-include $(wildcard */targets.mk tests/*/targets.mk)
+include $(wildcard */targets.mk tests/system/*/targets.mk)

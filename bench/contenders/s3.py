@@ -7,7 +7,7 @@ from pathlib import Path
 
 import xxhash
 
-from fleet.engine import BUCKET, Engine
+from tests.support.fleet.engine import BUCKET, Engine
 
 from ..files import Source
 from ..lab import Lab

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from fleet.engine import Engine
+from tests.support.fleet.engine import Engine
 
 from .. import files
 from ..contenders.s3 import CkptRemote, Obstore, S5cmd

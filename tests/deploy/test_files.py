@@ -7,7 +7,7 @@ from ckptserver.cli.daemon.config import add_flags, load_settings
 from ckptserver.model.settings import Settings
 from ckptserver.service.metrics import Metrics
 from ckptserver.service.transfer import OUTCOMES
-from tests.deploy.kit import DEPLOY
+from tests.support.deploy import DEPLOY
 from tests.support.manual import ROOT, first_column
 
 ALERTS = (DEPLOY / "prometheus/alerts.yml").read_text()
@@ -41,6 +41,6 @@ def test_the_alerts_and_the_dashboard_agree_on_what_a_failure_is():
 
 def test_every_alert_has_a_unit_test_and_a_row_in_the_manual():
     alerts = re.findall(r"alert: (\w+)", ALERTS)
-    tests = (ROOT / "tests/deploy/alerts_test.yml").read_text()
+    tests = (ROOT / "tests/system/deploy/alerts_test.yml").read_text()
     assert set(re.findall(r"alertname: (\w+)\n +exp_alerts", tests)) == set(alerts)
     assert first_column("admin/monitoring", "Alert") == alerts

@@ -1,4 +1,0 @@
-.PHONY: condor-wire-test
-
-condor-wire-test: $(READY)
-	$(BIN)/pytest --quiet --capture no -m slow tests/condor_wire $(ARGS)

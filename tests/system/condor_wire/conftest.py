@@ -1,0 +1,1 @@
+from tests.support.condor_wire import host, no_bug_is_logged, shadow  # noqa: F401

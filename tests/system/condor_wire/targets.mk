@@ -1,0 +1,4 @@
+.PHONY: condor-wire-test
+
+condor-wire-test: $(READY)
+	$(BIN)/pytest --quiet --capture no -m slow tests/system/condor_wire $(ARGS)
