@@ -177,3 +177,17 @@ def test_cat_ends_quietly_when_its_reader_has_had_enough(server, client, tree):
         process.stdout.close()
         result = ended(process)
     assert (result.returncode, result.stderr) == (128 + signal.SIGPIPE, "")
+
+
+@pytest.mark.parametrize("command", ["exec sleep 60", "exec sleep 60 >&-"])
+def test_the_deadline_holds_while_a_command_hangs(server, client, command):
+    stream = ("--name", "dump", "--from-command", "--deadline", "1s")
+    result = server.ckpt("store", "sim", *stream, "--", "sh", "-c", command, timeout=30)
+    assert (result.returncode, "deadline" in result.stderr) == (4, True)
+    assert client.jobs() == []
+
+
+@pytest.mark.parametrize("name", ["CKPT_TOKEN", "CKPT_TOKEN_FILE"])
+def test_an_empty_token_variable_is_not_taken_for_the_local_user(server, name):
+    result = server.ckpt("restore", "sim", owner=None, env={name: ""})
+    assert (result.returncode, f"{name} is set but empty" in result.stderr) == (5, True)

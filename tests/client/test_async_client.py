@@ -6,8 +6,8 @@ import threading
 import pytest
 import trio
 
-from ckptserver import AsyncClient, Client, NotFound
-from tests.support.proxy import DOWN, UP, Fault
+from ckptserver import AsyncClient, Client, Invalid, NotFound
+from tests.support.proxy import DOWN, UP, Fault, Proxy
 from tests.support.trees import MIB, contents, make_tree, noise, snapshot
 
 
@@ -94,3 +94,20 @@ async def test_an_upload_cancelled_in_its_block_is_aborted(server, file_is_open)
                 scope.cancel()
     assert (scope.cancelled_caught, upload.result) == (True, None)
     assert [(each["kind"], each["cause"]) for each in server.transfers(1)] == [("R F", "aborted")]
+
+
+async def test_a_read_that_was_cancelled_cannot_go_on_from_the_wrong_place(server, client, tree):
+    client.store("sim", tree({"image": noise(20 * MIB)}))
+    stall = Fault(DOWN, "stall", after=18 * MIB)
+    with Proxy(server, stall) as proxy:
+        async with (
+            AsyncClient(proxy.address, token=server.token()) as reader,
+            reader.checkpoint("sim") as saved,
+            saved.open("image") as file,
+        ):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(file.read, 20 * MIB)
+                await trio.to_thread.run_sync(stall.struck.wait)
+                nursery.cancel_scope.cancel()
+            with pytest.raises(Invalid, match="open it again"):
+                await file.read(MIB)

@@ -161,3 +161,14 @@ def test_both_go_on_over_a_broken_connection(server, proxy):
     with server.client(via=proxy(server, cuts[1])).checkpoint("sim") as saved:
         assert saved.open("a").read() == data
     assert all(cut.struck.is_set() for cut in cuts)
+
+
+def test_a_file_left_open_fails_the_upload(client):
+    def leave_open():
+        with client.upload("sim") as upload:
+            text = io.TextIOWrapper(upload.open("state.json"))
+            text.write('{"step": 7}')
+
+    with pytest.raises(Invalid, match=r"close state\.json"):
+        leave_open()
+    assert client.jobs() == []

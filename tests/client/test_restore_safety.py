@@ -251,3 +251,9 @@ def test_a_restore_fills_a_mount_point_and_exact_spares_a_stray_one(
     assert {path: found[path] for path in stored} == stored
     left = [b"stray", b"stray/data", b"stray/data/deep", b"stray/data/file"]
     assert sorted(found.keys() - stored.keys()) == left
+
+
+def test_a_target_that_does_not_exist_may_end_in_a_dot(client, tree, target):
+    client.store("sim", tree({"a": "a"}))
+    client.restore("sim", f"{target}/.")
+    assert contents(target) == {"a": b"a"}

@@ -2,13 +2,16 @@
 
 import os
 import shutil
+import signal
+import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ckptserver import Unavailable
 from tests.support.proxy import DOWN, UP, Fault, Proxy
-from tests.support.servers import eventually
+from tests.support.servers import BIN, eventually
 from tests.support.trees import MIB, contents, flip_bit, noise
 from tests.support.wire import ZEROS, frame, logged_in
 
@@ -163,3 +166,16 @@ def test_a_restore_whose_checkpoint_was_pruned_meanwhile_takes_the_newest(serve,
     with Proxy(server, Fault(DOWN, after=2 * MIB)) as proxy:
         assert server.client(via=proxy).restore("sim", target, progress=prune).number == 2
     assert contents(target) == newer
+
+
+def test_a_job_that_was_suspended_past_both_timeouts_goes_on(serve, tree):
+    server, stall = serve("--idle-timeout", "1s"), Fault(UP, "stall", after=MIB)
+    with Proxy(server, stall) as proxy:
+        command = [BIN / "ckpt", "store", "sim", tree({"image": noise(2 * MIB)}), "-q"]
+        env = os.environ | server.env(via=proxy) | {"CKPT_TIMEOUT": "3s"}
+        with subprocess.Popen(command, env=env) as job:
+            assert stall.struck.wait(30)
+            job.send_signal(signal.SIGSTOP)
+            time.sleep(3.5)
+            job.send_signal(signal.SIGCONT)
+    assert job.returncode == 0

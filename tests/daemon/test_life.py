@@ -10,10 +10,14 @@ from contextlib import suppress
 
 import pytest
 
-from ckptserver import Client, Unavailable
+from ckptserver import (
+    Client,
+    Unavailable,
+)
 from tests.support.commands import Terminal, assert_fails, run_daemon_command, running
 from tests.support.servers import BIN, LOOPBACK, eventually
 from tests.support.trees import MIB, contents, noise
+from tests.support.wire import logged_in
 
 
 def health(server):
@@ -170,3 +174,15 @@ def test_a_log_that_cannot_be_written_stops_nothing(server, tree, redirection):
 def test_health_fails_when_the_spool_has_gone(server):
     server.spool.rename(server.spool.with_name("moved"))
     eventually(lambda: health(server) == (503, "the spool has gone\n"))
+
+
+def test_a_restore_cut_by_a_shutdown_counts_only_what_arrived(server, client, tree):
+    client.store("sim", tree({"image": noise(16 * MIB)}))
+    with logged_in(server) as peer:
+        peer.call("restore", job="sim")
+        peer.receive()
+        peer.send("read", ranges=[["image", 0, 16 * MIB]])
+        eventually(lambda: server.metric("ckptserver_transfers_slow"))
+        server.stop()
+    line = server.transfers(2)[1]
+    assert (line["cause"], line["bytes"] < MIB) == ("shutdown", True)

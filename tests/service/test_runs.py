@@ -12,6 +12,7 @@ from tests.support.proxy import DOWN, UP, Fault, Proxy
 from tests.support.servers import eventually
 from tests.support.spools import get, put, states
 from tests.support.trees import MIB, contents, noise
+from tests.support.wire import logged_in
 
 
 def test_a_start_names_the_checkpoint_to_resume_from(client):
@@ -211,3 +212,44 @@ def test_a_job_runs_its_course_through_the_command(server, tree, target):
     assert (reopened["number"], reopened["resume_from"]) == (3, 1)
     assert ckpt("rm", "sim").returncode == 0
     assert ckpt("restore", "sim", "--to", target).returncode == 3
+
+
+def test_a_retry_stays_in_its_run_even_if_it_never_heard_of_it(server, client, tree):
+    client.start("sim")
+
+    def replace_the_run(progress):
+        if progress.phase == "retrying":
+            client.start("sim")
+
+    with Proxy(server, Fault(UP, at="commit")) as proxy, logged_in(server) as peer:
+        upload = os.urandom(16).hex()
+        peer.send("store", job="sim", upload=upload)
+        peer.send_file("state", b"of run 1")
+        peer.socket.close()
+        server.transfers(1)
+        client.start("sim")
+        with logged_in(server) as again:
+            assert again.begin_store("sim", upload=upload)["code"] == "superseded"
+        with pytest.raises(Superseded):
+            server.client(via=proxy).store("sim", tree({"a": "a"}), progress=replace_the_run)
+
+
+@pytest.mark.parametrize(("named", "job"), [("sim", "alice/sim"), ("alice/sim", "sim")])
+def test_a_run_holds_however_its_job_is_spelt(client, tree, monkeypatch, named, job):
+    client.start("sim")
+    client.start("sim")
+    monkeypatch.setenv("CKPT_RUN", "1")
+    monkeypatch.setenv("CKPT_JOB", named)
+    with pytest.raises(Superseded):
+        client.store(job, tree({"a": "a"}))
+
+
+def test_a_commit_repeated_after_its_pruning_does_not_come_back_as_the_newest(server, client, tree):
+    upload = os.urandom(16).hex()
+    with logged_in(server) as peer:
+        peer.begin_store("sim", upload=upload)
+        peer.call("commit", files=0, bytes=0)
+        for _ in range(2):
+            client.store("sim", tree({"a": "newer"}))
+        assert peer.begin_store("sim", upload=upload)["number"] == 1
+    assert [each.number for each in client.list("sim")] == [2, 3]

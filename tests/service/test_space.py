@@ -211,3 +211,27 @@ def test_no_create_refuses_an_empty_mount_point_and_takes_a_spool(serve, tmp_pat
     server.flags += ["--no-create"]
     server.restart()
     assert put(server.client()) == 1
+
+
+def test_a_hopeless_store_costs_nobody_a_broken_upload(server):
+    with logged_in(server, "bob") as bob:
+        bob.begin_store("sim")
+        bob.send_file("image", noise(MIB))
+    server.transfers(1)
+    status = server.client().status()
+    with logged_in(server) as alice:
+        assert alice.begin_store("sim", size=status["total_bytes"] - 1)["code"] == "no-space"
+    assert len(os.listdir(server.spool / "uploads")) == 1
+
+
+def test_resuming_under_new_names_cannot_outgrow_the_quota(serve):
+    server, upload, answers = serve("--quota", "2M"), os.urandom(16).hex(), []
+    for index in range(3):
+        with logged_in(server) as peer:
+            answers.append(peer.begin_store("sim", upload=upload, size=2 * MIB)["type"])
+            if answers[-1] == "ready":
+                if index:
+                    peer.receive()
+                peer.send_file(f"name{index}", noise(2 * MIB))
+        server.transfers(index + 1)
+    assert answers == ["ready", "ready", "error"]

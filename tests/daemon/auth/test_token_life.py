@@ -1,11 +1,13 @@
 """What a token allows, and how it ends: by expiry, revocation, or its key's retirement."""
 
+import subprocess
 import time
 
 import pytest
 
 from ckptserver import Denied
 from ckptserver.protocol import tokens
+from tests.support.servers import BIN
 from tests.support.spools import admin, get, put
 
 
@@ -79,3 +81,12 @@ def test_a_broken_key_file_leaves_the_last_good_keys_in_force(server, client, ha
 def test_the_spool_and_the_key_are_private(server, client):
     put(client)
     assert [(server.spool / name).stat().st_mode & 0o077 for name in ("key", "jobs")] == [0, 0]
+
+
+def test_every_token_on_standard_input_is_revoked(server):
+    given = [server.token(), server.token("bob")]
+    command = [BIN / "ckptserver", "revoke", "-", "--spool", server.spool]
+    subprocess.run(command, input="\n".join(given), text=True, check=True, capture_output=True)
+    for token in given:
+        with pytest.raises(Denied, match="revoked"):
+            server.client(token=token).status()

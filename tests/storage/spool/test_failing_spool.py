@@ -6,7 +6,9 @@ import os
 import pytest
 
 from ckptserver import CheckpointError
-from tests.support.trees import contents, flip_bit
+from tests.support.servers import eventually
+from tests.support.trees import MIB, contents, flip_bit, noise
+from tests.support.wire import logged_in
 
 
 def fail_for(monkeypatch, call, suffix, code):
@@ -85,3 +87,23 @@ def test_a_folder_that_cannot_be_listed_harms_no_other_job(server, client, tree,
             with pytest.raises(CheckpointError, match=os.strerror(code)):
                 call("bad")
     assert [each.number for each in client.list("bad")] == [1]
+
+
+def test_an_upload_whose_fsync_failed_is_not_kept_for_a_retry(server, monkeypatch):
+    real, failed = os.fsync, []
+
+    def fsync(fd):
+        if os.readlink(f"/proc/self/fd/{fd}").endswith("/small10"):
+            failed.append(fd)
+            raise OSError(errno.EIO, "Input/output error")
+        real(fd)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with logged_in(server) as peer:
+        peer.begin_store("sim")
+        for index in range(40):
+            peer.send_file(f"small{index}", b"data")
+        peer.send_file("large", noise(2 * MIB))
+        eventually(lambda: failed)
+    server.transfers(1)
+    assert not os.listdir(server.spool / "uploads")
