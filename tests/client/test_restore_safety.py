@@ -14,31 +14,12 @@ from ckptserver.model.blocks import digest_of
 from ckptserver.model.summary import decode_summary, encode_summary
 from tests.support.crash.calls import intercepted
 from tests.support.crash.forking import restore_killed_at
-from tests.support.crash.volumes import run
+from tests.support.restores import MARKER
 from tests.support.trees import contents, make_tree, snapshot
 
 OLD = {"state": b"old 1", "a/deep": b"old 2", "was-file": b"old 3", "mine": b"old 4"}
-NEW = {"state": b"new 1", "a/deep": b"new 2", "was-file/inner": b"new 3"}
-MARKER = ".ckpt-restoring"
 KEY = digest_of(b"alice/sim").hex()[:16]
 STAGING = f".ckpt-staging-{KEY}"
-
-
-@pytest.fixture
-def outside(tmp_path):
-    """A folder beside the target, which must stay as it is."""
-    make_tree(folder := tmp_path / "beside/outside", {"file": "precious", "deep": "precious"})
-    before = snapshot(folder.parent)
-    yield folder
-    assert snapshot(folder.parent) == before
-
-
-@pytest.fixture
-def stored(client, tree):
-    source = tree(NEW)
-    os.symlink("state", f"{source}/link")
-    client.store("sim", source)
-    return snapshot(source)
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -227,30 +208,6 @@ def test_junk_in_a_marker_neither_hangs_a_store_nor_hides_the_mark(client, targe
     assert client.store("sim", target / "other").files == 1
     with pytest.raises(CheckpointError, match="unfinished restore"):
         client.store("sim", target / "state")
-
-
-@pytest.mark.slow
-def test_a_stranger_s_marker_in_a_folder_like_tmp_stops_no_store(client, target):
-    make_tree(target, {"job/state": "x", f"{MARKER}/any": "/\0"})
-    target.chmod(0o1777)
-    os.chown(target / MARKER, 12345, 12345)
-    assert client.store("sim", target / "job").files == 1
-
-
-@pytest.mark.slow
-def test_a_restore_fills_a_mount_point_and_exact_spares_a_stray_one(
-    client, stored, stack, target, outside
-):
-    make_tree(target, {"stray/file": "x"})
-    for point, source in (("a", ["-t", "tmpfs", "tmpfs"]), ("stray/data", ["--bind", outside])):
-        (target / point).mkdir()
-        run("mount", *source, target / point)
-        stack.callback(run, "umount", target / point)
-    client.restore("sim", target, exact=True)
-    found = snapshot(target)
-    assert {path: found[path] for path in stored} == stored
-    left = [b"stray", b"stray/data", b"stray/data/deep", b"stray/data/file"]
-    assert sorted(found.keys() - stored.keys()) == left
 
 
 def test_a_target_that_does_not_exist_may_end_in_a_dot(client, tree, target):

@@ -1,35 +1,16 @@
 """A whole upload that is sealed now and committed later, as a front door uses the service."""
 
-import os
 from functools import partial
 
 import pytest
 import trio
 
 from ckptserver import Denied, NotFound
-from ckptserver.model.blocks import digest_of
-from ckptserver.model.names import Job
-from ckptserver.model.tree import FILE, Entry
 from ckptserver.service.access import Caller, Identity
-from ckptserver.service.incoming import StoreRequest
 from ckptserver.service.outgoing import Range, RestoreRequest
-from ckptserver.service.transfer import RESTORE, STORE, Transfer
+from ckptserver.service.transfer import RESTORE, Transfer
+from tests.support.pending import ALICE, JOB, set_aside
 from tests.support.spools import get, put, states
-
-JOB, ALICE = Job("alice", "sim"), Caller("127.0.0.1", Identity("alice"))
-
-
-def set_aside(server, content):
-    async def store(service):
-        request = StoreRequest(upload=os.urandom(16).hex(), group="tmp")
-        async with service.store(Transfer(STORE, JOB, ALICE), request) as incoming:
-            await incoming.begin()
-            incoming.add_entry(Entry(FILE, b"data", 0o644, 0, len(content)))
-            (block := service.context.pool.take_block(len(content)))[:] = content
-            await incoming.add_data(block, digest_of(content))
-            return await incoming.commit(1, len(content))
-
-    return trio.from_thread.run(store, server.daemon.service, trio_token=server._token)
 
 
 def test_it_is_unseen_and_survives_a_restart_until_its_commit(server, client):

@@ -1,8 +1,7 @@
 """What a RENAME is told after a power cut, by POSIX's rules of what is durable."""
 
-from tests.storage.spool.test_sync_order import never_offered
 from tests.support.crash.calls import SYNCING, intercepted
-from tests.support.crash.posix import Disk, materialize
+from tests.support.crash.posix import Disk, materialize, never_offered
 from tests.support.servers import ThreadServer
 from tests.support.shadow import TMP, UNKNOWN_SIZE
 

@@ -19,16 +19,12 @@ from ckptserver.model import job as rules
 from ckptserver.model.names import Job
 from tests.support.crash import oracle
 from tests.support.crash.calls import SYNCING, intercepted, open_files_in, os_error
-from tests.support.crash.posix import FOLDER, Disk, materialize
+from tests.support.crash.posix import FOLDER, Disk, materialize, never_offered
 from tests.support.servers import ThreadServer
 from tests.support.trees import MIB, make_tree, noise
 from tests.support.wire import logged_in
 
 JOB = "alice/sim"
-
-
-def never_offered(path):
-    return path.partition("spool/")[2] in ("uploads", "trash", "ballast", "lock", "TransferLog")
 
 
 class Rig:

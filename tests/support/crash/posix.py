@@ -11,7 +11,14 @@ import stat
 import threading
 from contextlib import contextmanager
 
-from tests.support.crash.calls import CHANGING, NAMING, SYNCING, changes_disk, intercepted, os_error
+from tests.support.crash.calls import (
+    CHANGING,
+    NAMING,
+    SYNCING,
+    changes_disk,
+    intercepted,
+    os_error,
+)
 
 FOLDER = None
 """In an image a path stands for this, for a file's bytes, or for a link's text."""
@@ -142,3 +149,7 @@ def materialize(image, root):
         else:
             (root / path).write_bytes(content)
     return root
+
+
+def never_offered(path):
+    return path.partition("spool/")[2] in ("uploads", "trash", "ballast", "lock", "TransferLog")

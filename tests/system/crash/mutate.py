@@ -19,7 +19,7 @@ _ORDER = "tests/storage/spool/test_sync_order.py"
 _TESTS = [
     _ORDER,
     "tests/storage/spool/test_pending_sync_order.py",
-    "tests/system/crash/test_full_disk.py",
+    "tests/storage/spool/test_full_disk.py",
     "tests/daemon/condor_wire/test_durability.py",
 ]
 

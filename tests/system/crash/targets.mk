@@ -8,7 +8,7 @@ FUZZ_SECONDS ?= 600
 # Needs root. In a mount namespace of its own, so that no mount outlives it.
 crash-test: $(READY)
 	CUTS=$(CUTS) SEED=$(SEED) FILE_SYSTEM=$(FILE_SYSTEM) unshare --mount \
-		$(BIN)/pytest --quiet -m slow tests/system/crash tests/storage/spool tests/client $(ARGS)
+		$(BIN)/pytest --quiet -m slow tests/system/crash $(ARGS)
 
 fsync-test: $(READY)
 	$(BIN)/python -m tests.system.crash.mutate $(ARGS)

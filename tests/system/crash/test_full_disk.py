@@ -1,7 +1,5 @@
-"""File systems that are full, or that refuse O_DIRECT."""
+"""Real file systems that are full, or that refuse O_DIRECT."""
 
-import errno
-import fcntl
 import itertools
 import os
 from contextlib import ExitStack, suppress
@@ -9,12 +7,10 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from ckptserver import NoSpace
-from tests.support.crash.calls import intercepted, os_error
+from tests.support.crash.file_systems import FILES, check_store_delta_and_restore
 from tests.support.crash.volumes import Volume, run
 from tests.support.servers import ThreadServer, eventually
 from tests.support.trees import MIB, contents, make_tree, noise
-
-FILES = {"model": noise(3 * MIB + 5), "logs/out": b"step 1"}
 
 
 def fill(folder):
@@ -83,62 +79,6 @@ def test_a_restore_onto_a_full_disk_says_so_and_leaves_the_old_files(mounted, cl
         client.restore("sim", disk)
     assert os.listdir(disk) == ["model"]
     assert contents(disk) == {"model": b"old"}
-
-
-def test_rm_gets_its_room_from_the_ballast(server, client, tree):
-    client.store("sim", tree(FILES))
-    pieces = len(os.listdir(server.spool / "ballast"))
-    room = False
-
-    def full_disk(name, call):
-        nonlocal room
-        path = os.readlink(f"/proc/self/fd/{call.args[0]}")
-        # A journal lends freed blocks again only after its next commit.
-        if name == "fsync" and path.endswith("/ballast"):
-            room = len(os.listdir(path)) < pieces
-        if name == "write" and path.startswith(str(server.spool)) and not room:
-            raise os_error(errno.ENOSPC)
-        return call()
-
-    with pytest.MonkeyPatch.context() as patch, intercepted(["write", "fsync"], full_disk):
-        patch.setattr(server.daemon.spool.ballast, "refill", lambda: None)
-        client.remove("sim")
-    assert client.jobs() == []
-    eventually(lambda: len(os.listdir(server.spool / "ballast")) == pieces)
-
-
-def check_store_delta_and_restore(client, tree, target):
-    client.store("sim", tree(FILES))
-    changed = FILES | {"model": FILES["model"] + b"more"}
-    assert client.store("sim", tree(changed)).bytes_transferred < MIB
-    assert [each.state for each in client.verify("sim")] == ["good", "good"]
-    client.restore("sim", target)
-    assert contents(target) == changed
-
-
-@pytest.mark.parametrize("refused", ["when asked for", "when used"])
-def test_a_refusal_of_o_direct_is_no_error(client, tree, target, monkeypatch, refused):
-    real, direct, refusals = fcntl.fcntl, set(), []
-
-    def set_flags(fd, command, flags=0):
-        if command != fcntl.F_SETFL:
-            return real(fd, command, flags)
-        if flags & os.O_DIRECT and refused == "when asked for":
-            refusals.append(fd)
-            raise os_error(errno.EINVAL)
-        (direct.add if flags & os.O_DIRECT else direct.discard)(fd)
-        return real(fd, command, flags & ~os.O_DIRECT)
-
-    def transfer(name, call):
-        if call.args[0] in direct:
-            refusals.append(call.args[0])
-            raise os_error(errno.EINVAL)
-        return call()
-
-    monkeypatch.setattr(fcntl, "fcntl", set_flags)
-    with intercepted(["pwritev", "pwrite", "preadv"], transfer):
-        check_store_delta_and_restore(client, tree, target)
-    assert refusals
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Logging in with MUNGE. The slow tests have a real munged of their own, and real other users."""
+"""Logging in with MUNGE, with a real munged of the tests' own, and real other users."""
 
 import os
 import pwd
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptserver import CheckpointError, Denied, Unavailable
+from ckptserver import Denied, Unavailable
 from ckptserver.host import munge
 from ckptserver.protocol.tokens import binding
 from tests.support import wire
@@ -158,17 +158,3 @@ def test_unless_it_is_switched_on_a_good_credential_is_denied(server, realm):
         assert (
             "needs a token" in peer.call("auth", munge=munge.encode(payload, 0, realm))["message"]
         )
-
-
-def test_ckpt_loads_nothing_of_it_unless_the_server_offers_it(server, proxy):
-    result = server.ckpt("ls", owner=None, via=proxy(server), env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert result.returncode == 5
-    assert "client.dial" in result.stderr
-    assert "munge" not in result.stderr
-
-
-def test_without_the_library_the_daemon_refuses_the_flag(serve, monkeypatch):
-    monkeypatch.setattr(munge, "_LIBRARY", "libmunge-absent.so")
-    munge.library.cache_clear()
-    with pytest.raises(CheckpointError, match="--munge cannot work"):
-        serve("--munge")

@@ -2,4 +2,3 @@
 
 soak-test: $(READY)
 	$(BIN)/pytest --quiet --capture no -m slow tests/system/soak $(ARGS)
-	$(BIN)/pytest --quiet -m slow tests/model/test_job_model.py $(ARGS)

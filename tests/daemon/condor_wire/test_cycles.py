@@ -1,15 +1,14 @@
-"""A shadow's whole life, with every RENAME sent at once, and files past two gibibytes."""
+"""A shadow's whole life, with every RENAME sent at once."""
 
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from xxhash import xxh3_128
 
-from tests.support.shadow import NAME, TMP, UNKNOWN_SIZE, Shadow, read_all, reset
+from tests.support.shadow import TMP, UNKNOWN_SIZE, Shadow, reset
+from tests.support.trees import MIB
 
-MIB = 1 << 20
 SHADOWS = 4
 SIZES = (1, 11, 70_000, MIB, MIB + 1, 3_000_000)
 WAYS = ("plain", "compressed", "compressed", "compressed", "reset", "cut short", "evicted")
@@ -56,41 +55,3 @@ def test_a_rename_sent_at_once_never_commits_a_truncated_checkpoint(spawn, host,
     assert seen.total() == cycles
     assert server.client(token=server.token(admin=True)).jobs() == []
     assert server.events("internal-error") == []
-
-
-def send_mostly_zeros(job, size):
-    """Each block that is not zeros tells its place. Gives the digest."""
-    digest, zeros = xxh3_128(), bytes(MIB)
-    for at in range(0, size, MIB):
-        block = at.to_bytes(8) * (MIB // 8) if at % (256 * MIB) == 0 or size - at <= MIB else zeros
-        job.sendall(block := block[: size - at])
-        digest.update(block)
-    return digest.digest()
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize(("bits", "size"), [(32, (2 << 30) + 5), (64, (4 << 30) - 2)])
-def test_sizes_between_two_and_four_gibibytes_work(spawn, host, bits, size):
-    server, shadow = spawn("--condor", host), Shadow(host, bits)
-    job = shadow.ask_store(TMP, size).connect()
-    sent = send_mostly_zeros(job, size)
-    assert (read_all(job), shadow.rename()) == (size.to_bytes(4), 0)
-    grant, digest = shadow.ask_restore(NAME), xxh3_128()
-    with grant.connect() as job:
-        while block := job.recv(MIB):
-            digest.update(block)
-    assert (grant.size, digest.digest()) == (size, sent)
-    lines = [(line["kind"], line["bytes"]) for line in server.transfers(2)]
-    assert lines == [("R S", size), ("S S", size)]
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-def test_a_stream_of_four_gibibytes_is_not_committed(spawn, shadow, host):
-    server = spawn("--condor", host)
-    shadow.checkpoint(b"good")
-    with shadow.ask_store(TMP, UNKNOWN_SIZE).connect() as job:
-        send_mostly_zeros(job, 4 << 30)
-    assert (shadow.rename(), shadow.restore()) == (None, b"good")
-    assert server.transfers()[1]["cause"] == "limit"

@@ -1,0 +1,1 @@
+from tests.support.restores import outside, stored  # noqa: F401
