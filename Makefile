@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: setup run test lint format clean
+.PHONY: setup run demo test lint format clean
 
 setup: $(READY)
 
@@ -13,6 +13,9 @@ $(READY): pyproject.toml constraints.txt
 
 run: $(READY)
 	$(BIN)/ckptserver --spool spool $(ARGS)
+
+demo: $(READY)
+	@$(BIN)/python examples/demo.py
 
 test: $(READY)
 	$(BIN)/python -m compileall -q src
@@ -30,5 +33,154 @@ format: $(READY)
 clean:
 	rm -rf .venv build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
-# Each slower suite keeps its targets beside its own files.
-include $(wildcard */targets.mk tests/system/*/targets.mk)
+## The installed package, and real files
+
+.PHONY: acceptance-test
+
+# Needs git, the package index, and 4 GB in TMPDIR.
+acceptance-test: $(READY)
+	$(BIN)/pytest --quiet -m slow tests/system/acceptance $(ARGS)
+
+## Power cuts, disk faults and fuzzing
+
+CUTS ?= 1000
+SEED ?= 1
+FILE_SYSTEM ?= ext4
+FUZZ_SECONDS ?= 600
+
+.PHONY: crash-test fsync-test fuzz
+
+# Needs root. In a mount namespace of its own, so that no mount outlives it.
+crash-test: $(READY)
+	CUTS=$(CUTS) SEED=$(SEED) FILE_SYSTEM=$(FILE_SYSTEM) unshare --mount \
+		$(BIN)/pytest --quiet -m slow tests/system/crash $(ARGS)
+
+fsync-test: $(READY)
+	$(BIN)/python -m tests.system.crash.mutate $(ARGS)
+
+fuzz: $(READY)
+	$(BIN)/pip install --quiet atheris
+	mkdir -p build/fuzz
+	$(BIN)/python -m tests.system.crash.fuzz build/fuzz -artifact_prefix=build/fuzz- \
+		-max_total_time=$(FUZZ_SECONDS) -seed=$(SEED) -timeout=20 -verbosity=0 -print_final_stats=1
+
+## MUNGE
+
+.PHONY: munge-test
+
+# Needs root and Debian's munge. It starts its own munged, and leaves the system's alone.
+munge-test: $(READY)
+	$(BIN)/pytest --quiet -m slow tests/system/munge $(ARGS)
+
+## A fleet on SeaweedFS
+
+SEAWEEDFS := $(CURDIR)/build/seaweedfs
+WITH_WEED := PATH="$$PATH:$(SEAWEEDFS)/bin"
+
+.PHONY: fleet fleet-test fleet-setup
+
+fleet: $(READY) fleet-setup
+	@$(WITH_WEED) exec $(BIN)/python -m tests.support.fleet build/fleet
+
+fleet-test: $(READY) fleet-setup
+	$(WITH_WEED) $(BIN)/pytest --quiet -m slow tests/system/fleet tests/storage/bucket \
+		tests/storage/test_contract.py $(ARGS)
+
+fleet-setup:
+	@if $(WITH_WEED) command -v weed >/dev/null; then :; \
+	elif command -v micromamba >/dev/null; then \
+	  micromamba create --quiet --yes --prefix "$(SEAWEEDFS)" --channel conda-forge seaweedfs=4.18; \
+	else echo "Put SeaweedFS's weed, or micromamba to install it, on the PATH." >&2; exit 1; fi
+
+## Crowds and long histories
+
+.PHONY: soak-test
+
+soak-test: $(READY)
+	$(BIN)/pytest --quiet --capture no -m slow tests/system/soak $(ARGS)
+
+## Condor's old wire
+
+.PHONY: condor-wire-test
+
+condor-wire-test: $(READY)
+	$(BIN)/pytest --quiet --capture no -m slow tests/system/condor_wire \
+		tests/daemon/condor_wire $(ARGS)
+
+## A real HTCondor pool
+
+# Debian 13 has HTCondor 23.9. Add `unstable` for the newest release.
+CONDOR_SUITES ?= trixie
+
+.PHONY: condor-test
+
+# Needs Debian's apt, the package index, and 1 GB in TMPDIR for each suite.
+condor-test: $(READY)
+	folder=$$(mktemp --directory) && trap 'rm -rf "$$folder"' EXIT && \
+	tests/system/htcondor/install.sh $(BIN)/python "$$folder" $(CONDOR_SUITES) && \
+	CONDOR_INSTALLED="$$folder" CONDOR_SUITES="$(CONDOR_SUITES)" \
+		$(BIN)/pytest --quiet -m slow tests/system/htcondor $(ARGS)
+
+## Slurm, Grid Engine and PyTorch
+
+SCHEDULER_PACKAGES := gridengine-client gridengine-exec gridengine-master gromacs iproute2 munge \
+	procps slurm-wlm
+TORCH_PYTHON ?= build/pytorch/bin/python
+
+.PHONY: scheduler-test pytorch-test
+
+# Needs root. The tests mostly wait for a scheduler, so many run at once.
+scheduler-test: $(READY)
+	tests/system/schedulers/install.sh $(SCHEDULER_PACKAGES)
+	unshare --net --uts --mount --pid --fork --kill-child --mount-proc \
+		tests/system/schedulers/enter.sh \
+		$(BIN)/pytest --quiet -m slow --numprocesses 6 --maxschedchunk 1 --timeout 600 \
+		tests/system/schedulers $(ARGS)
+
+pytorch-test: $(READY) $(TORCH_PYTHON)
+	TORCH_PYTHON=$(abspath $(TORCH_PYTHON)) $(BIN)/pytest --quiet -m slow tests/system/pytorch $(ARGS)
+
+build/pytorch/bin/python:
+	$(PYTHON) -m venv build/pytorch
+	build/pytorch/bin/pip install --quiet torch==2.13.0 --editable . || { rm -r build/pytorch; false; }
+
+## The files under deploy/
+
+DEPLOY := build/deploy
+DEPLOY_TOOLS = $(CURDIR)/$(DEPLOY)/tools/bin:$(CURDIR)/$(DEPLOY)/compose/bin:$(SEAWEEDFS)/bin
+
+.PHONY: deploy-test
+
+# Needs root. In a mount namespace of its own, so that no mount outlives it.
+deploy-test: $(READY) $(DEPLOY)/ready fleet-setup
+	PATH="$(DEPLOY_TOOLS):$$PATH" unshare --mount \
+		$(BIN)/pytest --quiet -m slow tests/system/deploy $(ARGS)
+
+$(DEPLOY)/ready: tests/system/deploy/prepare.sh pyproject.toml constraints.txt | $(READY)
+	tests/system/deploy/prepare.sh $(DEPLOY)
+	touch $@
+
+## The benchmark
+
+BENCH := build/bench
+BENCH_PIP := $(BENCH)/venv/bin/pip install --quiet --constraint constraints.txt
+
+.PHONY: bench bench-setup
+
+bench: bench-setup
+	PATH="$(CURDIR)/$(BENCH)/minio/bin:$(CURDIR)/$(BENCH)/s3/bin:$$PATH:/usr/sbin:/sbin" exec $(BENCH)/venv/bin/python -m bench $(ARGS)
+
+bench-setup: $(BENCH)/installed
+	@bench/install-peers.sh $(BENCH)
+
+$(BENCH)/venv/ready:
+	$(PYTHON) -m venv $(BENCH)/venv
+	$(BENCH_PIP) torch==2.13.0 numpy || echo "PyTorch is not installed, so its scenario will be skipped."
+	touch $@
+
+# Not editable: the benchmark times the package as a user gets it, bytecode included.
+$(BENCH)/installed: $(BENCH)/venv/ready pyproject.toml constraints.txt $(shell find src -name '*.py')
+	$(BENCH_PIP) '.[s3]'
+	touch $@
+
+include $(wildcard tests/system/*/targets.mk)

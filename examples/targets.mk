@@ -1,4 +1,0 @@
-.PHONY: demo
-
-demo: $(READY)
-	@$(BIN)/python examples/demo.py

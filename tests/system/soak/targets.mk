@@ -1,4 +1,0 @@
-.PHONY: soak-test
-
-soak-test: $(READY)
-	$(BIN)/pytest --quiet --capture no -m slow tests/system/soak $(ARGS)
