@@ -10,6 +10,18 @@ from tests.support.proxy import Proxy
 from tests.support.servers import ProcessServer, ThreadServer
 from tests.support.trees import make_tree
 
+# These hold the assertions that a fast test shares with a slow one.
+pytest.register_assert_rewrite(
+    "tests.support.condor_wire",
+    "tests.support.crash.disk_faults",
+    "tests.support.crash.file_systems",
+    "tests.support.crash.pending",
+    "tests.support.crash.workload",
+    "tests.support.crowds",
+    "tests.support.job_model",
+    "tests.support.restores",
+)
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
