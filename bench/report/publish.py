@@ -14,7 +14,7 @@ _BEGIN, _END = "<!-- figures: written by `make bench` -->\n", "<!-- end of figur
 def write_run(outcomes: list[Outcome], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     results.save(outcomes, folder / "results.json")
-    (folder / "results.md").write_text(text.markdown(outcomes))
+    (folder / "results.md").write_text(text.markdown(outcomes, targets=True))
     (folder / "chart.svg").write_text(chart.svg(outcomes))
 
 
@@ -35,5 +35,6 @@ def publish(outcomes: list[Outcome], checkout: Path) -> None:
     merged = [newest[name] for name in SCENARIOS if name in newest]
     results.save(merged, record)
     page.with_suffix(".svg").write_text(chart.svg(merged))
-    figures = "![ckptserver beside its peers](performance.svg)\n\n" + text.markdown(merged)
+    table = text.markdown(merged, targets=False)
+    figures = f"![ckptserver beside its peers](performance.svg)\n\n{table}"
     page.write_text(f"{before}{_BEGIN}{figures}{_END}{after}")

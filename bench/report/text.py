@@ -53,16 +53,18 @@ def summary(outcomes: list[Outcome]) -> str:
     return "\n".join([f"Targets: {counts}.", *troubles])
 
 
-def markdown(outcomes: list[Outcome]) -> str:
-    lines = [_cells("Work", "Median (range, samples)", "Result", "Target"), _cells(*["---"] * 4)]
+def markdown(outcomes: list[Outcome], *, targets: bool) -> str:
+    """The targets are for whoever works on the code, so the manual goes without them."""
+    table = [["Work", "Median (range, samples)", "Result", "Target"], ["---"] * 4]
     for outcome in outcomes:
         for row in outcome.rows:
             contenders = [f"{name}: {figures}" for name, figures in _contenders(row)]
             results = [f"{target.what}: **{_measured(target)}**" for target in row.targets]
-            targets = [f"{_wanted(t)}: {t.verdict}".removesuffix(": ") for t in row.targets]
-            lines.append(_cells(row.title, *map("<br>".join, (contenders, results, targets))))
-        if trouble(outcome):
-            lines.append(_cells(f"`{outcome.scenario}`", trouble(outcome), "", ""))
+            verdicts = [f"{_wanted(t)}: {t.verdict}".removesuffix(": ") for t in row.targets]
+            table.append([row.title, *map("<br>".join, (contenders, results, verdicts))])
+        if problem := trouble(outcome):
+            table.append([f"`{outcome.scenario}`", problem, "", ""])
+    lines = [_cells(*(cells if targets else cells[:-1])) for cells in table]
     for machine in dict.fromkeys(outcome.machine for outcome in outcomes):
         names = [f"`{o.scenario}`" for o in outcomes if o.machine == machine]
         which = "Measured" if len(names) == len(outcomes) else f"{', '.join(names)}: measured"

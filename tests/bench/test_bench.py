@@ -9,7 +9,7 @@ from bench.contenders import Ckpt, Nginx
 from bench.lab import Lab
 from bench.processes import Failed, timed
 from bench.report import text
-from bench.report.publish import publish
+from bench.report.publish import publish, write_run
 from bench.results import Outcome, Row
 from bench.sizes import KIB, QUICK
 
@@ -71,6 +71,15 @@ def test_publishing_replaces_the_scenarios_that_ran_and_keeps_the_rest(checkout)
     assert (page.splitlines()[0], page.splitlines()[-1]) == ("before", "after")
     assert [f"ckpt: {seconds}.00 s" in page for seconds in (3, 5, 7)] == [True, True, False]
     assert "tls <work>" in ElementTree.parse(checkout / "docs/performance.svg").getroot().itertext()
+
+
+def test_a_runs_report_judges_the_targets_and_the_manual_gives_only_the_result(checkout):
+    write_run([outcome("store", 7)], checkout / "run")
+    publish([outcome("store", 7)], checkout)
+    result = "time against dd: **3.50\N{MULTIPLICATION SIGN}** |"
+    report = (checkout / "run/results.md").read_text()
+    assert f"{result} at most 1.5\N{MULTIPLICATION SIGN}: MISSED |\n" in report
+    assert f"{result}\n" in (checkout / "docs/performance.md").read_text()
 
 
 def test_a_quick_run_is_not_published(checkout):
