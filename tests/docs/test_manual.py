@@ -194,13 +194,13 @@ def test_the_examples_of_the_readme_run(run, client):
 
 
 def test_the_examples_of_ckpt_run(run, tmp_path):
-    *examples, _job_script = blocks("reference/ckpt", "sh")
+    *examples, _job_script = blocks("jobs/store-and-restore", "sh")
     run("sh", "-ec", "".join(examples))
     assert (tmp_path / "alice/scratch/state/step").read_text() == "100\n"
 
 
 def test_the_job_script_finishes_its_job_and_does_not_run_it_again(run, client):
-    script = blocks("reference/ckpt", "sh")[-1]
+    script = blocks("jobs/store-and-restore", "sh")[-1]
     run("sh", "-c", script)
     assert run("sh", "-c", script) == ""
     assert [(each.number, each.label) for each in client.list("count")] == [(3, "step-3")]
@@ -208,12 +208,12 @@ def test_the_job_script_finishes_its_job_and_does_not_run_it_again(run, client):
 
 def test_the_job_script_resumes_from_a_checkpoint(run, client):
     run("sh", "-c", "echo 2 > step && ckpt store count step && rm step")
-    run("sh", "-c", blocks("reference/ckpt", "sh")[-1])
+    run("sh", "-c", blocks("jobs/store-and-restore", "sh")[-1])
     assert [(each.number, each.label) for each in client.list("count")] == [(2, "step-3")]
 
 
 def test_the_examples_of_the_library_run(run, client):
-    for example in blocks("reference/library", "python"):
+    for example in blocks("jobs/python", "python"):
         run(sys.executable, "-c", example)
     states = {job.job: job.state for job in client.jobs()}
     assert states == {"alice/sim": "finished", "alice/train": "open", "alice/notes": "open"}
