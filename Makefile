@@ -92,6 +92,27 @@ fleet-setup:
 	  micromamba create --quiet --yes --prefix "$(SEAWEEDFS)" --channel conda-forge seaweedfs=4.18; \
 	else echo "Put SeaweedFS's weed, or micromamba to install it, on the PATH." >&2; exit 1; fi
 
+## Earlier releases
+
+COMPAT := build/compat
+RELEASES = $(shell cat tests/system/compat/releases.txt)
+
+.PHONY: compat-test
+
+# Needs this repository's history, and the package index.
+compat-test: $(READY) fleet-setup $(RELEASES:%=$(COMPAT)/%/ready)
+	$(WITH_WEED) $(BIN)/pytest --quiet -m slow --numprocesses 2 --dist loadfile \
+		tests/system/compat $(ARGS)
+
+$(COMPAT)/%/ready:
+	@git cat-file -e '$*^{commit}' || { \
+	  echo "This clone lacks the release $*. If it is shallow, run: git fetch --unshallow" >&2; exit 1; }
+	rm -rf $(@D) && mkdir -p $(@D)/source
+	git archive $* | tar --extract --directory $(@D)/source
+	$(PYTHON) -m venv $(@D)/venv
+	$(@D)/venv/bin/pip install --quiet --constraint $(@D)/source/constraints.txt './$(@D)/source[s3]'
+	touch $@
+
 ## Crowds and long histories
 
 .PHONY: soak-test
@@ -182,5 +203,3 @@ $(BENCH)/venv/ready:
 $(BENCH)/installed: $(BENCH)/venv/ready pyproject.toml constraints.txt $(shell find src -name '*.py')
 	$(BENCH_PIP) '.[s3]'
 	touch $@
-
-include $(wildcard tests/system/*/targets.mk)

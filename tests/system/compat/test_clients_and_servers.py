@@ -26,7 +26,8 @@ def facts_of_tour(folder, clients, servers, env=()):
         for daemon, tap in zip(daemons, taps, strict=True):
             assert daemon.events("store"), "the tour has passed a server by"
             facts |= daemon.last_facts() | tap.facts
-    return facts
+    # On a busy machine any transfer may wait. test_operations.py makes sure that some do.
+    return {fact for fact in facts if ".waited" not in fact}
 
 
 def versions(words, release):
