@@ -7,20 +7,19 @@ from pathlib import Path
 import ckptserver
 
 ROOT = Path(ckptserver.__file__).parent
-BASE = {"model", "protocol", "disk", "host"}
+BASE = {"model", "config", "protocol", "system"}
 MAY_IMPORT = {
     "model": set(),
+    "config": {"model"},
     "protocol": {"model"},
-    "disk": {"model"},
-    "host": {"model"},
-    "spool": {"model", "disk"},
-    "remote": {"model", "disk", "spool"},
-    "service": {"model", "disk"},
-    "server": BASE | {"spool", "remote", "service"},
+    "system": {"model"},
+    "storage": {"model", "config", "system"},
+    "service": BASE | {"storage"},
+    "daemon": BASE | {"storage", "service"},
     "client": BASE,
-    "runner": {"model", "disk", "client"},
-    "htcondor": {"model", "disk", "client"},
-    "cli": BASE | {"htcondor", "runner", "spool", "remote", "service", "server", "client"},
+    "runner": BASE | {"client"},
+    "integrations": BASE | {"client"},
+    "cli": BASE | {"storage", "service", "daemon", "client", "runner", "integrations"},
 }
 
 
@@ -41,9 +40,9 @@ def test_imports_point_one_way():
     assert {path.parent.name for path in ROOT.glob("*/__init__.py")} == set(MAY_IMPORT)
     for part, allowed in MAY_IMPORT.items():
         used = {name[1] for name in imported_by(part) if name[0] == "ckptserver"}
-        assert used - {part} <= allowed, part
+        assert used - {part, "_version"} <= allowed, part
 
 
 def test_the_inner_parts_know_no_network():
-    for part in ("model", "protocol", "disk", "spool"):
+    for part in ("model", "config", "protocol", "system/disk", "storage"):
         assert not {name[0] for name in imported_by(part)} & {"socket", "ssl", "trio"}, part

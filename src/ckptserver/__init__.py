@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from ._version import __version__
 from .client.api import Client
-from .client.reading import Checkpoint
+from .client.restore.checkpoint import Checkpoint
 from .client.results import CheckpointInfo, JobInfo, Progress, Restored, Run, RunInfo, Stored
-from .client.streaming import Upload
+from .client.store.upload import Upload
 from .model.errors import (
     CheckpointError,
     Damaged,
@@ -18,17 +19,16 @@ from .model.errors import (
     Superseded,
     Unavailable,
 )
-from .model.version import __version__
 from .runner.commit import commit
 
 if TYPE_CHECKING:
-    from .client.trio_api import AsyncClient
+    from .client.async_api import AsyncClient
 else:
 
     def __getattr__(name: str) -> object:
         # trio takes longer to import than `ckpt` takes to run.
         if name == "AsyncClient":
-            from .client.trio_api import AsyncClient
+            from .client.async_api import AsyncClient
 
             return AsyncClient
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

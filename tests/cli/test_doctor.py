@@ -8,8 +8,8 @@ import time
 import pytest
 
 from ckptserver import NotFound, Unavailable
-from ckptserver.service.diagnosis import _subnet
-from ckptserver.spool.transferlog import TransferLog
+from ckptserver.service.reporting.diagnosis import _subnet
+from ckptserver.storage.local.transferlog import TransferLog
 from tests.support.commands import as_json, assert_fails, succeeded
 from tests.support.platforms import elsewhere
 from tests.support.proxy import DOWN, UP, Fault
@@ -36,7 +36,7 @@ def traffic(server, is_cut, owner="alice"):
                 get(node, f"job{index}")
                 continue
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr("ckptserver.client.receiver.Receiver._receive", reset)
+                patch.setattr("ckptserver.client.restore.receiver.Receiver._receive", reset)
                 with pytest.raises(Unavailable):
                     get(node, f"job{index}")
     server.transfers(2 * len(nodes))
@@ -190,8 +190,8 @@ def test_an_address_belongs_to_its_subnet(peer, subnet):
 
 
 def test_the_log_is_read_backwards_in_whole_lines_up_to_its_bound(tmp_path, monkeypatch):
-    monkeypatch.setattr("ckptserver.spool.transferlog._CHUNK_BYTES", 7)
-    monkeypatch.setattr("ckptserver.spool.transferlog._RECENT_BYTES", 27)
+    monkeypatch.setattr("ckptserver.storage.local.transferlog._CHUNK_BYTES", 7)
+    monkeypatch.setattr("ckptserver.storage.local.transferlog._RECENT_BYTES", 27)
     (tmp_path / "log.1").write_text("first line\nsecond\n")
     (tmp_path / "log").write_text("third\nfourth line\n")
     lines = TransferLog(str(tmp_path / "log"), None).recent()

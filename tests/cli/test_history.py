@@ -5,8 +5,8 @@ import json
 import pytest
 
 from ckptserver import Denied, Invalid, NotFound, Superseded
-from ckptserver.service.timeline import runs_of
-from ckptserver.spool.history import parse, shortened
+from ckptserver.service.reporting.timeline import runs_of
+from ckptserver.storage.history import parse, shortened
 from tests.support import manual
 from tests.support.commands import as_json, succeeded
 from tests.support.platforms import elsewhere

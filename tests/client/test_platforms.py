@@ -6,7 +6,7 @@ import pytest
 
 import ckptserver
 from ckptserver import Incompatible, Invalid
-from ckptserver.host.platform import this_platform
+from ckptserver.system.platform import this_platform
 from tests.support.commands import assert_fails, succeeded
 from tests.support.platforms import elsewhere
 from tests.support.spools import get, put

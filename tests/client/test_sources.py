@@ -3,7 +3,7 @@
 import pytest
 
 from ckptserver import CheckpointError, Invalid
-from ckptserver.client import sources
+from ckptserver.client.store import sources
 
 
 def test_a_link_alone_is_refused_since_its_data_would_be_left_behind(

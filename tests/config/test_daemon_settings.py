@@ -8,9 +8,9 @@ import pytest
 from ckptserver import Invalid
 from ckptserver.cli.common import Parser
 from ckptserver.cli.daemon.config import add_flags, load_settings
-from ckptserver.model.address import parse_host_port
-from ckptserver.model.settings import Settings
-from ckptserver.model.units import format_size, format_time, parse_size, parse_time
+from ckptserver.config.address import parse_host_port
+from ckptserver.config.settings import Settings
+from ckptserver.config.units import format_size, format_time, parse_size, parse_time
 from tests.support.commands import assert_fails, run_daemon_command, succeeded
 
 

@@ -60,7 +60,7 @@ def test_out_of_descriptors_the_answer_is_busy_and_never_none_or_damaged(spawn):
 def test_a_user_is_not_taken_for_another_when_the_look_up_fails():
     script = """if True:
         import os, resource
-        from ckptserver.host.accounts import account_name
+        from ckptserver.system.accounts import account_name
         print(account_name(0), account_name(1234567))
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
         try:

@@ -4,9 +4,9 @@ import argparse
 import re
 
 from ckptserver.cli.daemon.config import add_flags, load_settings
-from ckptserver.model.settings import Settings
-from ckptserver.service.metrics import Metrics
-from ckptserver.service.transfer import OUTCOMES
+from ckptserver.config.settings import Settings
+from ckptserver.service.reporting.metrics import Metrics
+from ckptserver.service.transfer.record import OUTCOMES
 from tests.support.deploy import DEPLOY
 from tests.support.manual import ROOT, first_column
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from ckptserver import CheckpointError, Unavailable
+from ckptserver.config.units import parse_size
 from ckptserver.model import limits
-from ckptserver.model.units import parse_size
 from ckptserver.service import jobs
 from tests.support.servers import eventually
 from tests.support.spools import get, put

@@ -15,11 +15,11 @@ import pytest
 import ckptserver
 from ckptserver.cli.ckpt.main import COMMANDS
 from ckptserver.cli.daemon.config import add_flags, load_settings
+from ckptserver.config.settings import Settings
 from ckptserver.model.job import Record
-from ckptserver.model.settings import Settings
 from ckptserver.model.summary import Summary
-from ckptserver.service.metrics import Metrics
-from ckptserver.service.transfer import ENDINGS
+from ckptserver.service.reporting.metrics import Metrics
+from ckptserver.service.transfer.record import ENDINGS
 from tests.support.manual import ROOT, blocks, codes, first_column, table, tables
 from tests.support.servers import BIN, run_ckpt
 
@@ -163,7 +163,7 @@ def test_the_table_of_packages_has_every_package_with_its_imports():
             for node in ast.walk(ast.parse(path.read_text()))
             if isinstance(node, ast.ImportFrom)
             and node.level == len(path.relative_to(SOURCE).parts)
-        }
+        } - {"_version"}
     rows = table("architecture", "Package")
     assert {name.strip("`"): set(codes(imports)) for name, _, imports in rows} == real
 

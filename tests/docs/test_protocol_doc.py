@@ -7,10 +7,10 @@ import re
 
 import pytest
 
+from ckptserver.daemon.native.handlers import HANDLERS
 from ckptserver.model import limits
 from ckptserver.model.errors import WIRE_CODES
 from ckptserver.protocol import frames, tokens
-from ckptserver.server.requests import HANDLERS
 from tests.support import wire
 from tests.support.manual import blocks, codes, first_column, table
 

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from ckptserver.runner.folder import Folder
-from ckptserver.runner.patterns import Patterns
+from ckptserver.runner.workdir.folder import Folder
+from ckptserver.runner.workdir.patterns import Patterns
 from tests.support.commands import assert_fails, running
 from tests.support.manual import blocks
 from tests.support.programs import ends_with, files_in

@@ -8,10 +8,10 @@ import sys
 import pytest
 
 from ckptserver import CheckpointError
-from ckptserver.runner.folder import Folder
-from ckptserver.runner.patterns import Patterns
-from ckptserver.runner.snapshot import Snapshot
-from ckptserver.runner.watch import Watcher
+from ckptserver.runner.workdir.folder import Folder
+from ckptserver.runner.workdir.patterns import Patterns
+from ckptserver.runner.workdir.snapshot import Snapshot
+from ckptserver.runner.workdir.watch import Watcher
 from tests.support.programs import ends_with, hear_line, is_alive
 from tests.support.servers import eventually
 

@@ -13,7 +13,7 @@ from ckptserver.model.names import Job
 from ckptserver.service import admission
 from ckptserver.service.access import Caller, Identity
 from ckptserver.service.admission import TICK_SECONDS, Admission
-from ckptserver.service.transfer import STORE, Transfer
+from ckptserver.service.transfer.record import STORE, Transfer
 from tests.support.proxy import Proxy
 from tests.support.servers import eventually
 from tests.support.trees import MIB, contents, noise

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from ckptserver import NotFound, Superseded
-from ckptserver.service.expiry import sweep
+from ckptserver.service.maintenance.expiry import sweep
 from tests.support.servers import eventually
 from tests.support.spools import get, put
 from tests.support.trees import flip_bit

@@ -299,7 +299,7 @@ def test_the_server_checks_a_part_too(server, fields):
 
 
 def test_a_server_that_knows_no_parts_is_not_sent_any(client, monkeypatch):
-    monkeypatch.setattr("ckptserver.server.handshake.FEATURES", ("zstd",))
+    monkeypatch.setattr("ckptserver.daemon.auth.handshake.FEATURES", ("zstd",))
     for call in (lambda: step(client, "a"), lambda: get(client, part=0)):
         with pytest.raises(ckptserver.CheckpointError, match="lacks parts"):
             call()

@@ -7,8 +7,8 @@ import trio
 
 from ckptserver import Denied, NotFound
 from ckptserver.service.access import Caller, Identity
-from ckptserver.service.outgoing import Range, RestoreRequest
-from ckptserver.service.transfer import RESTORE, Transfer
+from ckptserver.service.transfer.outgoing import Range, RestoreRequest
+from ckptserver.service.transfer.record import RESTORE, Transfer
 from tests.support.pending import ALICE, JOB, set_aside
 from tests.support.spools import get, put, states
 

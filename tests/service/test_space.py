@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ckptserver import CheckpointError, NoSpace
-from ckptserver.model.storage import Space
+from ckptserver.storage.interface import Space
 from tests.support.servers import eventually
 from tests.support.spools import get, put, states
 from tests.support.trees import MIB, contents, noise

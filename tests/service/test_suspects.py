@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import pytest
 
-from ckptserver.service.suspects import FALSE_ALARMS, Trial, find_suspects, log_tail
+from ckptserver.service.reporting.suspects import FALSE_ALARMS, Trial, find_suspects, log_tail
 
 
 def traffic(seed, size, failure_rate):

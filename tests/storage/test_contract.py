@@ -1,4 +1,4 @@
-"""What model/storage.py promises, held against each of its implementations."""
+"""What storage/interface.py promises, held against each of its implementations."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -7,15 +7,15 @@ from functools import partial
 
 import pytest
 
+from ckptserver.config.settings import Settings
+from ckptserver.daemon.main import open_service
 from ckptserver.model import job as rules
 from ckptserver.model.blocks import digest_of
 from ckptserver.model.errors import CheckpointError, NotFound, Superseded
 from ckptserver.model.limits import BLOCK_SIZE as MIB
 from ckptserver.model.manifest import read_digests
 from ckptserver.model.names import Job
-from ckptserver.model.settings import Settings
-from ckptserver.server.daemon import open_service
-from ckptserver.service.verify import verify_checkpoint
+from ckptserver.service.transfer.verify import verify_checkpoint
 from tests.support.fleet.buckets import TestBucket
 from tests.support.storage import JOB, contents, fill, start, store
 from tests.support.trees import noise
@@ -87,8 +87,8 @@ def test_what_was_committed_comes_back_here_and_elsewhere(place, name):
 
 
 def test_a_manifest_may_be_longer_than_a_pack(place, monkeypatch):
-    for module in ("sending", "reader", "packs"):
-        monkeypatch.setattr(f"ckptserver.remote.{module}.PACK_BYTES", 1000)
+    for module in ("uploader", "reader", "packs"):
+        monkeypatch.setattr(f"ckptserver.storage.bucket.data.{module}.PACK_BYTES", 1000)
     store(place.storage, files := {b"%d" % index: noise(300, index) for index in range(20)})
     assert contents((other := place.elsewhere()).open_checkpoint(JOB, 1)) == files
     assert sum(verify_checkpoint(other, JOB, 1)) == 6000

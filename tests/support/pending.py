@@ -8,8 +8,8 @@ from ckptserver.model.blocks import digest_of
 from ckptserver.model.names import Job
 from ckptserver.model.tree import FILE, Entry
 from ckptserver.service.access import Caller, Identity
-from ckptserver.service.incoming import StoreRequest
-from ckptserver.service.transfer import STORE, Transfer
+from ckptserver.service.transfer.incoming import StoreRequest
+from ckptserver.service.transfer.record import STORE, Transfer
 
 JOB, ALICE = Job("alice", "sim"), Caller("127.0.0.1", Identity("alice"))
 

@@ -4,8 +4,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from ckptserver.client import dial
-from ckptserver.host.platform import this_platform
+from ckptserver.client.net import dial
+from ckptserver.system.platform import this_platform
 
 
 @contextmanager

@@ -18,8 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import ckptserver
 from ckptserver.cli.daemon.config import add_flags, load_settings
-from ckptserver.server.daemon import Daemon
-from ckptserver.server.keyring import read_keyring
+from ckptserver.daemon.auth.keyring import read_keyring
+from ckptserver.daemon.main import Daemon
 
 BIN = Path(sys.executable).parent
 LOOPBACK = ("--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0")

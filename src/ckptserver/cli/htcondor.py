@@ -5,16 +5,22 @@ import sys
 from collections.abc import Callable, Collection
 from functools import partial
 
-from ..disk import durable
-from ..htcondor import checkpoints
-from ..htcondor.answers import read_requests, write_answers
-from ..htcondor.classad import text_of, unparse
-from ..htcondor.client import PluginClient
-from ..htcondor.sandbox import TOKEN_FILE, Sandbox, first_present, read_ad, use_own_home
-from ..htcondor.transfer import Transfer
-from ..htcondor.urls import SCHEMES, parse_url
+from .._version import __version__
+from ..config.classad import text_of, unparse
+from ..integrations.htcondor import checkpoints
+from ..integrations.htcondor.answers import read_requests, write_answers
+from ..integrations.htcondor.client import PluginClient
+from ..integrations.htcondor.sandbox import (
+    TOKEN_FILE,
+    Sandbox,
+    first_present,
+    read_ad,
+    use_own_home,
+)
+from ..integrations.htcondor.transfer import Transfer
+from ..integrations.htcondor.urls import SCHEMES, parse_url
 from ..model.errors import Invalid
-from ..model.version import __version__
+from ..system.disk import durable
 from .common import run_command, say
 
 _PLUGIN = "ckpt-condor-plugin"

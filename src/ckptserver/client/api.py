@@ -5,26 +5,26 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
+from ..config.units import parse_time
 from ..model import limits
 from ..model.errors import Invalid
 from ..model.fields import Fields, required
 from ..model.names import check_label, check_pairs, parse_job, printable
 from ..model.parts import PartName, check_storable, parse_part
-from ..model.units import parse_time
 from .config import StrPath, check_number, load_config, run_number
-from .install import delete_stray
-from .line import ask, ask_items
-from .patience import OnProgress, Patience
-from .reading import Checkpoint
-from .receiver import Receiver
+from .net.call import ask, ask_items
+from .net.retry import OnProgress, Patience
+from .net.servers import Servers
 from .requirements import compare_platforms, parse_requirements
-from .restoring import restore_into
+from .restore.checkpoint import Checkpoint
+from .restore.folder import restore_into
+from .restore.install import delete_stray
+from .restore.receiver import Receiver
 from .results import CheckpointInfo, JobInfo, Restored, Run, RunInfo, Stored
-from .sender import Sender
-from .servers import Servers
-from .sources import AnyPath, scan
-from .storing import store_sources
-from .streaming import Upload
+from .store.files import store_sources
+from .store.sender import Sender
+from .store.sources import AnyPath, scan
+from .store.upload import Upload
 
 Time = str | float
 

@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from ..disk import durable
-from ..model.address import DEFAULT_PORT, format_host_port, parse_host_port
+from ..config.address import DEFAULT_PORT, format_host_port, parse_host_port
+from ..config.textfile import decode_typed, parse_settings
+from ..config.units import parse_time
 from ..model.errors import Denied, Invalid, reason
-from ..model.typed import decode_typed, parse_settings
-from ..model.units import parse_time
 from ..protocol.tokens import Token, parse_token
+from ..system.disk import durable
 
 StrPath = str | os.PathLike[str]
 T = TypeVar("T")

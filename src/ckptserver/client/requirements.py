@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from ..host.platform import this_platform
 from ..model.errors import Incompatible, Invalid
 from ..model.limits import MAX_PLATFORM_BYTES
 from ..model.names import check_pairs
+from ..system.platform import this_platform
 from .results import CheckpointInfo
 
 _WORTH_A_WARNING = ("os", "kernel", "arch", "libc")

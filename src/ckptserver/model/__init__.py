@@ -1,1 +1,1 @@
-"""Private. Names, manifests, the job's record and errors: no sockets, files or clocks."""
+"""Private. Jobs and their rules, records, manifests, names and errors: no I/O and no clocks."""

@@ -10,10 +10,9 @@ from attrs import evolve, field, frozen
 
 from .errors import Damaged, Finished, Invalid, NotFound, Superseded
 from .limits import KEYS_REMEMBERED, MAX_SIZE
-from .names import Job
+from .names import Job, plural
 from .parts import Part
 from .summary import Summary
-from .units import plural
 
 # How many runs may have started since the last that left a trace.
 _UNTRACED_RUNS = 1000

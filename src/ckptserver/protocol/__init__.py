@@ -1,1 +1,1 @@
-"""Private. Frames, messages and proofs of identity: no sockets, files or clocks."""
+"""Private. Frames, requests and proofs of identity, for both sides: no I/O and no clocks."""

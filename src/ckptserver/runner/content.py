@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from ..model.blocks import digest_of
 from ..model.tree import FILE, Entry
-from .patterns import Patterns
+from .workdir.patterns import Patterns
 
 
 def _digest(files: Iterable[tuple[bytes, bytes]]) -> str:

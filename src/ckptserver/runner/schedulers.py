@@ -7,9 +7,9 @@ import subprocess
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..disk import durable
 from ..model.blocks import digest_of
 from ..model.errors import CheckpointError, Invalid, local_failure, reason
+from ..system.disk import durable
 from .signals import all_blocked
 
 REQUEUE_STATUS = 99

@@ -1,1 +1,1 @@
-"""Private. The operations behind every front door, over one storage interface."""
+"""Private. The decisions behind every front door, over one storage interface."""

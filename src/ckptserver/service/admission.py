@@ -20,7 +20,7 @@ from enum import Enum, auto
 import trio
 
 from ..model.limits import BLOCK_SIZE
-from .transfer import Transfer
+from .transfer.record import Transfer
 
 TICK_SECONDS = 0.05
 _WINDOW_SECONDS = 0.2

@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterator
 
 import trio
 
-from ..disk.buffers import BufferPool
+from ..config.settings import Settings
 from ..model import job as rules
 from ..model.errors import CheckpointError, Damaged
 from ..model.job import JobState
 from ..model.names import Job
-from ..model.settings import Settings
-from ..model.storage import Storage, Transition, Upload
+from ..storage.interface import Storage, Transition, Upload
+from ..system.disk.buffers import BufferPool
 from .admission import TICK_SECONDS, Admission, Turn
-from .aside import Sealed, Shelf
-from .metrics import Metrics
+from .pending import Sealed, Shelf
 from .recent import Recent
-from .recorder import Recorder
+from .reporting.metrics import Metrics
+from .reporting.recorder import Recorder
 from .space import Ledger
 from .threads import Lane
-from .transfer import RESTORE, STORE, Transfer
+from .transfer.record import RESTORE, STORE, Transfer
 
 
 class Context:

@@ -13,9 +13,9 @@ from ..model.names import Job
 from ..model.summary import Summary
 from .access import Caller, Identity
 from .context import Context
-from .timeline import runs_of
-from .verify import verify_checkpoint
-from .views import checkpoint_view, job_view
+from .reporting.timeline import runs_of
+from .reporting.views import checkpoint_view, job_view
+from .transfer.verify import verify_checkpoint
 
 _LOOK_AGAIN_SECONDS = 1.0
 

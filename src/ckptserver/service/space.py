@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from attrs import define
 
+from ..config.settings import Settings
+from ..config.units import format_size
 from ..model import job as rules
 from ..model.errors import CheckpointError, NoSpace
 from ..model.job import JobState
 from ..model.names import Job
-from ..model.settings import Settings
-from ..model.storage import Space, Storage
-from ..model.units import format_size
+from ..storage.interface import Space, Storage
 
 _DEFAULT_MIN_FREE = 1 << 30
 # A stream of unknown size reserves as much again as it has, up to this, where there is room.

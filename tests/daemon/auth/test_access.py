@@ -10,11 +10,11 @@ import time
 import pytest
 
 from ckptserver import Client, Denied, Unavailable
-from ckptserver.client import dial
-from ckptserver.host.users import user_name
-from ckptserver.model.address import local_socket_name
+from ckptserver.client.net import dial
+from ckptserver.config.address import local_socket_name
+from ckptserver.daemon.auth import handshake
 from ckptserver.protocol import tokens
-from ckptserver.server import handshake
+from ckptserver.system.users import user_name
 from tests.support.commands import assert_fails, run_daemon_command, succeeded
 from tests.support.proxy import UP
 from tests.support.trees import contents

@@ -3,13 +3,13 @@
 import pytest
 
 from ckptserver import CheckpointError
-from ckptserver.host import munge
+from ckptserver.system import munge
 
 
 def test_ckpt_loads_nothing_of_it_unless_the_server_offers_it(server, proxy):
     result = server.ckpt("ls", owner=None, via=proxy(server), env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert result.returncode == 5
-    assert "client.dial" in result.stderr
+    assert "client.net.dial" in result.stderr
     assert "munge" not in result.stderr
 
 

@@ -8,10 +8,10 @@ import socket
 import pytest
 
 from ckptserver import Denied
-from ckptserver.server.condor import images
-from ckptserver.spool.reader import SpoolReader
-from ckptserver.spool.spool import Spool
-from ckptserver.spool.upload import SpoolUpload
+from ckptserver.daemon.condor_wire import images
+from ckptserver.storage.local.reader import SpoolReader
+from ckptserver.storage.local.upload import SpoolUpload
+from ckptserver.storage.spool.storage import Spool
 from tests.support.commands import as_json
 from tests.support.servers import eventually
 from tests.support.shadow import (

@@ -6,7 +6,8 @@ import socket
 import pytest
 
 from ckptserver import CheckpointError, Invalid
-from ckptserver.server.condor import door, exchange
+from ckptserver.daemon.condor_wire import exchange
+from ckptserver.daemon.condor_wire import server as door
 from tests.support.servers import eventually
 from tests.support.shadow import (
     EXECUTE,

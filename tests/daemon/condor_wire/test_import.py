@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from ckptserver.cli.daemon.import_condor import import_condor
-from ckptserver.server.condor import importing
+from ckptserver.daemon.condor_wire import importing
 from tests.support.commands import assert_fails, run_daemon_command, succeeded
 from tests.support.shadow import NAME, OWNER, SUBMIT, TMP, Shadow
 

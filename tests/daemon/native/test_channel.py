@@ -5,8 +5,8 @@ import struct
 
 import pytest
 
-from ckptserver.server.channel import Channel
-from ckptserver.service.transfer import Ended
+from ckptserver.daemon.channel import Channel
+from ckptserver.service.transfer.record import Ended
 
 
 async def test_a_reset_that_a_notice_met_first_is_still_called_a_reset():

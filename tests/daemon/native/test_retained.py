@@ -3,7 +3,7 @@
 import pytest
 
 from ckptserver import Denied, NoSpace, NotFound, Superseded
-from ckptserver.client.line import ask
+from ckptserver.client.net.call import ask
 from tests.support import wire
 from tests.support.trees import noise
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from ckptserver.cli import htcondor
-from ckptserver.htcondor.classad import parse_ads, unparse
+from ckptserver.config.classad import parse_ads, unparse
 from tests.support.trees import make_tree
 
 JOB_ID = "alice@ap_1.0_1798174396"

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckptserver import Invalid
-from ckptserver.htcondor.classad import parse_ads, parse_lines, unparse
+from ckptserver.config.classad import parse_ads, parse_lines, unparse
 
 names = st.sampled_from(["Url", "URL", "LocalFileName", "ckpt_PluginData", "_a1"])
 awkward = st.lists(st.sampled_from([*(bytes([c]) for c in b"[]{}();=\"'\\/*07 \n"), b"/*", b"//"]))

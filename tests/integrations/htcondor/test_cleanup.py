@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from ckptserver.cli import htcondor
-from ckptserver.htcondor import checkpoints
-from ckptserver.htcondor.client import PluginClient
+from ckptserver.integrations.htcondor import checkpoints
+from ckptserver.integrations.htcondor.client import PluginClient
 from tests.integrations.htcondor.calls import JOB, JOB_ID, call, labels, stored_file
 from tests.support.trees import make_tree
 

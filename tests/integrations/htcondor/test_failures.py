@@ -7,10 +7,10 @@ import os
 import pytest
 
 from ckptserver.cli import htcondor
-from ckptserver.htcondor import answers, transfer
-from ckptserver.htcondor.client import PluginClient
-from ckptserver.server import handshake
-from ckptserver.spool import reader
+from ckptserver.daemon.auth import handshake
+from ckptserver.integrations.htcondor import answers, transfer
+from ckptserver.integrations.htcondor.client import PluginClient
+from ckptserver.storage.local import reader
 from tests.integrations.htcondor.calls import JOB, NEW, OLD, Starter, call, labels, stored_file
 from tests.support.commands import running
 from tests.support.proxy import DOWN, UP, Fault

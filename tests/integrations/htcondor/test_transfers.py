@@ -7,8 +7,8 @@ import sys
 import pytest
 import trustme
 
-from ckptserver.htcondor.classad import parse_lines
-from ckptserver.htcondor.client import PluginClient
+from ckptserver.config.classad import parse_lines
+from ckptserver.integrations.htcondor.client import PluginClient
 from tests.integrations.htcondor.calls import JOB, JOB_ID, RESERVED, Starter, labels
 from tests.support.commands import succeeded
 from tests.support.servers import BIN

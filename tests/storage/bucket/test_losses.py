@@ -5,7 +5,7 @@ from obstore.exceptions import GenericError
 
 from ckptserver import CheckpointError, Damaged, NotFound, Unavailable
 from ckptserver.cli.daemon.check import check
-from ckptserver.remote import keeper
+from ckptserver.storage.bucket import tasks as keeper
 from tests.support.trees import MIB, contents, noise
 
 PLACE = "alice/sim"
@@ -101,7 +101,7 @@ def test_an_object_that_cannot_be_read_stops_no_store(
             raise GenericError("status code: 500 Internal Server Error")
         return call()
 
-    monkeypatch.setattr("ckptserver.remote.bucket._RETRY_SECONDS", 0)
+    monkeypatch.setattr("ckptserver.storage.bucket.s3._RETRY_SECONDS", 0)
     bucket.faults.around = failing
     with pytest.raises(Unavailable):
         cold.client(timeout=0).restore("sim", to=tmp_path / "none")

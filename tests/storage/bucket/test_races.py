@@ -8,14 +8,14 @@ import pytest
 from attrs import evolve
 from obstore.exceptions import GenericError
 
-from ckptserver.disk.buffers import BufferPool
+from ckptserver.config.settings import Settings
+from ckptserver.daemon.fleet import open_storage
 from ckptserver.model import job as rules
 from ckptserver.model.blocks import digest_of
 from ckptserver.model.errors import Unavailable
-from ckptserver.model.settings import Settings
 from ckptserver.model.summary import encode_summary
-from ckptserver.server.fleet import open_storage
-from ckptserver.spool.spool import Spool
+from ckptserver.storage.spool.storage import Spool
+from ckptserver.system.disk.buffers import BufferPool
 from tests.support.storage import JOB, contents, fill, start, store
 
 PLACE = "alice/sim"

@@ -316,7 +316,7 @@ def test_only_remote_needs_the_s3_client(tmp_path):
     program = (
         "import sys; sys.modules['obstore'] = None\n"
         "from ckptserver.cli.daemon.main import main\n"
-        "assert 'ckptserver.remote' not in sys.modules\n"
+        "assert 'ckptserver.storage.bucket' not in sys.modules\n"
         "sys.exit(main())"
     )
     flags = ["--spool", tmp_path, "--remote", "s3://ckpt", "--listen", "127.0.0.1:0"]

@@ -35,7 +35,7 @@ def test_a_part_that_a_killed_daemon_left_unsynced_is_synced_before_its_answer(
     rig = Rig(tmp_path)
     with rig.disk.watching(), rig.server:
         with monkeypatch.context() as patch:
-            patch.setattr("ckptserver.spool.aside._sync_names", die)
+            patch.setattr("ckptserver.storage.local.pending._sync_names", die)
             with pytest.raises(CheckpointError, match="killed"):
                 rig.store_part(0)
         rig.server.restart()

@@ -9,7 +9,7 @@ import pytest
 
 from ckptserver import CheckpointError, Finished, NotFound, Superseded
 from ckptserver.model.names import Job
-from ckptserver.service.expiry import sweep
+from ckptserver.service.maintenance.expiry import sweep
 from tests.support.make_fixture import ODD_JOB, make_source
 from tests.support.servers import BIN, ThreadServer
 from tests.support.trees import contents, make_tree, snapshot

@@ -13,10 +13,10 @@ from functools import partial
 import pytest
 
 from ckptserver import CheckpointError
-from ckptserver.client.marker import check_no_marker_above
-from ckptserver.disk.syncbatch import SyncBatch
+from ckptserver.client.restore.marker import check_no_marker_above
 from ckptserver.model import job as rules
 from ckptserver.model.names import Job
+from ckptserver.system.disk.syncbatch import SyncBatch
 from tests.support.crash import oracle
 from tests.support.crash.calls import SYNCING, intercepted, open_files_in, os_error
 from tests.support.crash.posix import FOLDER, Disk, materialize, never_offered
@@ -77,7 +77,7 @@ def test_every_operation_is_durable_when_answered_and_atomic_before(tmp_path):
 
 
 def test_a_removed_job_never_brings_back_what_was_pruned_just_before(tmp_path, monkeypatch):
-    monkeypatch.setattr("ckptserver.spool.spool.Spool.reclaim", lambda spool: None)
+    monkeypatch.setattr("ckptserver.storage.spool.storage.Spool.reclaim", lambda spool: None)
     rig = Rig(tmp_path)
     with rig.disk.watching(), rig.server:
         for label in ("one", "two", "three"):

@@ -17,7 +17,7 @@ from tests.support.trees import MIB, contents, noise
 EARLIER = {"model": noise(MIB) + b"earlier", "logs/out": b"step 1"}
 LATER = {"model": noise(MIB) + bytes(MIB) + noise(MIB, 1) + b"later", "logs/out": b"step 2"}
 CALLS = (*CHANGING, *READING, "close", "posix_fadvise")
-_STORE_MODULES = ("ckptserver.service.incoming", "ckptserver.disk.writequeue")
+_STORE_MODULES = ("ckptserver.service.transfer.incoming", "ckptserver.system.disk.writequeue")
 
 
 def within_a_store():

@@ -9,9 +9,9 @@ from contextlib import ExitStack
 import trio
 
 import ckptserver
-from ckptserver.model.settings import Settings
-from ckptserver.server.daemon import Daemon
-from ckptserver.server.logs import configure_logging
+from ckptserver.config.settings import Settings
+from ckptserver.daemon.logs import configure_logging
+from ckptserver.daemon.main import Daemon
 from tests.support.crash.calls import CHANGING, changes_disk, intercepted
 from tests.support.servers import Server
 

@@ -6,10 +6,10 @@ import shutil
 from contextlib import closing
 from typing import NamedTuple
 
-from ckptserver.disk.buffers import BufferPool
 from ckptserver.model.manifest import read_entries
 from ckptserver.model.names import Job
-from ckptserver.spool.spool import Spool
+from ckptserver.storage.spool.storage import Spool
+from ckptserver.system.disk.buffers import BufferPool
 from tests.support.trees import MIB, make_tree, noise
 
 KEEP = 2

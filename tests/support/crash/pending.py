@@ -3,9 +3,9 @@
 import shutil
 from contextlib import closing
 
-from ckptserver.disk.buffers import BufferPool
-from ckptserver.service.verify import verify_all, verify_checkpoint
-from ckptserver.spool.spool import Spool
+from ckptserver.service.transfer.verify import verify_all, verify_checkpoint
+from ckptserver.storage.spool.storage import Spool
+from ckptserver.system.disk.buffers import BufferPool
 from tests.support.crash.calls import SYNCING, intercepted
 from tests.support.crash.posix import Disk, materialize, never_offered
 from tests.support.pending import JOB

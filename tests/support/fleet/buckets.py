@@ -7,7 +7,7 @@ from contextlib import suppress
 from obstore.exceptions import GenericError
 from obstore.store import MemoryStore
 
-from ckptserver.remote import bucket
+from ckptserver.storage.bucket import s3 as bucket
 from tests.support.fleet.engine import BUCKET
 
 # Should anything reach for a real client, it stays on this machine.

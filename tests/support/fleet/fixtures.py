@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from ckptserver.server.keyring import KeyFile
+from ckptserver.daemon.auth.keyring import KeyFile
 from tests.support.commands import program
 from tests.support.fleet.buckets import NOWHERE, TestBucket
 from tests.support.fleet.engine import Engine

@@ -14,7 +14,7 @@ _SYNC = re.compile(
     r"os\.f(data)?sync|(.*\.)?(_?sync_\w+|_sync|seal)|self\._\w+\.sync|self\._batch\.add"
 )
 # No test of the order of calls covers these; docs/guarantees.md says so.
-_UNCOVERED = re.compile(r"/remote/|/runner/|/server/supervisor\.py")
+_UNCOVERED = re.compile(r"/bucket/|/storage/move\.py|/runner/|/daemon/systemd\.py")
 _ORDER = "tests/storage/spool/test_sync_order.py"
 _TESTS = [
     _ORDER,
@@ -57,8 +57,8 @@ def main(only=""):
                 continue
             source = file.read_bytes()
             # The likeliest tests go first, which saves most of the time.
-            likely = {"client": "restore", "ballast": "ballast", "syncbatch": "batch"}
-            likely["condor"] = "later_grant"
+            likely = {"restore": "restore", "ballast": "ballast", "syncbatch": "batch"}
+            likely["condor_wire"] = "later_grant"
             hint = likely.get(file.parent.name) or likely.get(file.stem)
             for line, call, mutant in mutants(source):
                 file.write_bytes(mutant)

@@ -90,9 +90,9 @@ def test_the_confined_daemon_has_its_process_metrics_and_enough_descriptors(mach
 def test_direct_io_and_calls_through_ctypes_work_under_the_units_restrictions(machine):
     (machine.root / "opt/probe.py").write_text(f"""
 import mmap, os
-from ckptserver.disk.cache import is_cached
-from ckptserver.host.accounts import account_name
-from ckptserver.host.memory import give_back_memory
+from ckptserver.system.disk.pagecache import is_cached
+from ckptserver.system.accounts import account_name
+from ckptserver.system.memory import give_back_memory
 direct = os.open("{SPOOL}", os.O_TMPFILE | os.O_RDWR | os.O_DIRECT)
 assert os.write(direct, mmap.mmap(-1, 1 << 20)) == 1 << 20
 cached = os.open("{SPOOL}", os.O_TMPFILE | os.O_RDWR)

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from ckptserver import Denied, Unavailable
-from ckptserver.host import munge
 from ckptserver.protocol.tokens import binding
+from ckptserver.system import munge
 from tests.support import wire
 from tests.support.commands import assert_fails, program, running, succeeded
 from tests.support.servers import eventually
@@ -22,7 +22,7 @@ ALICE, BOB, NOBODY = 61001, 61002, 65534
 # The interpreter may lie where only root can read, so all is imported before the user changes.
 AS_USER = """
 import os, sys, ckptserver.cli.ckpt.main as main
-import ckptserver.client.munge, ckptserver.cli.ckpt.restore, locale, tomllib
+import ckptserver.client.net.munge, ckptserver.cli.ckpt.restore, locale, tomllib
 os.setgid(uid := int(sys.argv.pop(1))); os.setuid(uid)
 sys.exit(main.main())
 """
@@ -134,7 +134,7 @@ def test_the_server_must_prove_itself(way_in, realm, monkeypatch, answer):
         fresh = munge.encode(binding("server", *transcript), 0, realm)
         return 0, {"nothing": None, "the client's own": credential}.get(answer, fresh)
 
-    monkeypatch.setattr("ckptserver.server.munge.Munge._exchange", exchange)
+    monkeypatch.setattr("ckptserver.daemon.auth.munge.Munge._exchange", exchange)
     if answer == "another account's":
         monkeypatch.setenv("CKPT_SERVER_USER", str(BOB))
     with pytest.raises(Denied, match="could not prove"):

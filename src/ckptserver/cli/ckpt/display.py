@@ -11,9 +11,9 @@ from contextlib import suppress
 from typing import Self
 
 from ...client.results import Progress, Restored, Stored
+from ...config.units import format_size, format_time
 from ...model.errors import CheckpointError
-from ...model.names import printable
-from ...model.units import format_size, format_time, plural
+from ...model.names import plural, printable
 from ..common import say
 from ..streams import writing_stdout
 

@@ -5,13 +5,14 @@ from contextlib import closing
 from functools import partial
 
 from ...client.config import Config, Endpoint, load_config
-from ...client.line import ask, ask_items
-from ...client.patience import Patience
-from ...client.probe import throughput
-from ...client.servers import Servers
+from ...client.net.call import ask, ask_items
+from ...client.net.probe import throughput
+from ...client.net.retry import Patience
+from ...client.net.servers import Servers
+from ...config.units import format_size, format_time
 from ...model.errors import CheckpointError, Denied, NoSpace
 from ...model.fields import Fields
-from ...model.units import format_size, format_time, plural
+from ...model.names import plural
 from ...protocol.tokens import parse_claims
 from . import options
 from .display import show

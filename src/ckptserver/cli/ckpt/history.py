@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from ...client.results import RunInfo
+from ...config.units import format_size, format_time
 from ...model.fields import Fields
-from ...model.units import format_size, format_time, plural
+from ...model.names import plural
 from . import options
 from .display import local_time, show
 

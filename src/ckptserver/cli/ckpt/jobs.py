@@ -1,6 +1,7 @@
 """The commands that change a job: `ckpt start`, `finish`, `reject` and `rm`."""
 
-from ...model.units import format_size, parse_age, plural
+from ...config.units import format_size, parse_age
+from ...model.names import plural
 from ..common import argument
 from . import options
 from .display import show

@@ -1,8 +1,9 @@
 """`ckpt ls` and `ckpt verify`."""
 
 from ...client.results import CheckpointInfo, JobInfo
+from ...config.units import format_size
 from ...model.errors import Damaged, NotFound
-from ...model.units import format_size, plural
+from ...model.names import plural
 from . import options
 from .display import local_time, show, table
 

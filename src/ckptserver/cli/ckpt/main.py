@@ -4,8 +4,8 @@ import importlib
 import signal
 import sys
 
+from ..._version import __version__
 from ...model.errors import Invalid
-from ...model.version import __version__
 from ..common import Terminated, run_command
 
 # Each command's module, and its line in the help.

@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from ...client.api import Client
+from ...config.units import parse_time
 from ...model.errors import Invalid
-from ...model.units import parse_time
 from ..common import Parser, argument
 from .display import warn
 

@@ -4,10 +4,10 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from ...client.reading import Checkpoint
-from ...disk import durable
+from ...client.restore.checkpoint import Checkpoint
 from ...model.errors import Damaged, Invalid
 from ...model.limits import BLOCK_SIZE
+from ...system.disk import durable
 from ..common import Parser, say
 from ..streams import writing_stdout
 from . import options

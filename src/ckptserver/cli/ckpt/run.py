@@ -7,9 +7,9 @@ from argparse import Namespace
 from ...client.requirements import parse_requirements
 from ...model.errors import Invalid
 from ...runner import schedulers
-from ...runner.patterns import Patterns
-from ...runner.plan import Plan, Voice
-from ...runner.supervisor import Supervisor
+from ...runner.job_run import Supervisor
+from ...runner.options import Plan, Voice
+from ...runner.workdir.patterns import Patterns
 from ..common import Parser, argument, say
 from . import options
 from .display import warn

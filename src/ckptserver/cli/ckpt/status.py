@@ -1,7 +1,8 @@
 """`ckpt status`."""
 
+from ...config.units import format_size, format_time
 from ...model.fields import Fields
-from ...model.units import format_size, format_time, plural
+from ...model.names import plural
 from . import options
 from .display import show, table
 

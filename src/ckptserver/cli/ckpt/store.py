@@ -10,12 +10,12 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ...client.api import Client
-from ...client.patience import DEADLINE_PASSED
+from ...client.net.retry import DEADLINE_PASSED
 from ...client.results import Stored
+from ...config.units import parse_size
 from ...model import paths
 from ...model.errors import CheckpointError, Invalid, Unavailable, local_failure
 from ...model.limits import BLOCK_SIZE
-from ...model.units import parse_size
 from ..common import Parser, argument
 from . import options
 from .display import ProgressDisplay, show, transfer_summary

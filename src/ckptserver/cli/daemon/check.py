@@ -7,12 +7,12 @@ from itertools import chain
 
 import attrs
 
+from ...config.units import format_size
+from ...daemon.logs import configure_logging
+from ...daemon.main import open_service
 from ...model.errors import Damaged, Invalid
-from ...model.names import printable
-from ...model.units import format_size, plural
-from ...server.daemon import open_service
-from ...server.logs import configure_logging
-from ...service.check import Finding, Report, check_storage
+from ...model.names import plural, printable
+from ...service.maintenance.check import Finding, Report, check_storage
 from ..common import Parser
 from .config import add_flags, load_settings, spool_of
 

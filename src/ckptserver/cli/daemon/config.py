@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping
 
 import attrs
 
-from ...disk import durable
+from ...config.settings import Settings, parse_path, parse_switch
+from ...config.textfile import parse_settings
 from ...model.errors import Invalid, reason
-from ...model.settings import Settings, parse_path, parse_switch
-from ...model.typed import parse_settings
+from ...system.disk import durable
 
 _FIELDS = attrs.fields_dict(Settings)
 _PATHS = [name for name, each in _FIELDS.items() if each.metadata["parse"] is parse_path]

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import trio
 
+from ...config.settings import parse_path
+from ...config.units import format_size
+from ...daemon.condor_wire import importing
+from ...daemon.condor_wire.importing import FAILED, IMPORTED, PRESENT, SKIPPED, Outcome
+from ...daemon.logs import configure_logging
+from ...daemon.main import open_service
 from ...model.errors import Invalid, reason
-from ...model.names import printable
-from ...model.settings import parse_path
-from ...model.units import format_size, plural
-from ...server.condor import importing
-from ...server.condor.importing import FAILED, IMPORTED, PRESENT, SKIPPED, Outcome
-from ...server.daemon import open_service
-from ...server.logs import configure_logging
-from ...service.service import Service
+from ...model.names import plural, printable
+from ...service.coordinator import Service
 from ..common import Parser, argument
 from .config import add_flags, load_settings, spool_of
 

@@ -3,11 +3,11 @@
 import os
 from contextlib import ExitStack
 
+from ...daemon.auth.keyring import KeyFile
+from ...daemon.main import open_service
 from ...model.errors import Invalid, local_failure
 from ...model.names import printable
-from ...server.daemon import open_service
-from ...server.keyring import KeyFile
-from ...spool.layout import Layout
+from ...storage.local.layout import Layout
 from ..common import Parser
 from .config import add_flags, load_settings, spool_of
 

@@ -6,12 +6,12 @@ import sys
 import time
 from argparse import Namespace
 
+from ...config.units import parse_time
+from ...daemon.auth.keyring import Keyring, edit_keyring, read_keyring
 from ...model.errors import CheckpointError, Invalid
 from ...model.names import check_owner, parse_job
-from ...model.units import parse_time
 from ...protocol import tokens
-from ...server.keyring import Keyring, edit_keyring, read_keyring
-from ...spool.layout import Layout
+from ...storage.local.layout import Layout
 from ..common import Parser, argument, say
 from .config import add_flags, load_settings, spool_of
 

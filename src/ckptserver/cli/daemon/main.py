@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import trio
 
-from ...model.version import __version__
-from ...server.daemon import serve
-from ...server.logs import configure_logging
+from ..._version import __version__
+from ...daemon.logs import configure_logging
+from ...daemon.main import serve
 from ..common import Parser, run_command
 from . import keys
 from .check import check

@@ -4,13 +4,13 @@ import os
 import threading
 from contextlib import ExitStack, closing, suppress
 
-from ...disk.buffers import BufferPool
+from ...config.settings import Settings
+from ...config.units import format_size
+from ...daemon.main import needing_s3
 from ...model.errors import CheckpointError, Damaged, Invalid, local_failure
-from ...model.names import printable
-from ...model.settings import Settings
-from ...model.units import format_size, plural
-from ...server.daemon import needing_s3
-from ...spool.spool import Spool
+from ...model.names import plural, printable
+from ...storage.spool.storage import Spool
+from ...system.disk.buffers import BufferPool
 from ..common import Parser
 from .config import add_flags, load_settings, spool_of
 
@@ -39,9 +39,10 @@ def move(arguments: list[str]) -> int:
 
 
 def _move(spool: Spool, url: str, settings: Settings) -> int:
-    from ...remote import keeper, leases, opening
-    from ...remote.move import Mover
-    from ...remote.sending import Workers
+    from ...storage.bucket import leases, opening
+    from ...storage.bucket import tasks as keeper
+    from ...storage.bucket.data.uploader import Workers
+    from ...storage.move import Mover
 
     bucket, store_id = opening.open_bucket(url, spool, create=True)
     held, done = leases.Leases(bucket, settings.collect_after), threading.Event()

@@ -1,0 +1,1 @@
+"""Reaching a server: connections, logging in, retries and the choice among several."""

@@ -1,0 +1,143 @@
+"""One operation's way to the server, over as many connections as that takes."""
+
+import os
+import threading
+from collections.abc import Callable
+from types import TracebackType
+from typing import Self, TypeVar
+
+from ...model.errors import CheckpointError, Invalid, NotFound, Unavailable
+from ...model.fields import Fields, optional_seconds, required
+from ...protocol.messages import expect
+from .connection import Connection
+from .retry import Patience
+from .servers import Servers
+
+T = TypeVar("T")
+
+
+class Line:
+    """`on_connect` brings each new connection to where the operation stands.
+
+    Leave its block normally only between requests: the connection is then used again.
+    """
+
+    def __init__(
+        self,
+        servers: Servers,
+        patience: Patience,
+        request: Fields,
+        on_connect: Callable[[Connection], object] = lambda _: None,
+    ) -> None:
+        self.patience = patience
+        self._servers = servers
+        self._request = request
+        self._on_connect = on_connect
+        self._connection: Connection | None = None
+        self._lock = threading.RLock()
+        self._ended = threading.Event()
+        self._pid = os.getpid()
+
+    def run(self, action: Callable[[Connection], T]) -> T:
+        """Repeats `action` on a new connection for as long as that may help."""
+        if self._pid != os.getpid():
+            raise Invalid("this was opened before a fork; open it again in the child process")
+        with self._lock:
+            self.patience.progressed()  # the time between calls was the caller's own
+            while True:
+                try:
+                    if self._connection is None:
+                        self._connection = self._servers.acquire(self.patience, self._request)
+                        self._on_connect(self._connection)
+                    return action(self._connection)
+                except CheckpointError as error:
+                    self._recover(error)
+                except BaseException as error:
+                    self.drop(error)
+                    raise
+
+    def _recover(self, error: CheckpointError) -> None:
+        connected = self._connection is not None
+        self.drop(error)
+        if isinstance(error, NotFound):
+            self._servers.check_agreement()
+        elif isinstance(error, Unavailable) and connected:
+            self._servers.prefer_next()
+        self.patience.back_off(error)
+
+    def drop(self, error: BaseException) -> None:
+        with self._lock:
+            connection, self._connection = self._connection, None
+        if connection is None:
+            return
+        # After an abort the server deletes an upload; after a plain close it keeps it for us.
+        if self._request["type"] in ("store", "restore") and not getattr(error, "retry", False):
+            connection.abort(error)
+        else:
+            connection.close()
+
+    def keep_alive(self) -> None:
+        """Ping while the caller is busy elsewhere, so that the server goes on holding for us."""
+        hello = self._connection.hello if self._connection else {}
+        pause = (optional_seconds(hello, "idle_timeout") or 60) / 3
+
+        def ping() -> None:
+            while not self._ended.wait(pause):
+                with self._lock:
+                    if self._connection is not None:
+                        self._connection.ping()
+
+        threading.Thread(target=ping, name="ckpt-ping", daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.end(error)
+
+    def end(self, error: BaseException | None) -> None:
+        if self._pid != os.getpid():  # a child that exits must not end its parent's transfer
+            return
+        self._ended.set()
+        with self._lock:
+            if error is not None:
+                self.drop(error)
+            elif self._connection is not None:
+                self._servers.release(self._connection)
+                self._connection = None
+
+    def once(self, action: Callable[[Connection], object]) -> None:
+        """For a last word that is not worth a new connection, nor an error."""
+        if self._pid != os.getpid():
+            return
+        with self._lock:
+            if self._connection is not None:
+                self.patience.progressed()
+                try:
+                    action(self._connection)
+                except CheckpointError as error:
+                    self.drop(error)
+
+
+def ask(servers: Servers, request: Fields, items: list[Fields] | None = None) -> Fields:
+    """One whole request. Its `item` messages are gathered in `items`."""
+
+    def attempt(connection: Connection) -> Fields:
+        connection.queue_message(request)
+        gathered = []
+        while (message := connection.message())["type"] == "item":
+            gathered.append(required(message, "item", dict))
+        if items is not None:
+            items[:] = gathered
+        return {key: value for key, value in expect(message, "ok").items() if key != "type"}
+
+    with Line(servers, Patience(servers.config.timeout), request) as line:
+        return line.run(attempt)
+
+
+def ask_items(servers: Servers, request: Fields) -> list[Fields]:
+    items: list[Fields] = []
+    ask(servers, request, items)
+    return items

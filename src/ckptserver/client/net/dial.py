@@ -1,0 +1,188 @@
+"""Opening a connection: the local socket or TCP, TLS, the greetings and the proofs."""
+
+import os
+import select
+import socket
+from typing import Any
+
+from ...config.address import local_socket_name
+from ...model.errors import CheckpointError, Denied, Unavailable, reason
+from ...model.fields import Fields, dump, optional
+from ...protocol import frames, tokens
+from ...protocol.messages import expect
+from ...system.platform import this_platform
+from ...system.users import is_somebody, peer_uid, user_name
+from ..config import Config, Endpoint
+from .connection import Connection
+from .retry import Patience
+
+_CONNECT_SECONDS = 5.0
+_WILDCARDS = ("0.0.0.0", "::")
+
+_Address = tuple[socket.AddressFamily, Any]
+
+
+def dial(config: Config, endpoint: Endpoint, patience: Patience, purpose: Fields) -> Connection:
+    """`purpose` is the request to come, so that the server can record it if it denies us."""
+    addresses = _resolve(endpoint)
+    connection, doubt = None, None
+    if config.token is None:
+        connection, doubt = _connect_local(config, endpoint, addresses, patience)
+    try:
+        if connection is not None:
+            transcript = _greet(connection, b"")
+            # The socket is named after the port alone, so it may be another address's daemon.
+            served = optional(connection.hello, "addresses", list) or []
+            if not any(host in served for host in (*_WILDCARDS, *(a[0] for _, a in addresses))):
+                connection.close()
+                connection = None
+        if connection is None:
+            connection = _connect_tcp(endpoint, addresses, patience)
+            certificate = _start_tls(connection, config, endpoint) if endpoint.tls else b""
+            transcript = _greet(connection, certificate)
+        _authenticate(connection, config, transcript, purpose)
+    except BaseException as error:
+        if connection is not None:
+            connection.close()
+        if doubt and isinstance(error, Denied):
+            raise Denied(doubt) from None
+        raise
+    return connection
+
+
+def _unreachable(endpoint: Endpoint, cause: str) -> Unavailable:
+    return Unavailable(
+        f"cannot reach the server {endpoint}: {cause}; check that it runs, and CKPT_SERVER"
+    )
+
+
+def _resolve(endpoint: Endpoint) -> list[_Address]:
+    # Text would go through the idna codec, which is slow to import.
+    host = endpoint.host.encode() if endpoint.host.isascii() else endpoint.host
+    try:
+        found = socket.getaddrinfo(host, endpoint.port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise _unreachable(endpoint, getattr(error, "strerror", None) or "bad name") from None
+    return [(family, address) for family, *_, address in found]
+
+
+def _is_this_host(family: socket.AddressFamily, address: Any) -> bool:
+    """A datagram socket sends nothing when it connects, and shows which route it would take."""
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)
+            ours = probe.getsockname()[0]
+            return bool(ours == probe.getpeername()[0] or ours.startswith("127."))
+    except OSError:
+        return False
+
+
+def _connect_local(
+    config: Config, endpoint: Endpoint, addresses: list[_Address], patience: Patience
+) -> tuple[Connection | None, str | None]:
+    """The connection, or else why the socket that is there cannot be trusted."""
+    if not any(_is_this_host(*address) for address in addresses):
+        return None, None
+    try:
+        sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    except OSError as error:
+        raise _unreachable(endpoint, reason(error)) from None
+    try:
+        sock.connect(local_socket_name(endpoint.port))
+        uid = peer_uid(sock)
+    except OSError as error:
+        sock.close()
+        if isinstance(error, BlockingIOError):
+            raise _unreachable(endpoint, "it has too many connections waiting") from None
+        return None, None
+    if is_somebody(uid) and (uid in (0, os.geteuid()) or user_name(uid) == config.server_user):
+        return Connection(sock, str(endpoint), patience), None
+    sock.close()
+    return None, (
+        f"the local socket of port {endpoint.port} belongs to the user {user_name(uid)}; "
+        "if that is the server's account, name it in CKPT_SERVER_USER, and otherwise use a token"
+    )
+
+
+def _connect_tcp(endpoint: Endpoint, addresses: list[_Address], patience: Patience) -> Connection:
+    causes = []
+    for family, address in addresses:
+        try:
+            connection = Connection(socket.socket(family), str(endpoint), patience)
+        except OSError as error:
+            causes.append(reason(error))
+            continue
+        try:
+            _connect(connection, address)
+        except BaseException as error:
+            connection.close()
+            if not isinstance(error, OSError):
+                raise
+            causes.append(reason(error))
+        else:
+            return connection
+    raise _unreachable(endpoint, causes[0])
+
+
+def _connect(connection: Connection, address: Any) -> None:
+    sock = connection.socket
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    try:
+        sock.connect(address)
+    except BlockingIOError:
+        try:
+            connection.wait(select.POLLOUT, _CONNECT_SECONDS)
+        except Unavailable:
+            raise TimeoutError("it does not answer") from None
+        if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(code, os.strerror(code)) from None
+
+
+def _start_tls(connection: Connection, config: Config, endpoint: Endpoint) -> bytes:
+    from .tls import start_tls  # ssl is slow to import
+
+    return start_tls(connection, endpoint, config.ca_file)
+
+
+def _greet(connection: Connection, certificate: bytes) -> tuple[bytes, bytes, bytes]:
+    hello = {
+        "type": "hello",
+        "versions": [frames.VERSION],
+        "nonce": os.urandom(16).hex(),
+        "platform": this_platform(),
+    }
+    ours = dump(hello)
+    connection.queue(frames.MAGIC + frames.data_frame(ours, frames.MESSAGE))
+    try:
+        connection.magic()
+    except CheckpointError as error:
+        if error.code != "protocol":
+            raise
+        raise Unavailable(
+            f"what answers at {connection.server} is not a ckptserver; check the port", retry=False
+        ) from None
+    header, theirs = connection.frame()
+    connection.hello = expect(frames.parse_message(header, theirs), "hello")
+    return ours, theirs, certificate
+
+
+def _authenticate(
+    connection: Connection, config: Config, transcript: tuple[bytes, bytes, bytes], purpose: Fields
+) -> None:
+    token = config.token
+    auth: Fields = {"type": "auth", "purpose": {key: purpose.get(key) for key in ("type", "job")}}
+    if token is None and "munge" in connection.hello.get("features", ()):
+        from .munge import log_in  # ctypes is slow to import
+
+        log_in(connection, config, transcript, auth)
+        return
+    if token is None:
+        connection.call(auth | {"user": user_name(os.geteuid())}, "welcome")
+        return
+    auth |= {"claims": token.claims, "proof": tokens.proof(token, "client", *transcript)}
+    proof = optional(connection.call(auth, "welcome"), "proof", str) or ""
+    if not tokens.proofs_match(proof, tokens.proof(token, "server", *transcript)):
+        raise Denied(
+            f"the server {connection.server} could not prove that it issued the token; "
+            "check CKPT_SERVER"
+        )

@@ -1,0 +1,125 @@
+"""How long one call goes on waiting and retrying, and what it reports meanwhile."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+
+from ...config.units import format_time
+from ...model.errors import CheckpointError, Unavailable
+from ..results import Progress
+
+OnProgress = Callable[[Progress], object]
+
+check_cancelled: ContextVar[Callable[[], None]] = ContextVar("cancel", default=lambda: None)
+"""Called at every step and wait. AsyncClient sets it to trio's check, which raises."""
+
+DEADLINE_PASSED = "the deadline passed before the transfer was done"
+WAIT_SLICE = 0.1
+# No wait of ours is this long between checks, so the process itself was stopped.
+_SUSPENSION = 2.0
+_LEAST_WAIT = 1.0
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 5.0
+_REPORT_EVERY = 0.1
+# For faults that come back for ever if they are not a passing accident, such as a bad digest.
+_FEW_TRIES = 3
+
+
+class Patience:
+    """The timeout runs from the last progress. The deadline is for the whole call."""
+
+    def __init__(
+        self, timeout: float, deadline: float | None = None, on_progress: OnProgress | None = None
+    ) -> None:
+        self.total: int | None = None
+        self.done = 0
+        self._timeout = timeout
+        self._progressed = self._active = time.monotonic()
+        self._ends = math.inf if deadline is None else self._progressed + deadline
+        self._on_progress = on_progress
+        self._furthest = 0
+        self._reported = 0.0
+        self._pause = _FIRST_PAUSE
+        self._odd_faults = 0
+        self._checked: float | None = None
+
+    @property
+    def deadline(self) -> float | None:
+        return None if self._ends == math.inf else max(self._ends - time.monotonic(), 0.0)
+
+    def active(self) -> None:
+        """This attempt is getting somewhere, if only to where an earlier one had been."""
+        self._active = time.monotonic()
+
+    def progressed(self) -> None:
+        self._progressed = self._active = self._checked = time.monotonic()
+        self._pause = _FIRST_PAUSE
+
+    def _excuse_suspension(self) -> None:
+        """Schedulers suspend jobs. Once for each progress, since a slow resolver looks the same."""
+        now = time.monotonic()
+        if self._checked is not None and now - self._checked >= _SUSPENSION:
+            self._progressed, self._active, self._checked = now, now, None
+        elif self._checked is not None:
+            self._checked = now
+
+    def reached(self, done: int) -> None:
+        self.done = done
+        if done > self._furthest:
+            self._furthest = done
+            self.progressed()
+        self.check()
+        if done == self.total or time.monotonic() - self._reported >= _REPORT_EVERY:
+            self.report("moving")
+
+    def start_over(self, total: int | None) -> None:
+        self.total, self.done, self._furthest = total, 0, 0
+
+    def report(self, phase: str, position: int | None = None, error: str | None = None) -> None:
+        self._reported = time.monotonic() if phase == "moving" else 0.0
+        if self._on_progress is not None:
+            done, total = self.done, self.total
+            self._on_progress(
+                Progress(phase=phase, done=done, total=total, position=position, error=error)
+            )
+
+    def check(self) -> None:
+        check_cancelled.get()()
+        self._excuse_suspension()
+        if time.monotonic() >= self._ends:
+            raise Unavailable(DEADLINE_PASSED, retry=False)
+
+    def check_waiting(self, server: object) -> None:
+        self.check()
+        # Even with no timeout, one attempt gets time for an answer.
+        if time.monotonic() - self._active >= max(self._timeout, _LEAST_WAIT):
+            raise Unavailable(
+                f"the server {server} made no progress for {format_time(self._timeout)}; "
+                "see `ckpt status`, or allow more with --timeout",
+                retry=False,
+            )
+
+    def back_off(self, error: CheckpointError) -> None:
+        """Pause before another try, or raise if there is to be none."""
+        self._odd_faults += not isinstance(error, Unavailable)
+        if not error.retry or self._odd_faults >= _FEW_TRIES:
+            raise error
+        self._excuse_suspension()
+        now = time.monotonic()
+        left = min(self._progressed + self._timeout, self._ends - WAIT_SLICE) - now
+        if left <= 0:
+            if not isinstance(error, Unavailable):
+                raise error
+            tried = format_time(now - self._progressed)
+            raise Unavailable(f"{error} (gave up after {tried})", error.code) from None
+        self.report("retrying", error=str(error))
+        # Jitter, so that the jobs of a whole cluster do not all come back at once.
+        until = now + min(self._pause * (0.5 + os.urandom(1)[0] / 512), left)
+        self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+        while (rest := until - time.monotonic()) > 0:
+            check_cancelled.get()()
+            self._excuse_suspension()
+            time.sleep(min(rest, WAIT_SLICE))
+        self._active = max(self._progressed, time.monotonic() - self._timeout + _LEAST_WAIT)

@@ -1,0 +1,95 @@
+"""The servers of one client: which to try next, and the connections that lie idle."""
+
+import os
+import threading
+from contextlib import closing, suppress
+
+from ...model.blocks import digest_of
+from ...model.errors import Invalid, Unavailable
+from ...model.fields import Fields
+from ..config import Config
+from .connection import Connection
+from .dial import dial
+from .retry import Patience
+
+_MAX_IDLE = 8
+
+
+class Servers:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._lock = threading.Lock()
+        self._idle: list[Connection] = []
+        self._pid = os.getpid()
+        self._first = 0
+        self._store: tuple[object, str] | None = None
+
+    def acquire(self, patience: Patience, purpose: Fields) -> Connection:
+        if self._pid != os.getpid():  # after a fork, the connections are the parent's
+            self._lock, self._pid = threading.Lock(), os.getpid()
+            self.close()
+        count = len(self.config.endpoints)
+        if count > 1 and purpose.get("type") == "store" and "parts" in purpose:
+            return self._dial_any(self._meeting_order(purpose["job"]), patience, purpose)
+        while (connection := self._take_idle()) is not None:
+            if connection.is_quiet():
+                connection.patience, connection.written = patience, 0
+                return connection
+            connection.close()
+        return self._dial_any([*range(self._first, count), *range(self._first)], patience, purpose)
+
+    def _meeting_order(self, job: str) -> list[int]:
+        """The same for every rank, however its list is ordered: parts join only on one server."""
+        scores = [
+            digest_of(ascii((job, each.host, each.port)).encode()) for each in self.config.endpoints
+        ]
+        return sorted(range(len(scores)), key=scores.__getitem__)
+
+    def _take_idle(self) -> Connection | None:
+        with self._lock:
+            return self._idle.pop() if self._idle else None
+
+    def _dial_any(self, order: list[int], patience: Patience, purpose: Fields) -> Connection:
+        errors = []
+        for index in order:
+            try:
+                connection = self._dial(index, patience, purpose)
+            except Unavailable as error:
+                errors.append(error)
+                patience.check()
+            else:
+                self._first = index
+                return connection
+        raise next((error for error in errors if error.retry), errors[0])
+
+    def _dial(self, index: int, patience: Patience, purpose: Fields) -> Connection:
+        connection = dial(self.config, self.config.endpoints[index], patience, purpose)
+        store = connection.hello.get("store")
+        self._store = self._store or (store, connection.server)
+        if len(self.config.endpoints) > 1 and store != self._store[0]:
+            connection.close()
+            raise Invalid(
+                f"the servers {self._store[1]} and {connection.server} hold different checkpoints; "
+                "list only servers that share one store"
+            )
+        return connection
+
+    def check_agreement(self) -> None:
+        """Before "none" is believed, every other server that answers must be of the same store."""
+        for index in range(len(self.config.endpoints)):
+            if index != self._first:
+                with suppress(Unavailable), closing(self._dial(index, Patience(0), {})):
+                    pass
+
+    def prefer_next(self) -> None:
+        self._first = (self._first + 1) % len(self.config.endpoints)
+
+    def release(self, connection: Connection) -> None:
+        with self._lock:
+            if len(self._idle) < _MAX_IDLE:
+                return self._idle.append(connection)
+        return connection.close()
+
+    def close(self) -> None:
+        while (connection := self._take_idle()) is not None:
+            connection.close()

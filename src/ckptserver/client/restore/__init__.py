@@ -1,0 +1,1 @@
+"""Restoring: fetching and checking blocks, and putting files into place."""

@@ -1,0 +1,169 @@
+"""Reading a checkpoint's files straight from the server."""
+
+import errno
+import io
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from types import TracebackType
+from typing import TYPE_CHECKING, Self
+
+from ...model import paths
+from ...model.blocks import ZEROS, block_count, zero_digest
+from ...model.errors import CheckpointError, Invalid
+from ...model.limits import BLOCK_SIZE
+from ...model.tree import FILE, Entry
+from ...system.disk.buffers import BufferPool
+from ..config import StrPath
+from .receiver import Blocks, Gone, Receiver, add_block
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+_MOST_READ_AHEAD = 16
+
+
+class Checkpoint:
+    """One checkpoint, held against pruning inside its `with` block."""
+
+    job: str
+    number: int
+    label: str | None
+    meta: dict[str, str]
+    finished: bool
+    names: list[str]
+    """The paths of its regular files."""
+
+    def __init__(self, open_receiver: Callable[[], Receiver]) -> None:
+        self._open_receiver = open_receiver
+        self._receiver: Receiver | None = None
+        self._failure: CheckpointError | None = None
+        self._pool = BufferPool(_MOST_READ_AHEAD)
+        self._cache: dict[tuple[bytes, int], memoryview] = {}
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        self._receiver = receiver = self._open_receiver()
+        info = receiver.info
+        self.job, self.number, self.label, self.meta = info.job, info.number, info.label, info.meta
+        self.finished = receiver.finished
+        self._files = {entry.path: entry for entry in receiver.entries if entry.kind == FILE}
+        self.names = [os.fsdecode(path) for path in self._files]
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        receiver, self._receiver = self._held(), None
+        self._cache.clear()
+        if error is None:
+            with receiver.line:
+                receiver.confirm()
+            return
+        receiver.line.end(error)
+        # torch.load and its kind wrap our error in one of their own, which hides its type.
+        if self._failure and isinstance(error, Exception) and error is not self._failure:
+            raise self._failure
+
+    def _held(self) -> Receiver:
+        if self._receiver is None:
+            raise Invalid("use a checkpoint inside its `with` block")
+        return self._receiver
+
+    def open(self, name: StrPath) -> io.BufferedReader:
+        """A seekable binary file. Every byte is checked before it is returned."""
+        self._held()
+        entry = self._files.get(os.path.normpath(os.fsencode(name)))
+        if entry is None:
+            # Not NotFound, which a job would take as leave to start from zero.
+            raise CheckpointError(
+                f"checkpoint {self.number} of {self.job} has no file {os.fspath(name)}; "
+                f"it has {self._some_names()}",
+                "no-such-file",
+            )
+        return io.BufferedReader(_RemoteFile(self, entry), 64 << 10)
+
+    def _some_names(self) -> str:
+        more = len(self.names) - 5
+        return (", ".join(self.names[:5]) or "no files") + (f" and {more} more" if more > 0 else "")
+
+    def _copy(self, entry: Entry, position: int, target: memoryview, ahead: int) -> int:
+        """Fill `target` from one block, fetching it and up to `ahead` in all if need be."""
+        index, skip = divmod(position, BLOCK_SIZE)
+        with self._lock:
+            if (entry.path, index) not in self._cache:
+                self._fetch(entry, range(index, min(index + ahead, block_count(entry.size))))
+            content = self._cache[entry.path, index][skip : skip + len(target)]
+            target[: len(content)] = content
+        return len(content)
+
+    def _fetch(self, entry: Entry, indexes: range) -> None:
+        receiver, wanted = self._held(), deque[Blocks]()
+        while self._cache and len(self._cache) + len(indexes) > _MOST_READ_AHEAD:
+            self._pool.give(self._cache.pop(next(iter(self._cache))))
+        for index in indexes:
+            size, digest = entry.block(index)
+            if digest == zero_digest(size):
+                self._cache[entry.path, index] = ZEROS[:size]
+            elif (entry.path, index) not in self._cache:
+                add_block(wanted, entry, index)
+        try:
+            receiver.fetch(wanted, self._pool, self._keep)
+        except CheckpointError as error:
+            self._failure = error.cause if isinstance(error, Gone) else error
+            raise self._failure from None
+
+    def _keep(self, entry: Entry, index: int, block: memoryview) -> None:
+        self._cache[entry.path, index] = block
+        patience = self._held().line.patience
+        patience.reached(patience.done + len(block))
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, checkpoint: Checkpoint, entry: Entry) -> None:
+        self.name = paths.shown(entry.path)
+        self._checkpoint = checkpoint
+        self._entry = entry
+        self._position = 0
+        self._read_in_a_row = 0
+        self._torn = False
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        if whence not in (os.SEEK_SET, os.SEEK_CUR, os.SEEK_END):
+            raise io.UnsupportedOperation("seek from the start, the position or the end")
+        position = offset + (0, self._position, self._entry.size)[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, "seek before the start of the file")
+        if abs(position - self._position) > BLOCK_SIZE:
+            self._read_in_a_row = 0
+        self._position = position
+        return position
+
+    def readinto(self, buffer: "WriteableBuffer", /) -> int:
+        target = memoryview(buffer).cast("B")
+        if self._torn:
+            raise Invalid(f"a read of {self.name} failed midway and lost its place; open it again")
+        if self._position >= self._entry.size or not target:
+            return 0
+        # The longer the reading has gone straight on, the further it is likely to go.
+        ahead = min(block_count(max(len(target), self._read_in_a_row)), _MOST_READ_AHEAD)
+        self._torn = True  # the buffered reader above drops what it had when this raises
+        copied = self._checkpoint._copy(self._entry, self._position, target, ahead)
+        self._torn = False
+        self._position += copied
+        self._read_in_a_row += copied
+        return copied
+
+    def readall(self) -> bytes:
+        whole = bytearray(max(self._entry.size - self._position, 0))
+        rest = memoryview(whole)
+        while rest:
+            rest = rest[self.readinto(rest) :]
+        return bytes(whole)

@@ -1,0 +1,116 @@
+"""The folder inside the target where a restore gathers its files, each under a number."""
+
+import fcntl
+import os
+from contextlib import suppress
+
+from ...model.blocks import Buffer
+from ...model.errors import Unavailable
+from ...model.paths import STAGING_PREFIX
+from ...model.tree import Entry
+from ...system.disk import durable, folders
+from ...system.disk.blockfile import BlockFile
+from ...system.disk.syncbatch import SyncBatch
+
+# Neither setuid nor setgid.
+SAFE_MODE_BITS = 0o1777
+
+
+class Staging:
+    """Its name comes from the job, so the next restore clears what a killed one left."""
+
+    def __init__(self, root: int, key: bytes) -> None:
+        self._root = root
+        self.name = STAGING_PREFIX + key
+        self._numbers: dict[bytes, bytes] = {}
+        self._batch = SyncBatch()
+        self._open: tuple[Entry, BlockFile] | None = None
+        self.fd = self._claim()
+
+    def _claim(self) -> int:
+        while True:
+            made = False
+            with suppress(FileExistsError):
+                os.mkdir(self.name, 0o700, dir_fd=self._root)
+                made = True
+            try:
+                fd = folders.open_writable_folder(self.name, self._root)
+            except NotADirectoryError:
+                os.unlink(self.name, dir_fd=self._root)
+                continue
+            except FileNotFoundError:  # another restore has just ended
+                continue
+            try:
+                if self._lock(fd):
+                    if made and not os.listdir(fd):
+                        return fd
+                    # Others may have rights to a folder that we did not make.
+                    folders.delete(self.name, self._root)
+            except BaseException:
+                os.close(fd)
+                raise
+            os.close(fd)
+
+    @staticmethod
+    def _lock(fd: int) -> bool:
+        """False if its last holder has deleted the folder meanwhile."""
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Unavailable("another restore of this job is writing to the same folder") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        return os.fstat(fd).st_nlink > 0
+
+    def name_of(self, entry: Entry) -> bytes:
+        return self._numbers.setdefault(entry.path, b"%d" % len(self._numbers))
+
+    def _file(self, entry: Entry) -> BlockFile:
+        if self._open is None or self._open[0] is not entry:
+            self._put_down()
+            flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+            self._open = (
+                entry,
+                BlockFile(os.open(self.name_of(entry), flags, 0o600, dir_fd=self.fd)),
+            )
+        return self._open[1]
+
+    def _put_down(self) -> None:
+        if self._open is not None:
+            self.flush()
+            fd, self._open = self._open[1].fd, None
+            self._batch.add(fd)
+
+    def write(self, entry: Entry, offset: int, block: Buffer) -> None:
+        self._file(entry).write(offset, block)
+
+    def flush(self) -> None:
+        if self._open is not None:
+            self._open[1].flush()
+
+    def finish(self, entry: Entry) -> None:
+        """All of the file's blocks are written, or are zeros."""
+        file = self._file(entry)
+        file.flush()
+        if os.fstat(file.fd).st_size != entry.size:
+            os.ftruncate(file.fd, entry.size)
+        os.fchmod(file.fd, entry.mode & SAFE_MODE_BITS)
+        os.utime(file.fd, ns=(entry.mtime_ns, entry.mtime_ns))
+        self._put_down()
+
+    def add_link(self, entry: Entry) -> None:
+        name, times = self.name_of(entry), (entry.mtime_ns, entry.mtime_ns)
+        os.symlink(entry.target, name, dir_fd=self.fd)
+        os.utime(name, ns=times, dir_fd=self.fd, follow_symlinks=False)
+
+    def sync(self) -> None:
+        self._put_down()
+        self._batch.sync()
+
+    def close(self) -> None:
+        self._batch.abandon()
+        if self._open is not None:
+            durable.let_go(self._open[1].fd)
+        with suppress(OSError):
+            folders.delete(self.name, self._root)
+        os.close(self.fd)

@@ -1,0 +1,1 @@
+"""Storing: finding files, and sending them or a stream."""

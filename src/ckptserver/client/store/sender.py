@@ -1,0 +1,113 @@
+"""The client's side of a `store` request, on one connection after another."""
+
+from ...model.blocks import Buffer, digest_at, zero_digest
+from ...model.errors import Unavailable
+from ...model.fields import Fields, count
+from ...model.manifest import read_digests
+from ...model.tree import FOLDER, Entry
+from ...protocol import compression, frames
+from ...protocol.messages import expect
+from ..net.connection import Connection
+from ..results import Stored
+
+_BLOCKS_PER_LOOK = 16
+
+
+class Sender:
+    """Call `begin` on each connection, and then give it every entry and block from the first."""
+
+    _connection: Connection
+
+    def __init__(self, request: Fields, compress: bool) -> None:
+        self.request = request
+        self.size = 0
+        self._compress = compress
+        self._transferred = 0
+        self._files = 0
+        self._blocks = 0
+        self._held: list[dict[str, bytearray]] = []
+        self._file_held: list[bytearray] = []
+        self._index = 0
+        self._attempts = 0
+        self._ready = False
+        self._answer: Fields | None = None
+
+    @property
+    def committed(self) -> bool:
+        """Whether the server turned out to have committed an earlier attempt."""
+        return self._answer is not None
+
+    def begin(self, connection: Connection, small: bool = False) -> None:
+        """A `small` store does not wait for `ready`: that would cost more than it could save."""
+        # A retry must belong to the same run, or it could slip past a `start`.
+        if self._attempts and self.request["run"] is None:
+            self.request["run"] = self._connection.run
+        self._connection, self._ready, connection.run = connection, False, None
+        self.size = self._files = 0
+        self._held = []
+        if "part" in self.request:
+            connection.check_feature("parts")
+        if "retain" in self.request:
+            connection.check_feature("retain")
+        self._attempts += 1
+        self._compress &= "zstd" in connection.hello.get("features", ())
+        pipelined = small and self._attempts == 1
+        options = {"deadline": connection.patience.deadline, "retry": self._attempts > 1 or None}
+        connection.queue_message(self.request | options | ({"delta": False} if small else {}))
+        if not pipelined:
+            self._await_ready()
+
+    def _await_ready(self) -> None:
+        connection = self._connection
+        message = connection.message()
+        self._ready = True
+        if message["type"] == "ok":
+            self._answer = message
+            return
+        lists = range(count(expect(message, "ready"), "held"))
+        self._held = [read_digests(connection.manifest_chunks()) for _ in lists]
+
+    def entry(self, entry: Entry) -> None:
+        fields = entry.to_fields()
+        self._connection.queue(frames.message_frame(fields))
+        self._files += entry.kind != FOLDER
+        self._file_held = [held[fields["path"]] for held in self._held if fields["path"] in held]
+        self._index = 0
+
+    def block(self, size: int, digest: bytes, content: Buffer | None) -> None:
+        """With no `content`, the block must be zeros or one that the server holds."""
+        connection, index = self._connection, self._index
+        self._index += 1
+        self.size += size
+        if (content is None or content[0] == content[-1] == 0) and digest == zero_digest(size):
+            connection.queue(frames.pack_header(frames.ZEROS, 0, size, digest))
+        elif any(digest_at(digests, index) == digest for digests in self._file_held):
+            connection.queue(frames.pack_header(frames.HELD, 0, size, digest))
+        elif content is None:
+            raise Unavailable(
+                "the connection broke, and the server no longer has the start of the stream; "
+                "store it again",
+                retry=False,
+            )
+        else:
+            packed = compression.compress(content) if self._compress else None
+            kind, payload = (frames.DATA, content) if packed is None else (frames.ZSTD, packed)
+            connection.queue(frames.pack_header(kind, len(payload), size, digest))
+            connection.queue(payload)
+            self._transferred += len(payload)
+        self._blocks += 1
+        if self._blocks % _BLOCKS_PER_LOOK == 0 and self._ready:
+            # Frames without data would gather for long, and leave the server's disk idle.
+            connection.flush()
+            connection.take_notices()
+        connection.patience.reached(self.size)
+
+    def commit(self) -> Stored:
+        connection = self._connection
+        if self._answer is None:
+            connection.patience.check()
+            connection.queue_message({"type": "commit", "files": self._files, "bytes": self.size})
+            if not self._ready:
+                self._await_ready()
+            self._answer = expect(connection.message(), "ok")
+        return Stored._from(self._answer, bytes_transferred=self._transferred)

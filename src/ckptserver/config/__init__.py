@@ -1,0 +1,1 @@
+"""Private. What people type: units, addresses, settings and the files that hold them."""

@@ -1,0 +1,41 @@
+"""Files that people type: any editor's encoding and line ends."""
+
+from collections.abc import Collection
+from typing import Any
+
+from ..model.errors import Invalid
+
+
+def decode_typed(raw: bytes, path: str) -> str:
+    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise Invalid(f"line {line} of {path} is not UTF-8; save the file as UTF-8") from None
+
+
+def parse_settings(raw: bytes, path: str, path_keys: Collection[str]) -> dict[str, str]:
+    """A flat TOML file. Keys come back with `_` for `-`, and values as a flag would give them."""
+    import tomllib
+
+    text = decode_typed(raw, path)
+    try:
+        table: dict[str, Any] = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        # Text pasted from a web page has spaces that only look like plain ones.
+        hint = "retype its no-break spaces" if "\xa0" in text else 'write lines like key = "text"'
+        raise Invalid(f"{path} is not valid TOML: {error}; {hint}") from None
+    settings = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name in path_keys and not isinstance(value, str):
+            raise Invalid(f"'{key}' in {path} must be a path in quotes")
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            value = ",".join(value)
+        if isinstance(value, dict | list):
+            raise Invalid(f"'{key}' in {path} must be a plain value; the file has no sections")
+        if name in settings:
+            raise Invalid(f"'{key}' is set twice in {path}; keep one")
+        settings[name] = str(value).lower() if isinstance(value, bool) else str(value)
+    return settings

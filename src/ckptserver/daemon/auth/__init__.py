@@ -1,0 +1,1 @@
+"""Finding out who a client is: the handshake, tokens, MUNGE and TLS."""

@@ -1,0 +1,135 @@
+"""The key file: the keys that sign tokens, and the tokens that are revoked.
+
+Each line is `key ID SECRET` or `revoked TOKEN-ID`. The last key signs, and all of them verify.
+"""
+
+import fcntl
+import os
+import re
+import time
+from collections.abc import Callable
+
+import structlog
+from attrs import field, frozen
+
+from ...config.textfile import decode_typed
+from ...model.errors import CheckpointError, Denied, Invalid, local_failure
+from ...protocol import tokens
+from ...protocol.tokens import Claims, Token
+from ...system.disk import durable
+
+log = structlog.get_logger()
+
+_HEADING = "# The keys of a ckptserver. Whoever can read this file can make any token.\n"
+_KEY_LINE = re.compile(r"key\s+([\w-]+)\s+([0-9a-f]{64})", re.ASCII | re.IGNORECASE)
+_REVOKED_LINE = re.compile(r"revoked\s+([0-9a-f]{16})", re.IGNORECASE)
+
+
+@frozen
+class Keyring:
+    keys: dict[str, bytes] = field(factory=dict, repr=False)
+    revoked: frozenset[str] = frozenset()
+
+    def with_new_key(self) -> "Keyring":
+        return Keyring(self.keys | {os.urandom(4).hex(): os.urandom(32)}, self.revoked)
+
+    def without_key(self, key_id: str) -> "Keyring":
+        if key_id not in self.keys:
+            raise Invalid(f"there is no key {key_id}; `ckptserver key list` shows those there are")
+        if len(self.keys) == 1:
+            raise Invalid(f"{key_id} is the only key; run `ckptserver key rotate` first")
+        return Keyring({id_: key for id_, key in self.keys.items() if id_ != key_id}, self.revoked)
+
+    def with_revoked(self, token_id: str) -> "Keyring":
+        if not _REVOKED_LINE.fullmatch(f"revoked {token_id}"):
+            raise Invalid("give the token itself, or its id of 16 hexadecimal digits")
+        return Keyring(self.keys, self.revoked | {token_id.lower()})
+
+    def issue(self, owner: str, job: str | None, admin: bool, expires: float | None) -> Token:
+        key_id, secret = next(reversed(self.keys.items()))
+        return tokens.issue(Claims(key_id, os.urandom(8).hex(), owner, job, admin, expires), secret)
+
+    def token_for(self, encoded_claims: str) -> Token:
+        """The token that these claims would have, if it is genuine."""
+        secret = self.keys.get(tokens.parse_claims(encoded_claims).key_id)
+        if secret is None:
+            raise Denied("the token is of another server or a retired key; ask for a new one")
+        return tokens.sign(encoded_claims, secret)
+
+    def check(self, claims: Claims) -> None:
+        if claims.key_id not in self.keys:
+            raise Denied("the token's key has been retired; ask for a new token")
+        if claims.token_id in self.revoked:
+            raise Denied("the token has been revoked; ask for a new one")
+        if claims.expires is not None and claims.expires <= time.time():
+            raise Denied("the token has expired; ask for a new one")
+
+    def encode(self) -> bytes:
+        lines = [f"key {key_id} {secret.hex()}\n" for key_id, secret in self.keys.items()]
+        lines += [f"revoked {token_id}\n" for token_id in sorted(self.revoked)]
+        return (_HEADING + "".join(lines)).encode()
+
+
+def read_keyring(path: str) -> Keyring:
+    try:
+        text = decode_typed(durable.read_file(path), path)
+    except OSError as error:
+        raise local_failure("read the key file", path, error) from None
+    keys, revoked = {}, set()
+    for number, whole_line in enumerate(text.splitlines(), 1):
+        line = whole_line.partition("#")[0].strip()
+        if (match := _KEY_LINE.fullmatch(line)) and match[1] not in keys:
+            keys[match[1]] = bytes.fromhex(match[2])
+        elif match := _REVOKED_LINE.fullmatch(line):
+            revoked.add(match[1].lower())
+        elif line:
+            raise Invalid(
+                f"line {number} of {path} is neither `key ID SECRET` with an id of its own "
+                "nor `revoked TOKEN-ID`; mend or delete that line"
+            )
+    if not keys:
+        raise Invalid(f"{path} holds no key; delete it to have a new one made")
+    return Keyring(keys, frozenset(revoked))
+
+
+def edit_keyring(path: str, edit: Callable[[Keyring], Keyring]) -> Keyring:
+    """Makes the file if need be. It keeps its owner, so root may edit the daemon's."""
+    path = os.path.realpath(path)
+    try:
+        with durable.opened(os.path.dirname(path), durable.FOLDER_FLAGS) as folder:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            like = os.stat(path) if os.path.exists(path) else None
+            keyring = edit(Keyring() if like is None else read_keyring(path))
+            durable.replace_file(path, keyring.encode(), like)
+    except OSError as error:
+        raise local_failure("write the key file", path, error) from None
+    return keyring
+
+
+class KeyFile:
+    """The keyring as the file now has it, so that a revocation needs no signal."""
+
+    def __init__(self, path: str) -> None:
+        if not os.path.exists(path):
+            edit_keyring(path, lambda ring: ring if ring.keys else ring.with_new_key())
+        self._path = path
+        self._seen = self._version()
+        self._keyring = read_keyring(path)
+
+    def _version(self) -> tuple[int, ...]:
+        try:
+            status = os.stat(self._path)
+        except OSError:
+            return ()
+        return status.st_ino, status.st_size, status.st_ctime_ns
+
+    def current(self) -> Keyring:
+        if (version := self._version()) != self._seen:
+            try:
+                self._keyring = read_keyring(self._path)
+            except CheckpointError as error:
+                log.error("keys-not-reloaded", error=str(error))
+                if version and not isinstance(error, Invalid):
+                    return self._keyring  # the fault may pass, so read it again next time
+            self._seen = version
+        return self._keyring

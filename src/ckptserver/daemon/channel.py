@@ -1,0 +1,207 @@
+"""Frames over one non-blocking socket, plain or TLS, under trio.
+
+It works on the socket itself: trio's streams would copy every block, and SSLStream twice.
+"""
+
+import fcntl
+import socket
+import ssl
+import struct
+import termios
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar, TypeVarTuple
+
+import trio
+
+from ..model.blocks import Buffer
+from ..model.fields import Fields
+from ..model.limits import BLOCK_SIZE, MAX_GREETING_BYTES
+from ..protocol import frames
+from ..protocol.frames import Decoder, Header
+from ..service.transfer.record import Ended, Transfer
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+_READ_AHEAD = 64 << 10
+_LINGER_SECONDS = 2.0
+_CALLS_PER_YIELD = 32
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class Channel:
+    """Raises Ended when the peer is gone, or silent for `idle_timeout`."""
+
+    def __init__(self, sock: socket.socket, idle_timeout: float) -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        self.decoder = Decoder(MAX_GREETING_BYTES)
+        self.blocked = False
+        """Whether it is waiting for the peer right now."""
+        self.sending = False
+        """Set while a frame is half sent, so that no notice lands inside it."""
+        self.unsent: Buffer = b""
+        self._idle_timeout = idle_timeout
+        self._read_ahead = _READ_AHEAD
+        self._calls = 0
+        self._reset: OSError | None = None
+
+    @property
+    def _ended(self) -> Ended:
+        return Ended("peer-closed") if self._reset is None else peer_lost(self._reset)
+
+    @property
+    def encrypted(self) -> bool:
+        return isinstance(self.socket, ssl.SSLSocket)
+
+    async def wait(self, writable: bool) -> None:
+        ready = trio.lowlevel.wait_writable if writable else trio.lowlevel.wait_readable
+        self.blocked, self._calls = True, 0
+        try:
+            with trio.move_on_after(self._idle_timeout):
+                return await ready(self.socket)
+        finally:
+            self.blocked = False
+        raise Ended("idle-timeout")
+
+    async def _call(self, writing: bool, call: Callable[[*Args], T], *args: *Args) -> T:
+        self._calls += 1
+        if self._calls > _CALLS_PER_YIELD:  # a peer that never makes us wait must still share
+            self._calls = 0
+            await trio.lowlevel.checkpoint()
+        while True:
+            try:
+                return call(*args)
+            except BlockingIOError:
+                writable = writing
+            except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as want:
+                writable = isinstance(want, ssl.SSLWantWriteError)
+            except OSError as error:
+                raise peer_lost(error) from None
+            await self.wait(writable)
+
+    async def first_byte(self) -> bytes:
+        if not (byte := await self._call(False, self.socket.recv, 1, socket.MSG_PEEK)):
+            raise self._ended
+        return byte
+
+    async def start_tls(self, context: ssl.SSLContext) -> None:
+        try:
+            secured = context.wrap_socket(
+                self.socket, server_side=True, do_handshake_on_connect=False
+            )
+        except OSError as error:
+            raise peer_lost(error) from None
+        self.socket = secured
+        await self._call(False, secured.do_handshake)
+
+    async def _receive_more(self, most: int) -> None:
+        data = await self._call(False, self.socket.recv, most)
+        if not data:
+            raise self._ended
+        self.decoder.feed(data)
+
+    async def magic(self) -> None:
+        while not self.decoder.take_magic():
+            await self._receive_more(MAX_GREETING_BYTES)
+
+    async def header(self) -> Header:
+        while (header := self.decoder.take_header()) is None:
+            await self._receive_more(self._read_ahead)
+        # After a whole block another is likely, and that one should land in place, uncopied.
+        self._read_ahead = frames.HEADER_SIZE if header.length == BLOCK_SIZE else _READ_AHEAD
+        return header
+
+    async def payload(self, length: int, counted_in: Transfer | None = None) -> bytes:
+        try:
+            while (payload := self.decoder.take(length)) is None:
+                await self._receive_more(_READ_AHEAD)
+        except BaseException:
+            length = len(self.decoder)
+            raise
+        finally:
+            if counted_in is not None:
+                counted_in.moved += length
+        return payload
+
+    async def payload_into(self, target: memoryview, counted_in: Transfer) -> None:
+        got = filled = self.decoder.drain_into(target)
+        while True:
+            counted_in.moved += got
+            if filled == len(target):
+                return
+            got = await self._call(False, self._receive_into, target[filled:])
+            if not got:
+                raise self._ended
+            filled += got
+
+    def _receive_into(self, target: memoryview) -> int:
+        receive = self.socket.recv_into
+        filled = got = receive(target)
+        if self.encrypted:
+            # TLS gives one small record a call. An error here will show again in the next.
+            with suppress(OSError):
+                while got and filled < len(target):
+                    filled += (got := receive(target[filled:]))
+        return filled
+
+    async def message(self) -> Fields:
+        header = await self.header()
+        payload = await self.payload(header.length) if header.kind == frames.MESSAGE else b""
+        return frames.parse_message(header, payload)
+
+    async def send(self, data: Buffer) -> None:
+        """If cancelled or timed out, the rest stays in `unsent`."""
+        self.unsent = memoryview(bytes(self.unsent) + data if self.unsent else data)
+        self.sending = True
+        try:
+            while self.unsent:
+                self.unsent = self.unsent[await self._call(True, self.socket.send, self.unsent) :]
+            self.unsent = b""
+        finally:
+            self.sending = False
+
+    async def send_message(self, message: Fields) -> None:
+        await self.send(frames.message_frame(message))
+
+    def post(self, data: bytes) -> bool:
+        """Send without waiting, or not at all. False if the peer is known to be gone."""
+        if self.sending:
+            return True
+        self.unsent = self.unsent or data
+        try:
+            self.unsent = self.unsent[self.socket.send(self.unsent) :]
+        except _WOULD_BLOCK:
+            pass
+        except OSError as error:
+            # The kernel reports a reset once, so the reader would now see a plain end.
+            if isinstance(error, ConnectionResetError):
+                self._reset = error
+            return False
+        return True
+
+    def undelivered(self) -> int:
+        """The bytes given to `send` that the peer's host has not acknowledged."""
+        queued = 0
+        if self.socket.family != socket.AF_UNIX:
+            with suppress(OSError):
+                (queued,) = struct.unpack("i", fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)))
+        return queued + len(self.unsent)
+
+    async def say_last(self, data: bytes) -> None:
+        """Closing over unread data would reset the connection, and could destroy these words."""
+        with suppress(Ended, OSError), trio.move_on_after(_LINGER_SECONDS):
+            await self.send(data)
+            self.socket.shutdown(socket.SHUT_WR)
+            while await self._call(False, self.socket.recv, _READ_AHEAD):
+                pass
+
+    def close(self) -> None:
+        if self.socket.fileno() >= 0:
+            trio.lowlevel.notify_closing(self.socket)
+            self.socket.close()
+
+
+def peer_lost(error: OSError) -> Ended:
+    return Ended("peer-closed" if isinstance(error, ssl.SSLEOFError) else "peer-reset", str(error))

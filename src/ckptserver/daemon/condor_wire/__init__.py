@@ -1,0 +1,1 @@
+"""The front door for the protocol of Condor's original checkpoint server."""

@@ -1,0 +1,62 @@
+"""One request and its one reply."""
+
+import socket
+from contextlib import suppress
+
+import structlog
+import trio
+
+from ...service.context import Context
+from ...service.transfer.record import Ended
+from ..channel import Channel
+from . import packets
+from .packets import Port, Reply, Request, Status
+
+log = structlog.get_logger()
+
+_REQUEST_SECONDS = 5.0
+_ROUTINE = (Status.OK, Status.NO_SUCH_FILE)
+
+
+async def read_request(channel: Channel, port: Port) -> Request | None:
+    packet = b""
+    with suppress(Ended), trio.move_on_after(_REQUEST_SECONDS):
+        for bits in packets.WORD_SIZES:
+            packet += await channel.payload(packets.request_length(port, bits) - len(packet))
+            if request := packets.parse_request(port, bits, packet):
+                return request
+    return None
+
+
+class Exchange:
+    def __init__(self, context: Context, channel: Channel, peer: str, request: Request) -> None:
+        self.peer = peer
+        self.request = request
+        self.own_address: str = channel.socket.getsockname()[0]
+        self.answered = False
+        self._context = context
+        self._channel = channel
+
+    def answer(self, reply: Reply | None, detail: str | None = None) -> None:
+        """Reply, or pointedly do not, and close. Only the first call counts."""
+        if self.answered:
+            return
+        self.answered = True
+        self._record(reply and reply.status, detail)
+        if reply is not None:
+            # These few bytes always fit an unused socket.
+            self._channel.post(packets.pack_reply(self.request, reply))
+        with suppress(OSError):
+            self._channel.socket.shutdown(socket.SHUT_WR)
+        self._channel.close()
+
+    def _record(self, status: Status | None, detail: str | None) -> None:
+        request, shown = self.request, "none" if status is None else str(status.value)
+        self._context.metrics.condor_requests.labels(request.kind, shown).inc()
+        facts = {"request": request.kind, "status": shown, "peer": self.peer}
+        for key, text in (("owner", request.owner), ("name", request.name)):
+            facts[key] = text.decode(errors="backslashreplace")
+        if status in _ROUTINE and detail is None:
+            log.debug("condor-request", **facts)
+        else:
+            log.warning("condor-request", **facts, detail=detail)

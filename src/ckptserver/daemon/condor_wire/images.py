@@ -1,0 +1,129 @@
+"""An old file's bytes, into a checkpoint and out of one."""
+
+import os
+import time
+from collections.abc import Awaitable, Callable, Iterator
+
+from ...model.blocks import digest_of, zero_digest
+from ...model.errors import failure
+from ...model.limits import BLOCK_SIZE
+from ...model.manifest import read_entries
+from ...model.summary import Summary
+from ...model.tree import FILE, Entry
+from ...service.context import Context
+from ...service.threads import Batches
+from ...service.transfer.incoming import Incoming, StoreRequest
+from ...service.transfer.outgoing import Outgoing, Range
+from ...service.transfer.record import Ended
+from .names import File
+from .packets import MAX_SIZE
+
+Fill = Callable[[memoryview], Awaitable[int]]
+"""Fills a block and gives the count, which is short only at the end of the stream."""
+
+_PATH = b"image"
+_ORDER = "granted_ns"
+_IMPORTED = "imported"
+
+
+def order_of(summary: Summary) -> int:
+    """When its store was granted. Within a job this always grows, whatever the clock does."""
+    text = summary.meta.get(_ORDER, "")
+    return int(text) if text.isdecimal() and len(text) < 30 else int(summary.time * 1e9)
+
+
+def is_imported(summary: Summary) -> bool:
+    return _IMPORTED in summary.meta
+
+
+def store_request(
+    file: File, size: int | None, order: int, run: int | None = None, imported: bool = False
+) -> StoreRequest:
+    return StoreRequest(
+        upload=os.urandom(16).hex(),
+        group=file.group,
+        run=run,
+        size=size,
+        meta={_ORDER: str(order)} | ({_IMPORTED: "yes"} if imported else {}),
+        delta=False,
+        resumable=False,
+    )
+
+
+def check_size(size: int) -> None:
+    if size > MAX_SIZE:
+        raise failure("limit", f"the old wire cannot carry a file of more than {MAX_SIZE} bytes")
+
+
+async def write_image(context: Context, incoming: Incoming, size: int | None, fill: Fill) -> int:
+    """All but the commit. Reads `size` bytes and no more, or else to the end; gives the count."""
+    await incoming.begin()
+    incoming.add_entry(
+        Entry(FILE, _PATH, 0o600, time.time_ns(), size or 0, open_ended=size is None)
+    )
+    done = 0
+    while done != size:
+        await incoming.room()
+        wanted = BLOCK_SIZE if size is None else min(BLOCK_SIZE, size - done)
+        block = await _read_block(context, wanted, fill)
+        if block:
+            await _add_block(context, incoming, block)
+        check_size(done := done + len(block))
+        if len(block) < wanted:
+            if size is not None:
+                raise Ended("peer-closed", f"{size} bytes were announced, but {done} arrived")
+            if not done:
+                raise Ended("peer-closed", "the stream ended before its first byte")
+            break
+    if incoming.turn is not None:
+        incoming.turn.leave()  # the commit may have to wait, and must not hold a slot meanwhile
+    return done
+
+
+async def _read_block(context: Context, wanted: int, fill: Fill) -> memoryview:
+    block, filled = context.pool.take_block(wanted), 0
+    try:
+        filled = await fill(block)
+        return block if filled == wanted else memoryview(bytes(block[:filled]))
+    finally:
+        if filled != wanted:
+            context.pool.give(block)
+
+
+async def _add_block(context: Context, incoming: Incoming, block: memoryview) -> None:
+    if (digest := digest_of(block)) == zero_digest(len(block)):
+        context.pool.give(block)
+        incoming.add_zeros(len(block), digest)
+    else:
+        await incoming.add_data(block, digest)
+
+
+async def read_image(context: Context, outgoing: Outgoing) -> tuple[int, Batches[bytes]]:
+    """The size, and the blocks one at a time. Each is checked here, since no old client can."""
+    summary = (await outgoing.open()).summary
+    check_size(summary.bytes)
+    files = []
+    if summary.files == 1:
+        lines = [chunk async for batch in outgoing.manifest() for chunk in batch]
+        files = [entry for entry in read_entries(lines) if entry.kind == FILE]
+    if not files:
+        raise failure("unsupported", "the old wire carries only a checkpoint that is one file")
+    await context.bulk.run(_probe, outgoing, files[0])
+    return files[0].size, context.bulk.batches(_checked(outgoing, files[0]), lambda _: 1, 1)
+
+
+def _probe(outgoing: Outgoing, entry: Entry) -> None:
+    """Raises now, while a refusal is possible, if the file is unreadable, short or begins badly."""
+    if entry.size:
+        next(_checked(outgoing, entry))
+        next(outgoing.pieces([Range(entry.path, entry.size - 1, 1)], spans=False))
+
+
+def _checked(outgoing: Outgoing, entry: Entry) -> Iterator[bytes]:
+    blocks = outgoing.pieces([Range(entry.path, 0, entry.size)], spans=False)
+    for index, block in enumerate(blocks):
+        assert isinstance(block, bytes)
+        if (len(block), digest_of(block)) != entry.block(index):
+            misread = failure("disk-error", "a block was read wrongly once; check the server")
+            outgoing.examine(Range(entry.path, index * BLOCK_SIZE, 1), misread)
+        yield block

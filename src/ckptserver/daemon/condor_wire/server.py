@@ -1,0 +1,166 @@
+"""The three request ports, and what each outcome is called on them."""
+
+import socket
+from collections import Counter
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+import structlog
+import trio
+
+from ...model.errors import CheckpointError, NotFound, local_failure
+from ...service.coordinator import Service
+from ...service.transfer.record import Ended
+from ..channel import Channel
+from ..listeners import accept_forever
+from . import packets
+from .exchange import Exchange, read_request
+from .files import Files
+from .names import caller_at, file_of
+from .packets import Port, Refusal, Reply, Status
+from .ports import Gate, listen
+from .transfers import Transfers
+
+log = structlog.get_logger()
+
+_MAX_SILENT = 256
+_MAX_WAITING = 2048
+_SILENT_SECONDS = 1.0
+_POLL_SECONDS = 0.02
+_HOUR, _DAY = 3600.0, 86400.0
+
+# What a failure of the server is answered with. A shadow restarts its job from zero unless EXISTS
+# says yes, but retries a restore; and it takes any answer to RENAME for a success.
+_WHEN_FAILED = {
+    "store": Reply(Status.CANNOT_SERVE),
+    "restore": Reply(Status.CANNOT_SERVE),
+    "status": Reply(Status.CANNOT_SERVE),
+    "delete": Reply(Status.CANNOT_DELETE),
+    "exists": Reply(Status.OK),
+    "rename": None,
+}
+
+
+class Door:
+    """Making one takes the ports, which `stack` lets go again."""
+
+    def __init__(self, stack: ExitStack, service: Service, host: str) -> None:
+        self._context = context = service.context
+        self.listeners = listen(stack, host)
+        try:
+            self._files = Files(service)
+        except OSError as error:
+            raise local_failure("write to the spool", context.settings.spool, error) from None
+        self._gate = Gate(context)
+        self._transfers = Transfers(service, self._files, self._gate)
+        self._silent: dict[trio.CancelScope, tuple[str, float]] = {}
+        """The peer of each connection that has sent no request yet, and since when."""
+        self._open = 0
+        for kind in packets.KINDS:
+            for status in ("none", *(str(status.value) for status in Status)):
+                context.metrics.condor_requests.labels(kind, status)
+
+    def start(self, accepting: trio.Nursery, tasks: trio.Nursery) -> None:
+        tasks.start_soon(self._expire_marks)
+        for listener in self.listeners:
+            admit = partial(self._admit, tasks, Port(listener.getsockname()[1]))
+            accepting.start_soon(
+                partial(accept_forever, listener, admit, wait_for_room=self._wait_for_room)
+            )
+
+    async def drain(self) -> None:
+        self._transfers.wind_down()
+        while self._open:
+            await trio.sleep(_POLL_SECONDS)
+
+    async def _expire_marks(self) -> None:
+        # By then the upload that a mark keeps from being committed has expired too.
+        context = self._context
+        age = context.settings.expire_parts + _DAY
+        while True:
+            with context.recorder.tolerating("expiring the marks of unfinished stores"):
+                await context.background.run(self._files.expire_marks, age)
+            await trio.sleep(_HOUR)
+
+    async def _wait_for_room(self) -> None:
+        """A shadow waits for ever in the backlog, but a dropped EXISTS restarts its job."""
+        limit = _MAX_WAITING + self._context.settings.condor_max_transfers
+        while self._open >= limit or (len(self._silent) >= _MAX_SILENT and not self._evict()):
+            await trio.sleep(_POLL_SECONDS)
+
+    def _evict(self) -> bool:
+        """Drops the oldest silent connection of the peer that has most, if it has had its time."""
+        [(worst, _)] = Counter(peer for peer, _ in self._silent.values()).most_common(1)
+        oldest = next(scope for scope, (peer, _) in self._silent.items() if peer == worst)
+        if trio.current_time() - self._silent[oldest][1] < _SILENT_SECONDS:
+            return False
+        self._context.metrics.refused.labels("limit").inc()
+        del self._silent[oldest]
+        oldest.cancel()
+        return True
+
+    def _admit(self, tasks: trio.Nursery, port: Port, sock: socket.socket, address: Any) -> None:
+        if not self._gate.admits(sock, address[0]):
+            return
+        self._open += 1
+        tasks.start_soon(self._converse, port, sock, address[0])
+
+    async def _converse(self, port: Port, sock: socket.socket, peer: str) -> None:
+        try:
+            with closing(Channel(sock, self._context.settings.idle_timeout)) as channel:
+                request = await self._read_request(channel, port, peer)
+                if request is None or request.kind == packets.UNKNOWN:
+                    self._context.metrics.condor_requests.labels(packets.UNKNOWN, "none").inc()
+                    log.debug("refused", peer=peer, error=f"no valid request came to port {port}")
+                else:
+                    await self._serve(Exchange(self._context, channel, peer, request))
+        finally:
+            self._open -= 1
+
+    async def _read_request(
+        self, channel: Channel, port: Port, peer: str
+    ) -> packets.Request | None:
+        with trio.CancelScope() as scope:
+            self._silent[scope] = peer, trio.current_time()
+            try:
+                return await read_request(channel, port)
+            finally:
+                self._silent.pop(scope, None)
+        return None
+
+    async def _serve(self, exchange: Exchange) -> None:
+        """A transfer that fails after its grant is on record already, and has no more to say."""
+        kind = exchange.request.kind
+        try:
+            if kind == "store":
+                await self._transfers.store(exchange)
+            elif kind == "restore":
+                await self._transfers.restore(exchange)
+            else:
+                exchange.answer(await self._service(exchange))
+        except (CheckpointError, Ended) as error:
+            exchange.answer(_refusal(kind, error), str(error))
+        except Exception:
+            log.exception("internal-error", peer=exchange.peer)
+            exchange.answer(_WHEN_FAILED[kind], "the server met a bug")
+
+    async def _service(self, exchange: Exchange) -> Reply:
+        request, caller, files = exchange.request, caller_at(exchange.peer), self._files
+        file = file_of(exchange.peer, request.owner, request.name)
+        if request.kind == "status":
+            return Reply(files=await files.count(caller))
+        if request.kind == "exists":
+            return Reply(Status.OK if await files.exists(caller, file) else Status.NO_SUCH_FILE)
+        if request.kind == "delete":
+            return Reply(await files.delete(caller, file))
+        target = file_of(exchange.peer, request.owner, request.new_name)
+        return Reply(await files.rename(caller, file, target))
+
+
+def _refusal(kind: str, error: Exception) -> Reply | None:
+    if isinstance(error, Refusal):
+        return Reply(error.status)
+    if isinstance(error, NotFound) and kind == "restore":
+        return Reply(Status.NOTHING_TO_RESTORE)
+    return _WHEN_FAILED[kind]

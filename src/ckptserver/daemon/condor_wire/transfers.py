@@ -1,0 +1,183 @@
+"""Stores and restores: the grant, and then the data connection from another host."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+
+import trio
+
+from ...model.errors import CheckpointError, Damaged, NotFound
+from ...service.coordinator import Service
+from ...service.transfer.outgoing import RestoreRequest
+from ...service.transfer.record import STORE, Ended, Transfer
+from ..channel import Channel, peer_lost
+from . import packets
+from .exchange import Exchange
+from .files import Files
+from .images import read_image, write_image
+from .names import File, caller_at, file_of
+from .packets import Refusal, Reply, Status
+from .ports import Gate
+
+_NOBODY = "0.0.0.0"
+_LAST_CALL_SECONDS = 1.0
+# A job that has everything and stays connected for this long is taken to have read it.
+_CLOSE_SECONDS = 1.0
+_POLL_SECONDS = 0.05
+
+
+class Transfers:
+    def __init__(self, service: Service, files: Files, gate: Gate) -> None:
+        self._service = service
+        self._context = service.context
+        self._settings = service.context.settings
+        self._files = files
+        self._gate = gate
+        self._slots: set[Transfer] = set()
+        self._unused: set[trio.CancelScope] = set()
+        self._stopping = False
+        self._context.metrics.condor_grants.set_function(lambda: len(self._slots))
+
+    def wind_down(self) -> None:
+        self._stopping = True
+        for scope in self._unused:
+            scope.deadline = min(scope.deadline, trio.current_time() + _LAST_CALL_SECONDS)
+
+    @contextmanager
+    def _slot(self, exchange: Exchange) -> Iterator[tuple[File, Transfer]]:
+        request, settings = exchange.request, self._settings
+        stores = sum(each.direction == STORE for each in self._slots)
+        if len(self._slots) >= settings.condor_max_transfers:
+            raise Refusal(Status.BUSY, "the server is at its --condor-max-transfers")
+        if request.kind == STORE and stores >= settings.condor_max_stores:
+            raise Refusal(Status.BUSY, "the server is at its --condor-max-stores")
+        file = file_of(exchange.peer, request.owner, request.name)
+        caller = caller_at(exchange.peer)
+        caller.platform["client"] = f"condor-{request.bits}"
+        transfer = Transfer(request.kind, file.job, caller, account=file.account, on_record=False)
+        self._slots.add(transfer)
+        try:
+            yield file, transfer
+        finally:
+            self._slots.discard(transfer)
+
+    async def _grant(
+        self, exchange: Exchange, transfer: Transfer, listener: socket.socket, size: int = 0
+    ) -> Channel:
+        transfer.on_record, transfer.caller.address = True, _NOBODY
+        exchange.answer(Reply(Status.OK, exchange.own_address, listener.getsockname()[1], size))
+        patience = _LAST_CALL_SECONDS if self._stopping else self._settings.condor_grant_timeout
+        with trio.move_on_after(patience) as scope:
+            self._unused.add(scope)
+            try:
+                sock, address = await self._gate.first_admitted(listener)
+            finally:
+                self._unused.remove(scope)
+            channel = Channel(sock, self._settings.idle_timeout)
+            transfer.caller.address = transfer.caller.platform["host"] = address
+            transfer.waiting_for_peer = lambda: channel.blocked
+            return channel
+        raise Ended("shutdown" if self._stopping else "idle-timeout", "nobody used the grant")
+
+    async def store(self, exchange: Exchange) -> None:
+        with ExitStack() as stack:
+            channel = None
+            try:
+                with self._slot(exchange) as (file, transfer):
+                    if ((size := exchange.request.size) or 0) > packets.MAX_SIZE:
+                        raise Refusal(
+                            Status.BAD_REQUEST, f"the old wire cannot carry a file of {size} bytes"
+                        )
+                    listener = stack.enter_context(self._gate.data_port(exchange.own_address))
+                    async with self._files.storing(transfer, file, size) as (store, incoming):
+                        channel = await self._grant(exchange, transfer, listener)
+                        stack.callback(channel.close)
+                        fill = partial(_receive, channel, transfer)
+                        size = await write_image(self._context, incoming, size, fill)
+                        await self._files.commit(store, incoming, size)
+                        verdict = packets.acknowledgement(size)
+            except (CheckpointError, Ended):
+                if channel is None:
+                    raise
+                verdict = packets.FAILED
+            # Only now, with the slot free for the request that follows at once.
+            assert channel is not None
+            await channel.say_last(verdict)
+
+    async def restore(self, exchange: Exchange) -> None:
+        """Damage that shows before the grant is marked, so the next try takes an older one."""
+        tried: set[int | None] = {None}
+        while True:
+            with self._slot(exchange) as (file, transfer):
+                try:
+                    return await self._restore(exchange, file, transfer)
+                except Damaged:
+                    if exchange.answered or transfer.number in tried:
+                        raise
+                    tried.add(transfer.number)
+
+    async def _restore(self, exchange: Exchange, file: File, transfer: Transfer) -> None:
+        if not await self._files.exists(transfer.caller, file):
+            raise NotFound("there is no such file")
+        request = RestoreRequest(group=file.group)
+        async with self._service.restore(transfer, request) as outgoing:
+            size, blocks = await read_image(self._context, outgoing)
+            with self._gate.data_port(exchange.own_address) as listener:
+                channel = await self._grant(exchange, transfer, listener, size)
+            with closing(channel), _counting_delivered(channel, transfer):
+                turn = outgoing.enter_queue()
+                while transfer.moved < size:
+                    await turn.wait()
+                    [block] = await anext(blocks)
+                    transfer.settled = transfer.moved = transfer.moved + len(block)
+                    await channel.send(block)
+                turn.leave()
+                self._slots.discard(transfer)  # the next request may follow at once
+                await _await_delivery(channel, self._settings.idle_timeout)
+            await outgoing.confirm()
+
+
+async def _receive(channel: Channel, transfer: Transfer, block: memoryview) -> int:
+    before = transfer.moved
+    try:
+        await channel.payload_into(block, transfer)
+    except Ended as ending:
+        if ending.cause != "peer-closed":  # a reset is no end of a stream
+            raise
+    return transfer.moved - before
+
+
+@contextmanager
+def _counting_delivered(channel: Channel, transfer: Transfer) -> Iterator[None]:
+    try:
+        yield
+    except Ended:
+        transfer.moved = max(transfer.moved - channel.undelivered(), 0)
+        raise
+
+
+async def _await_delivery(channel: Channel, idle_timeout: float) -> None:
+    """The nearest thing to a confirmation: the job's host took every byte, and did not reset."""
+    sock, pause = channel.socket, _POLL_SECONDS / 64
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_WR)
+    left, since = channel.undelivered(), trio.current_time()
+    while True:
+        try:
+            if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                raise OSError(code, os.strerror(code))
+            closed = not sock.recv(1024)
+        except BlockingIOError:
+            closed = False
+        except OSError as error:
+            raise peer_lost(error) from None
+        if (now_left := channel.undelivered()) != left:
+            left, since = now_left, trio.current_time()
+        waited = trio.current_time() - since
+        if not left and (closed or waited >= _CLOSE_SECONDS):
+            return
+        if left and waited >= idle_timeout:
+            raise Ended("idle-timeout")
+        await trio.sleep(pause := min(2 * pause, _POLL_SECONDS))

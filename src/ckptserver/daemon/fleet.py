@@ -1,0 +1,48 @@
+"""What `--remote` adds to a daemon. Only a daemon with that setting imports this."""
+
+import os
+from contextlib import ExitStack, closing
+
+from ..config.settings import Settings
+from ..model.errors import CheckpointError
+from ..service.context import Context
+from ..storage.bucket import opening
+from ..storage.bucket.layout import FORMAT
+from ..storage.bucket.s3 import Bucket, connect
+from ..storage.bucket.storage import RemoteStorage
+from ..storage.bucket.tasks import PROBE_TIMEOUT, Keeper
+from ..storage.spool.storage import Spool
+
+
+def open_storage(stack: ExitStack, settings: Settings, spool: Spool, create: bool) -> RemoteStorage:
+    assert settings.remote is not None
+    if opening.holds_jobs(spool):
+        raise CheckpointError(
+            f"the spool {spool.layout.root} holds jobs, which --remote would hide; "
+            "put them into the bucket with `ckptserver move`"
+        )
+    bucket, store_id = opening.open_bucket(settings.remote, spool, create)
+    opening.tie(spool, settings.remote, store_id)
+    return stack.enter_context(closing(RemoteStorage(bucket, store_id, spool, settings)))
+
+
+def check_key_file(url: str, path: str) -> None:
+    """With a key of its own, a server would refuse the tokens that the others accept."""
+    if not os.path.exists(path) and Bucket(url, connect(url, PROBE_TIMEOUT)).peek_once(FORMAT):
+        raise CheckpointError(
+            f"the key file {path} does not exist, but {url} holds a store; copy the file from "
+            "another of its servers, or if there is none, make one with `ckptserver init`"
+        )
+
+
+def keep(stack: ExitStack, context: Context, collecting: bool) -> None:
+    """Start the metrics and the background work of a storage from `open_storage`."""
+    storage, metrics = context.storage, context.metrics
+    assert isinstance(storage, RemoteStorage)
+    bucket = storage.bucket
+    probe = Bucket(bucket.url, connect(bucket.url, PROBE_TIMEOUT))
+    bucket.on_error = probe.on_error = metrics.bucket_errors.inc
+    bucket.on_data = lambda direction, size: metrics.bucket_bytes.labels(direction).inc(size)
+    metrics.cache_bytes.set_function(lambda: storage.cache.size)
+    context.outage = lambda: bucket.outage and "the bucket is unavailable"
+    stack.enter_context(closing(Keeper(storage, probe, context.recorder.tolerating, collecting)))

@@ -1,0 +1,213 @@
+"""The daemon: its parts put together, started, and stopped."""
+
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+import structlog
+import trio
+
+from .._version import __version__
+from ..config.address import format_host_port
+from ..config.settings import Settings
+from ..model.errors import CheckpointError, local_failure
+from ..service.context import Context
+from ..service.coordinator import Service
+from ..service.maintenance import expiry
+from ..service.maintenance.scrub import Scrub
+from ..storage.interface import Storage
+from ..storage.local.transferlog import TransferLog
+from ..storage.spool.storage import Spool
+from ..system.disk.buffers import BufferPool
+from .auth.handshake import Greeter
+from .auth.keyring import KeyFile
+from .auth.tls import Tls, load_tls
+from .condor_wire.server import Door
+from .disk import Upkeep
+from .http.monitoring import Monitoring
+from .listeners import accept_forever, listen_local, listen_tcp
+from .native.connections import Connections
+from .systemd import Supervisor
+
+log = structlog.get_logger()
+
+_POOL_BLOCKS = 96
+
+
+@contextmanager
+def needing_s3() -> Iterator[None]:
+    """For the imports of what only `--remote` needs."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "obstore":
+            raise
+        raise CheckpointError("--remote needs the S3 client; install ckptserver[s3]") from None
+
+
+def _open_storage(stack: ExitStack, settings: Settings, spool: Spool, create: bool) -> Storage:
+    if settings.remote is not None:
+        with needing_s3():
+            from . import fleet
+        return fleet.open_storage(stack, settings, spool, create)
+    if os.path.lexists(spool.layout.remote):
+        raise CheckpointError(
+            f"the spool {spool.layout.root} is only a cache; "
+            f"give --remote, with the bucket that {spool.layout.remote} names"
+        )
+    return spool
+
+
+def open_service(
+    stack: ExitStack, settings: Settings, create: bool, collecting: bool = False
+) -> tuple[Spool, Service]:
+    """Only with `collecting` is anything in a bucket deleted in the background."""
+    pool = BufferPool(_POOL_BLOCKS)
+    try:
+        spool = stack.enter_context(closing(Spool(settings.spool, pool, create)))
+        storage = _open_storage(stack, settings, spool, create)
+    except OSError as error:
+        raise local_failure("open the spool", settings.spool, error) from None
+    transfer_log = TransferLog(spool.layout.transfer_log, spool.ballast)
+    context = Context(settings, storage, pool, transfer_log.append, transfer_log.recent)
+    if storage is not spool:
+        from . import fleet
+
+        fleet.keep(stack, context, collecting)
+    return spool, Service(context)
+
+
+class Daemon:
+    """Making one takes the spool and the ports, which `stack` lets go again."""
+
+    def __init__(self, stack: ExitStack, settings: Settings) -> None:
+        self._settings = settings
+        tls = self._load_tls()
+        if settings.remote is not None and settings.key_file is not None:
+            with needing_s3():
+                from . import fleet
+            fleet.check_key_file(settings.remote, settings.key_file)
+        self.spool, self.service = open_service(
+            stack, settings, create=not settings.no_create, collecting=True
+        )
+        keys = KeyFile(settings.key_file or self.spool.layout.key)
+        self._listeners = listen_tcp(stack, *settings.listen, "--listen")
+        self.port: int = self._listeners[0].getsockname()[1]
+        addresses = [listener.getsockname()[0] for listener in self._listeners]
+        self._local = listen_local(stack, self.port)
+        self._metrics = (
+            listen_tcp(stack, *settings.metrics, "--metrics") if settings.metrics else []
+        )
+        self.metrics_port = self._metrics[0].getsockname()[1] if self._metrics else None
+        self.condor = Door(stack, self.service, settings.condor) if settings.condor else None
+        control = self.service.context.control
+        store_id = self.service.context.storage.store_id
+        self._greeter = Greeter(settings, store_id, keys, tls, control, addresses)
+        self._supervisor = Supervisor(stack)
+        self._stop = trio.Event()
+        self._drain = trio.CancelScope()
+
+    def _load_tls(self) -> Tls | None:
+        cert_file = self._settings.tls_cert
+        return None if cert_file is None else load_tls(cert_file, self._settings.tls_key)
+
+    def stop(self) -> None:
+        """The first call stops accepting and lets transfers finish; a second cuts them off."""
+        if self._stop.is_set():
+            self._drain.cancel()
+        self._stop.set()
+
+    def reload(self) -> None:
+        self._supervisor.reloading()
+        try:
+            self._greeter.tls = self._load_tls()
+        except CheckpointError as error:
+            log.error("certificate-not-reloaded", error=str(error))
+        else:
+            log.info("reloaded")
+        self._supervisor.reloaded()
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        context = self.service.context
+        upkeep = Upkeep(context, self.spool)
+        await upkeep.probe()
+
+        def trouble() -> str | None:
+            return "stopping" if self._stop.is_set() else upkeep.trouble() or context.outage()
+
+        async with trio.open_nursery() as tasks:
+            connections = Connections(self.service, self._greeter, tasks)
+            monitoring = Monitoring(context.metrics.registry, trouble, tasks)
+            for listener in self._metrics:
+                tasks.start_soon(accept_forever, listener, monitoring.admit, connections.shed)
+            tasks.start_soon(connections.send_notices)
+            tasks.start_soon(context.tend_queues)
+            tasks.start_soon(self._supervisor.run, self.spool.layout.root)
+            tasks.start_soon(upkeep.watch_disk)
+            tasks.start_soon(upkeep.empty_trash)
+            tasks.start_soon(expiry.expire_uploads, self.service)
+            tasks.start_soon(expiry.expire_jobs, self.service)
+            tasks.start_soon(Scrub(self.service, self.spool.layout.scrub_position).run)
+            async with trio.open_nursery() as accepting:
+                for listener in (*self._listeners, self._local):
+                    accepting.start_soon(
+                        accept_forever, listener, connections.admit, connections.shed
+                    )
+                if self.condor:
+                    self.condor.start(accepting, tasks)
+                self._announce(connections.limit)
+                self._supervisor.ready()
+                task_status.started()
+                await self._stop.wait()
+                accepting.cancel_scope.cancel()
+            log.info("stopping", transfers=len(context.transfers))
+            self._supervisor.stopping(self._settings.drain_timeout)
+            self._drain.deadline = trio.current_time() + self._settings.drain_timeout
+            with self._drain:
+                async with trio.open_nursery() as draining:
+                    draining.start_soon(connections.drain)
+                    if self.condor:
+                        draining.start_soon(self.condor.drain)
+            tasks.cancel_scope.cancel()
+        log.info("stopped")
+
+    def _announce(self, max_connections: int) -> None:
+        if self._settings.no_auth:
+            log.warning("no-auth", detail="whoever reaches the port may read or remove any job")
+        log.info(
+            "ready",
+            version=__version__,
+            spool=self.spool.layout.root,
+            listen=_shown(self._listeners),
+            metrics=_shown(self._metrics),
+            condor=_shown(self.condor.listeners if self.condor else []),
+            tls=self._greeter.tls is not None,
+            max_connections=max_connections,
+        )
+
+
+def _shown(listeners: list[socket.socket]) -> list[str]:
+    return [format_host_port(*listener.getsockname()[:2]) for listener in listeners]
+
+
+async def serve(settings: Settings) -> None:
+    """Run until SIGTERM or SIGINT."""
+    with (
+        trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals,
+        ExitStack() as stack,
+    ):
+        daemon = Daemon(stack, settings)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(_obey, daemon, signals)
+            await daemon.run()
+            nursery.cancel_scope.cancel()
+
+
+async def _obey(daemon: Daemon, signals: AsyncIterator[int]) -> None:
+    async for number in signals:
+        if number == signal.SIGHUP:
+            daemon.reload()
+        else:
+            daemon.stop()

@@ -1,0 +1,1 @@
+"""The front door for ckptserver's own protocol. See docs/protocol.md."""

@@ -1,1 +1,0 @@
-"""Private. Fast and durable file access, shared by the spool and the client."""

@@ -1,1 +1,0 @@
-"""Private. What this host says of itself and its users."""

@@ -1,1 +1,0 @@
-"""Private. The transfer and clean-up plug-ins of HTCondor, on top of the client."""

@@ -1,0 +1,1 @@
+"""Private. What joins the client to other programs."""

@@ -1,0 +1,1 @@
+"""The transfer and clean-up plug-ins of HTCondor."""

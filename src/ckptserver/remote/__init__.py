@@ -1,1 +1,0 @@
-"""Private. The storage interface on an S3 bucket that servers share. See docs/admin/fleet.md."""

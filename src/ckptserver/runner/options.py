@@ -1,0 +1,31 @@
+"""What the user has asked of one `ckpt run`."""
+
+import signal
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .workdir.patterns import Patterns
+
+
+class Plan(NamedTuple):
+    job: str
+    folder: str
+    command: list[str]
+    watch: Patterns
+    append_only: Patterns
+    exclude: Patterns
+    done_if: str | None
+    evict_signal: signal.Signals
+    deadline: float | None
+    max_restarts: int
+    reopen: bool
+    require: list[str]
+    force: bool
+    compress: bool
+
+
+class Voice(NamedTuple):
+    """Where sentences for the user go."""
+
+    tell: Callable[[str], None]
+    warn: Callable[[str], None]

@@ -1,0 +1,167 @@
+"""Attending the running program: its commits, its renames, and the signals meant for it."""
+
+import os
+import select
+import signal
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import cache
+
+from ..config.units import format_time
+from ..model.errors import CheckpointError
+from .child import Child
+from .commit import SOCKET_VARIABLE
+from .commit_socket import Caller, Desk
+from .options import Plan, Voice
+from .signals import WARNINGS, Signals
+from .store_queue import Order, Result, Storer
+from .workdir.folder import Folder
+from .workdir.snapshot import Snapshot, changed_error
+from .workdir.watch import Watcher
+
+# How long a signal to all processes of a job may take to reach them all.
+_SPREAD_SECONDS = 0.25
+_TICK_SECONDS = 1.0
+
+
+class Attendant:
+    def __init__(
+        self, plan: Plan, folder: Folder, desk: Desk, storer: Storer, signals: Signals, voice: Voice
+    ) -> None:
+        self._plan = plan
+        self._folder = folder
+        self._desk = desk
+        self._storer = storer
+        self._signals = signals
+        self._voice = voice
+        self._warn_once = cache(voice.warn)
+        self._watcher: Watcher | None = None
+        self.warned = False
+        """Whether the program may have ended because of a warning."""
+
+    def run_program(self, fatal_warnings: tuple[int, ...]) -> int | None:
+        """Its status, or None if it had to be killed at the deadline."""
+        plan, where = self._plan, os.fsdecode(self._folder.path)
+        env = os.environ | {SOCKET_VARIABLE: self._desk.address, "PWD": where}
+        # We may have inherited the evict signal as ignored, and a shell could then not trap it.
+        actions = dict.fromkeys(fatal_warnings, signal.SIG_IGN) | {
+            plan.evict_signal: signal.SIG_DFL
+        }
+        with ExitStack() as stack:
+            if plan.watch:
+                self._watcher = Watcher(self._folder, plan.watch, self._warn_once)
+                stack.callback(self._stop_watching)
+            child = Child(plan.command, where, env, actions)
+            stack.callback(child.kill)
+            try:
+                self._attend(child)
+            except CheckpointError:
+                child.terminate()
+                raise
+            status = child.poll()
+            # The program may have had the scheduler's signal before us, and been quicker.
+            self.warned = any(map(child.has_had, WARNINGS)) or self._signals.first is not None
+            child.kill()
+            self._look()
+        return status
+
+    def _stop_watching(self) -> None:
+        watcher, self._watcher = self._watcher, None
+        if watcher is not None:
+            watcher.close()
+
+    def _attend(self, child: Child) -> None:
+        plan, signals = self._plan, self._signals
+
+        def ended() -> bool:
+            return child.poll() is not None
+
+        self._wait(lambda: ended() or signals.first is not None)
+        if signals.first is None or ended():
+            return
+        self._voice.tell(
+            f"got {signals.first.name}; {plan.command[0]} gets {plan.evict_signal.name}, and has "
+            f"{format_time(signals.left or 0)} to stop and be stored"
+        )
+        if signals.first == plan.evict_signal:
+            self._wait(ended, signals.first_at + min(_SPREAD_SECONDS, (signals.left or 0) / 4))
+        child.signal_once(plan.evict_signal)
+        if not self._wait(ended):
+            self._voice.warn(
+                f"{plan.command[0]} had not stopped by the deadline, and is killed; check that it "
+                f"stops on {plan.evict_signal.name} (--evict-signal), or allow more with --deadline"
+            )
+
+    def store_now(self, meta: Mapping[str, str] | None = None) -> Result | None:
+        """With the program ended. None means that the deadline came first."""
+        results: list[Result] = []
+        try:
+            order = Order(self._steady(self._take()), meta=meta)
+        except CheckpointError as error:
+            self._voice.warn(f"a checkpoint was not stored: {error}")
+            return error
+        order.waiting.append(results.append)
+        self._storer.submit(order)
+        self._wait(lambda: bool(results))
+        return results[0] if results else None
+
+    def pause_until(self, moment: float) -> None:
+        self._wait(lambda: self._signals.first is not None, moment)
+
+    def drain(self) -> None:
+        self._storer.drain()
+        if not self._wait(lambda: self._storer.idle):
+            self._voice.warn(
+                "the deadline came before the last checkpoint was stored; have the warning sent "
+                "earlier, and allow more with --deadline"
+            )
+
+    def _wait(self, done: Callable[[], bool], until: float = float("inf")) -> bool:
+        """Serve the program until `done`, or until the time is up."""
+        while True:
+            self._signals.clear()
+            is_done = done()
+            if self._storer.fatal is not None:
+                raise self._storer.fatal
+            rest = min(until, self._signals.ends) - time.monotonic()
+            if is_done or rest <= 0:
+                return is_done
+            poll = select.poll()
+            for source in filter(None, (self._signals, self._watcher, *self._desk.sockets)):
+                poll.register(source, select.POLLIN)
+            if not (self._watcher and self._watcher.due):
+                poll.poll(min(rest, _TICK_SECONDS) * 1000)
+            self._look()
+            for caller in self._desk.callers():
+                self._commit(caller)
+
+    def _take(self, moment_ns: int | None = None) -> Snapshot:
+        return Snapshot.take(self._folder, self._plan.append_only, self._warn_once, moment_ns)
+
+    @staticmethod
+    def _steady(snapshot: Snapshot) -> Snapshot:
+        for path in snapshot.unsteady[:1]:
+            snapshot.close()
+            raise changed_error(path)
+        return snapshot
+
+    def _look(self) -> None:
+        try:
+            if self._watcher and (snapshot := self._watcher.look(self._take)):
+                self._storer.submit(Order(self._steady(snapshot)))
+        except CheckpointError as error:
+            self._warn_once(f"a checkpoint was not stored: {error}")
+
+    def _commit(self, caller: Caller) -> None:
+        try:
+            order = Order(self._steady(self._take()), caller.label, caller.meta)
+        except CheckpointError as error:
+            self._voice.warn(f"a checkpoint was not stored: {error}")
+            return caller.answer(error)
+        # If the caller was killed, its program may have gone on writing before we looked.
+        if not caller.is_waiting():
+            order.snapshot.close()
+            return caller.sock.close()
+        order.waiting.append(caller.answer)
+        return self._storer.submit(order)

@@ -1,0 +1,1 @@
+"""The program's folder: what belongs to the job, watching it, and snapshots of it."""

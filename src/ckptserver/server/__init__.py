@@ -1,1 +1,0 @@
-"""Private. Listeners, sessions, authentication and the metrics port, on trio."""

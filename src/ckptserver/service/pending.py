@@ -1,0 +1,213 @@
+"""Sealed uploads that wait for their commit: for the other parts, or for a word from the client.
+
+A group is a checkpoint that has no number yet. Its members are read from the storage once, and
+then followed here, so that the thousandth part costs no more than the first.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from attrs import define, field
+
+from ..model import job as rules
+from ..model.blocks import digest_of
+from ..model.errors import Damaged, Finished, NotFound, Superseded
+from ..model.job import JobState
+from ..model.names import Job
+from ..model.parts import Part
+from ..model.summary import Summary, encode_summary
+from ..storage.interface import Storage, Upload
+
+
+class Sealed(NamedTuple):
+    """The answer to a store. It has no number while it is set aside."""
+
+    number: int | None
+    summary: Summary
+
+
+def group_of(run: int, label: str | None, parts: int | None) -> str:
+    """Parts join on these."""
+    return digest_of(f"{run}/{parts}/{label}".encode()).hex()
+
+
+@define
+class _Group:
+    run: int
+    members: dict[int | None, Summary] = field(factory=dict)
+    stored_bytes: int = 0
+    changed: float = 0.0
+
+    def add(self, part: int | None, summary: Summary) -> None:
+        if replaced := self.members.get(part):
+            self.stored_bytes -= replaced.stored_bytes
+        # Thousands of parts' metadata would fill the memory, and the storage has it.
+        lean = summary._replace(meta={}, platform={}, require={})
+        self.members[part] = summary if part is None else lean
+        self.run = summary.run
+        self.stored_bytes += summary.stored_bytes
+        self.changed = max(self.changed, summary.time)
+
+
+class Shelf:
+    """Its methods block. `on_change` is told of each job whose use of space has changed."""
+
+    def __init__(self, storage: Storage, keep: int, on_change: Callable[[Job], None]) -> None:
+        self._storage = storage
+        self._keep = keep
+        self._on_change = on_change
+        self._known: dict[Job, dict[str, _Group]] = {}
+        self._locks: WeakValueDictionary[Job, threading.Lock] = WeakValueDictionary()
+        self._locks_lock = threading.Lock()
+
+    @contextmanager
+    def _groups(self, job: Job) -> Iterator[dict[str, _Group]]:
+        """Holds the job's lock. After a failure its groups are read afresh."""
+        with self._locks_lock:
+            lock = self._locks.setdefault(job, threading.Lock())
+        with lock:
+            groups = self._known.pop(job, None) or self._read(job)
+            try:
+                yield groups
+            except (NotFound, Superseded, Finished):
+                self._remember(job, groups)
+                raise
+            self._remember(job, groups)
+
+    def _read(self, job: Job) -> dict[str, _Group]:
+        groups: dict[str, _Group] = {}
+        for name, part, summary in self._storage.list_aside(job):
+            groups.setdefault(name, _Group(summary.run)).add(part, summary)
+        return groups
+
+    def _remember(self, job: Job, groups: dict[str, _Group]) -> None:
+        if groups:
+            self._known[job] = groups
+
+    @contextmanager
+    def _changing(self, job: Job) -> Iterator[dict[str, _Group]]:
+        try:
+            with self._groups(job) as groups:
+                yield groups
+        finally:
+            self._on_change(job)
+
+    def stored_bytes(self, job: Job) -> int:
+        with self._groups(job) as groups:
+            return sum(group.stored_bytes for group in groups.values())
+
+    def put(
+        self, job: Job, name: str, part: int | None, summary: Summary, upload: Upload
+    ) -> Sealed:
+        """Set a sealed upload aside, if its run may write. The last part commits them all."""
+
+        def admit(state: JobState) -> JobState:
+            rules.writing_run(state, summary.run)
+            return rules.revive(state, summary.time)
+
+        with self._changing(job) as groups:
+            self._storage.update(job, admit)
+            self._storage.set_aside(job, name, part, upload)
+            groups.setdefault(name, _Group(summary.run)).add(part, summary)
+            return Sealed(self._commit_if_whole(job, groups, name, summary), summary)
+
+    def first_answer(
+        self, job: Job, upload: str, run: int | None, label: str | None, part: Part
+    ) -> Sealed | None:
+        """What this upload of a part was told before, if it has been sealed."""
+        with self._changing(job) as groups:
+            state = self._storage.load(job)
+            for number, whole in state.summaries.items():
+                if (whole.label, whole.parts) == (label, part.of):
+                    summary = self._committed_part(job, number, part.rank)
+                    if summary is not None and summary.upload == upload:
+                        self._storage.update(job, lambda same: same)  # so it is surely durable
+                        return Sealed(number if whole.upload == upload else None, summary)
+            name = group_of(rules.writing_run(state, run), label, part.of)
+            summary = groups[name].members.get(part.rank) if name in groups else None
+            if summary is None or summary.upload != upload:
+                return None
+            # The daemon may have died between the last part and the commit.
+            return Sealed(self._commit_if_whole(job, groups, name, summary), summary)
+
+    def _committed_part(self, job: Job, number: int, part: int) -> Summary | None:
+        with (
+            suppress(NotFound, Damaged),
+            closing(self._storage.open_checkpoint(job, number, part)) as reader,
+        ):
+            return reader.summary
+        return None
+
+    def _commit_if_whole(
+        self, job: Job, groups: dict[str, _Group], name: str, last: Summary
+    ) -> int | None:
+        group = groups[name]
+        if len(group.members) != last.parts:
+            return None
+        with closing(self._storage.open_aside(job, name, 0)) as first:
+            whole = first.summary._replace(
+                upload=last.upload,
+                time=time.time(),
+                files=sum(each.files for each in group.members.values()),
+                bytes=sum(each.bytes for each in group.members.values()),
+                stored_bytes=group.stored_bytes,
+                entries_bytes=0,
+                entries_digest=digest_of(b"").hex(),
+            )
+        return self._commit(job, groups, name, whole, encode_summary(whole))
+
+    def _commit(
+        self, job: Job, groups: dict[str, _Group], name: str, whole: Summary, top: bytes | None
+    ) -> int:
+        commit = partial(rules.commit, summary=whole, keep=self._keep)
+        number = self._storage.commit_aside(job, name, commit, top).number_of(whole.upload)
+        assert number is not None
+        self._drop(job, groups, name)  # it is still there if that upload had been committed before
+        return number
+
+    def find(self, job: Job, name: str) -> Summary | None:
+        """The whole upload that is set aside under this name."""
+        with self._groups(job) as groups:
+            return groups[name].members.get(None) if name in groups else None
+
+    def commit(self, job: Job, name: str) -> Sealed:
+        """Make a checkpoint of the whole upload that is set aside under this name."""
+        with self._changing(job) as groups:
+            if (summary := groups[name].members.get(None) if name in groups else None) is None:
+                raise NotFound(f"{job} has no upload that waits for its commit")
+            return Sealed(self._commit(job, groups, name, summary, None), summary)
+
+    def drop(self, job: Job, name: str) -> bool:
+        with self._changing(job) as groups:
+            if found := name in groups:
+                self._drop(job, groups, name)
+            return found
+
+    def _drop(self, job: Job, groups: dict[str, _Group], name: str) -> None:
+        self._storage.drop_aside(job, name)
+        del groups[name]
+
+    def tidy(self, state: JobState, expire_before: float = 0.0) -> int:
+        """Drop the groups that can never commit, or have waited too long. Returns how many.
+
+        `state` may be out of date: a run that it shows as over stays over.
+        """
+        if state.unreadable:
+            return 0
+        oldest_live_run = state.record.run + (state.record.finished is not None)
+        with self._groups(state.job) as groups:
+            doomed = [
+                name
+                for name, group in groups.items()
+                if group.run < oldest_live_run or group.changed < expire_before
+            ]
+            for name in doomed:
+                self._drop(state.job, groups, name)
+        if doomed:
+            self._on_change(state.job)
+        return len(doomed)

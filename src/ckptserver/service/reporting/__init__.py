@@ -1,0 +1,1 @@
+"""What the service tells: logs, metrics, histories and the doctor's report."""

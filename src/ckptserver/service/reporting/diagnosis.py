@@ -1,0 +1,114 @@
+"""What `ckpt doctor` asks of the server. Everything here blocks."""
+
+import ipaddress
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from datetime import datetime
+from functools import lru_cache
+from itertools import islice
+
+from ...model.errors import CheckpointError
+from ...model.fields import Fields
+from ...model.job import JobState
+from ...model.manifest import read_digests
+from ...model.names import Job
+from ...model.summary import PROGRESS_NOTE
+from ...storage.interface import Storage
+from ..access import Identity
+from ..coordinator import Service
+from ..transfer.record import parse_log_line
+from .suspects import DIRECTION, Trial, find_suspects
+
+_MOST_TRIALS = 20_000
+_LINES_PER_STEP = 100
+_MOST_STUCK_JOBS = 100
+# The current run may yet store something, so this is two that were in vain.
+_FRUITLESS_STARTS = 3
+# Right answers, and the daemon's own restart: neither a fault of the client's nor a sign of health.
+_NO_EVIDENCE = frozenset({"not-found", "finished", "superseded", "invalid", "shutdown"})
+_PLATFORM_TRAITS = {"os": "os", "kernel": "kernel", "version": "client"}
+
+
+def diagnose(service: Service, identity: Identity, since: float) -> Iterator[Fields | None]:
+    """Yields the report, after a None for each step on the way."""
+    context, oldest = service.context, time.time() - since
+    trials: list[Trial] = []
+    lines = context.read_log()
+    while len(trials) < _MOST_TRIALS and (batch := list(islice(lines, _LINES_PER_STEP))):
+        trials += _trials(batch, identity, oldest)
+        yield None
+    stuck: Counter[str] = Counter()
+    used = 0
+    for state in service.jobs.visible(identity):
+        used += state.stored_bytes * (state.job.owner == identity.owner)
+        if (
+            state.record.changed >= oldest
+            and (starts := _fruitless(context.storage, state)) >= _FRUITLESS_STARTS
+        ):
+            stuck[str(state.job)] = starts
+        yield None
+    causes = Counter(trial.cause for trial in trials if trial.cause)
+    space = context.storage.space()
+    yield {
+        "room_bytes": max(space.free - context.ledger.min_free(space), 0),
+        "used_bytes": used,
+        "transfers": len(trials),
+        "causes": dict(causes.most_common()),
+        "suspects": list(find_suspects(trials)),
+        "stuck": [{"job": job, "starts": n} for job, n in stuck.most_common(_MOST_STUCK_JOBS)],
+    }
+
+
+def _fruitless(storage: Storage, state: JobState) -> int:
+    """The starts since the job last stored something new."""
+    if state.unreadable or state.record.finished is not None:
+        return 0
+    stored_by = _last_progress(storage, state) if state.good else None
+    # A job with no checkpoint may have been removed, which goes on counting runs but forgets keys.
+    return len(state.record.keys) if stored_by is None else state.record.run - stored_by
+
+
+def _last_progress(storage: Storage, state: JobState) -> int:
+    """`ckpt run` stores unchanged content too, and notes which run made the last change before."""
+    newest = state.summaries[state.good[-1]]
+    earlier = newest.meta.get(PROGRESS_NOTE, "").partition(" ")[0]
+    noted = earlier.isdecimal() and len(earlier) < 19 and len(state.good) > 1
+    if noted and state.record.run - int(earlier) >= _FRUITLESS_STARTS:
+        with suppress(CheckpointError):
+            previous, latest = (_content(storage, state.job, n) for n in state.good[-2:])
+            if previous == latest:
+                return int(earlier)
+    return newest.run
+
+
+def _content(storage: Storage, job: Job, number: int) -> dict[str, bytearray]:
+    with closing(storage.open_checkpoint(job, number)) as reader:
+        return read_digests(reader.manifest())
+
+
+def _trials(lines: Iterable[str], identity: Identity, oldest: float) -> Iterator[Trial]:
+    """One for each call. Its retries would count the same fault many times over."""
+    for line in lines:
+        try:
+            facts = parse_log_line(line)
+            owner, _, name = facts["job"].partition("/")
+            ended = datetime.fromisoformat(facts["time"]).timestamp()
+            traits = {"subnet": _subnet(facts["peer"]), DIRECTION: facts[DIRECTION], "owner": owner}
+        except (ValueError, KeyError):
+            continue
+        cause = facts.get("cause")
+        # Anyone can get a refusal logged under anyone's job.
+        own = identity.may_touch(Job(owner, name)) and cause != "denied"
+        telling = cause not in _NO_EVIDENCE and "retry" not in facts
+        if (identity.admin or own) and ended >= oldest and telling:
+            traits |= {kind: facts[key] for kind, key in _PLATFORM_TRAITS.items() if key in facts}
+            yield Trial(traits, cause)
+
+
+@lru_cache(4096)
+def _subnet(peer: str) -> str:
+    address = ipaddress.ip_address(peer.partition("%")[0])
+    address = getattr(address, "ipv4_mapped", None) or address
+    return str(ipaddress.ip_network((address, 24 if address.version == 4 else 64), strict=False))

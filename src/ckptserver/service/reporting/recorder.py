@@ -1,0 +1,66 @@
+"""The one place where a transfer enters the TransferLog, the log, the metrics and the history."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import structlog
+
+from ...model.errors import CheckpointError
+from ...model.fields import Fields
+from ...model.names import Job
+from ...storage.interface import Storage
+from ..transfer.record import OK, Transfer
+from .metrics import Metrics
+
+log = structlog.get_logger()
+
+
+class Recorder:
+    """Its methods block, and never fail the operation that they record."""
+
+    def __init__(
+        self, storage: Storage, metrics: Metrics, append_to_log: Callable[[str], None]
+    ) -> None:
+        self._storage = storage
+        self._metrics = metrics
+        self._append_to_log = append_to_log
+
+    def transfer(self, transfer: Transfer) -> None:
+        if not transfer.on_record:
+            return
+        direction, metrics = transfer.direction, self._metrics
+        metrics.transfers.labels(direction, transfer.outcome).inc()
+        metrics.transfer_bytes.labels(direction).inc(transfer.moved)
+        metrics.duration.labels(direction).observe(transfer.seconds)
+        with self.tolerating("writing the TransferLog"):
+            self._append_to_log(transfer.log_line())
+        facts = transfer.facts() | {
+            "outcome": transfer.outcome,
+            "bytes": transfer.moved,
+            "peer": transfer.caller.address,
+        }
+        del facts["job"], facts["time"]
+        if transfer.detail:
+            facts["detail"] = transfer.detail[:500]
+        routine = transfer.outcome in (OK, "not-found")
+        (log.info if routine else log.warning)(direction, job=str(transfer.job), **facts)
+        if transfer.caller.identity.may_touch(transfer.job):
+            self._append_history(transfer.job, direction, facts)
+
+    def event(self, job: Job, event: str, facts: Fields) -> None:
+        facts = {key: value for key, value in facts.items() if value is not None}
+        (log.error if event == "damage" else log.info)(event, job=str(job), **facts)
+        self._append_history(job, event, facts)
+
+    def _append_history(self, job: Job, event: str, facts: Fields) -> None:
+        with self.tolerating("writing a job's history"):
+            self._storage.append_history(job, {"event": event, "time": time.time(), **facts})
+
+    @contextmanager
+    def tolerating(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, CheckpointError) as error:
+            self._metrics.background_errors.inc()
+            log.error("background-error", doing=doing, error=str(error))

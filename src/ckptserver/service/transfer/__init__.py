@@ -1,0 +1,1 @@
+"""Moving the bytes of one store or restore, with a grant and no shared state."""

@@ -1,0 +1,140 @@
+"""What happened in one store or restore, and its line in the TransferLog."""
+
+import re
+import time
+from collections.abc import Callable
+from urllib.parse import unquote
+
+import trio
+from attrs import define, field
+
+from ...model.errors import WIRE_CODES, CheckpointError
+from ...model.fields import Fields
+from ...model.names import Job
+from ..access import Caller
+
+STORE, RESTORE = "store", "restore"
+OK = "ok"
+ENDINGS = (
+    "peer-reset",
+    "peer-closed",
+    "idle-timeout",
+    "aborted",
+    "displaced",
+    "shutdown",
+    "incompatible",
+)
+OUTCOMES = (OK, *ENDINGS, *WIRE_CODES)
+
+# Everything but printable ASCII, and what would confuse a reader of `key=value` fields.
+_UNSAFE = re.compile(r"[^!-~]|[%=\"'\\]")
+
+
+class Ended(Exception):
+    """A transfer or a connection ended without an error to send. `cause` is one of ENDINGS."""
+
+    def __init__(self, cause: str, detail: str | None = None) -> None:
+        super().__init__(detail or cause)
+        self.cause = cause
+        self.detail = detail
+
+
+@define(eq=False)
+class Transfer:
+    direction: str
+    job: Job
+    caller: Caller
+    waiting_for_peer: Callable[[], bool] = lambda: False
+    on_record: bool = True
+    """False while it is only asked for, or if it moves data within the server."""
+    account: str | None = None
+    """The TransferLog's tenth field, if that is not the job's owner at the caller's address."""
+    expected: int | None = None
+    likely_size: int = 0
+    """A guess for the queue, where nothing is `expected`."""
+    moved: int = 0
+    """The bytes of file data that really crossed the wire."""
+    settled: int = 0
+    """The bytes of file data that are dealt with, whether they travelled or not."""
+    files: int = 0
+    number: int | None = None
+    run: int | None = None
+    label: str | None = None
+    part: int | None = None
+    retry: bool = False
+    """Whether the client says that an earlier connection began this transfer."""
+    waited: float = 0.0
+    seconds: float = 0.0
+    outcome: str | None = None
+    detail: str | None = None
+    ended_at: float = 0.0
+    _began: float = field(factory=time.monotonic)
+
+    @property
+    def activity(self) -> int:
+        return max(self.moved, self.settled)
+
+    def end(self, error: BaseException | None) -> None:
+        """The first ending counts, so a lost reply does not turn a commit into a failure."""
+        if self.outcome is not None:
+            return
+        self.seconds, self.ended_at = time.monotonic() - self._began, time.time()
+        if error is None:
+            self.outcome = OK
+        elif isinstance(error, Ended):
+            self.outcome, self.detail = error.cause, error.detail
+        elif isinstance(error, CheckpointError):
+            self.outcome = error.code if error.code in OUTCOMES else "internal"
+            self.detail = str(error)
+        else:
+            self.outcome = "shutdown" if isinstance(error, trio.Cancelled) else "internal"
+
+    def facts(self) -> Fields:
+        """What the TransferLog, the daemon's log and the job's history all say."""
+        facts = {
+            "job": str(self.job),
+            "number": self.number,
+            "expected": self.expected,
+            "cause": None if self.outcome == OK else self.outcome,
+            "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.ended_at)),
+            "run": self.run,
+            "label": self.label,
+            "part": self.part,
+            "files": self.files or None,
+            "seconds": round(self.seconds, 3),
+            "waited": round(self.waited, 3) or None,
+            "retry": int(self.retry) or None,
+            "user": self.caller.identity.owner or None,
+            **self.caller.platform,
+        }
+        return {key: value for key, value in facts.items() if value is not None}
+
+    def log_line(self) -> str:
+        """Condor's ten fields, then `key=value` fields."""
+        at, address = time.localtime(self.ended_at), escape(self.caller.address)
+        return " ".join(
+            [
+                f"{at.tm_mon}/{at.tm_mday} {time.strftime('%H:%M:%S', at)}",
+                "R" if self.direction == STORE else "S",
+                "S" if self.outcome == OK else "F",
+                f"{self.moved} bytes {int(self.seconds)} sec",
+                address,
+                escape(self.account or f"{self.job.owner}@{self.caller.address}"),
+                *(f"{key}={escape(str(value))}" for key, value in self.facts().items()),
+            ]
+        )
+
+
+def parse_log_line(line: str) -> dict[str, str]:
+    """Its `key=value` fields, with `direction` and `peer`. Raises ValueError."""
+    _, _, kind, _, _, _, _, _, peer, _, *pairs = line.split(" ")
+    facts = {key: unquote(value) for key, value in (pair.split("=") for pair in pairs)}
+    return facts | {"direction": STORE if kind == "R" else RESTORE, "peer": unquote(peer)}
+
+
+def escape(text: str) -> str:
+    return _UNSAFE.sub(_percent, text)
+
+
+def _percent(match: re.Match[str]) -> str:
+    return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="replace"))

@@ -1,1 +1,0 @@
-"""Private. Checkpoints on a local disk: blocking, and no network."""

@@ -1,0 +1,115 @@
+"""Deleting the data that no job's record names. Every server does it, and any number may at once.
+
+The collector marks the data as doomed in the job's record, deletes it, and takes the mark away.
+A commit reads the record, then sees that its objects are there, and then writes the record on the
+condition that it is unchanged. So it meets the mark, or misses an object, or loses its write.
+"""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from attrs import evolve
+
+from .jobs import receipts
+from .jobs.records import Docket, Records, Version
+from .layout import DATA, data_folder, is_id
+from .leases import Leases
+from .s3 import Bucket
+
+_LEASES_FRESH_FOR = 1 / 8
+
+
+class Collector:
+    def __init__(self, bucket: Bucket, records: Records, leases: Leases, grace: float) -> None:
+        self._bucket = bucket
+        self._records = records
+        self._leases = leases
+        self._grace = grace
+        self._lock = threading.Lock()
+        self._due: dict[str, float] = {}
+        self._unnamed_since: dict[str, dict[str, float]] = {}
+        self._held: set[str] = set()
+        self._held_read = -grace
+
+    def notice(self, place: str) -> None:
+        """This job may have left data behind."""
+        with self._lock:
+            self._due.setdefault(place, time.monotonic() + self._grace / 4)
+
+    def due(self) -> list[str]:
+        now = time.monotonic()
+        with self._lock:
+            return [place for place, when in self._due.items() if when <= now]
+
+    def all_places(self) -> Iterator[str]:
+        """For what dead servers have left."""
+        self._read_leases()
+        for owner in self._bucket.folders(DATA):
+            yield from (f"{owner}/{name}" for name in self._bucket.folders(f"{DATA}/{owner}"))
+
+    def distrust_silence(self) -> None:
+        """After an outage, every server gets its full time to say again what it holds."""
+        self._leases.distrust_silence()
+        self._unnamed_since = {}
+
+    def visit(self, place: str) -> None:
+        with self._lock:
+            self._due.pop(place, None)
+        try:
+            self._visit(place)
+        except BaseException:
+            self.notice(place)
+            raise
+
+    def _visit(self, place: str) -> None:
+        present = set(filter(is_id, self._bucket.folders(f"{DATA}/{place}")))
+        version = self._records.read(place)
+        earlier, now = self._unnamed_since.pop(place, {}), time.monotonic()
+        if version.unreadable:
+            return
+        unnamed = present - version.docket.referenced
+        since = {each: earlier.get(each, now) for each in unnamed if self._keys(place, each)}
+        ripe = {each for each, first in since.items() if now - first >= self._grace}
+        if ripe and now - self._held_read >= self._grace * _LEASES_FRESH_FOR:
+            self._read_leases()
+        if doomed := (ripe - self._held) | version.docket.doomed:
+            self._delete(place, doomed)
+        if waiting := {each: first for each, first in since.items() if each not in doomed}:
+            self._unnamed_since[place] = waiting
+            with self._lock:
+                self._due.setdefault(place, now + self._grace)
+        receipts.write_missing(self._bucket, version.docket, version.docket.data)
+
+    def _read_leases(self) -> None:
+        began = time.monotonic()
+        self._held, self._held_read = self._leases.all_held(), began
+
+    def _keys(self, place: str, data_id: str) -> list[str]:
+        folder = data_folder(place, data_id)
+        return [f"{folder}/{each.name}" for each in self._bucket.objects(folder)]
+
+    def _delete(self, place: str, ids: set[str]) -> None:
+        def mark(version: Version) -> Docket:
+            docket = _readable(version)
+            return evolve(docket, doomed=docket.doomed | (ids - docket.referenced))
+
+        def unmark(version: Version) -> Docket:
+            return evolve(_readable(version), doomed=version.docket.doomed - marked)
+
+        with suppress(_Unreadable):
+            marked = self._records.change(place, mark).doomed & ids
+            for data_id in marked:
+                self._bucket.delete(self._keys(place, data_id))
+            self._records.change(place, unmark)
+
+
+class _Unreadable(Exception):
+    """Nothing says which data is named, so all of it stays."""
+
+
+def _readable(version: Version) -> Docket:
+    if version.unreadable:
+        raise _Unreadable
+    return version.docket

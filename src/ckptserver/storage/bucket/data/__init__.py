@@ -1,0 +1,1 @@
+"""A checkpoint's bytes: packed, uploaded, fetched and cached."""

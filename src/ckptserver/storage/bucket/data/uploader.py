@@ -1,0 +1,156 @@
+"""Sending a checkpoint from the spool's disk to the bucket, several packs at a time.
+
+Packs are read back from the disk and checked on their way. So an upload holds no buffers however
+slow it is, and a block is treated alike whether it has just arrived, was reused, or is being moved.
+"""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import groupby
+from typing import NamedTuple, TypeVar
+
+from ....model import paths
+from ....model.blocks import digest_of
+from ....model.errors import Damaged, failure
+from ....model.limits import BLOCK_SIZE
+from ....model.manifest import read_entries
+from ....system.disk import durable
+from ....system.disk.blockfile import BlockFile
+from ....system.disk.buffers import aligned
+from ...interface import Reader, as_damage
+from ...local.layout import FILES, MANIFEST
+from ..layout import data_folder, manifest_name, new_id, pack_name
+from ..s3 import Bucket
+from .packs import PACK_BYTES, Block, blocks_in
+
+T = TypeVar("T")
+
+THREADS = 12
+_buffers = threading.local()
+
+
+class Workers(ThreadPoolExecutor):
+    def __init__(self) -> None:
+        super().__init__(THREADS, "ckpt-bucket")
+
+    def begin(self, work: Callable[..., T], *arguments: object) -> "Future[T]":
+        try:
+            return self.submit(work, *arguments)
+        except RuntimeError:
+            raise failure("busy", "no thread can be started for the bucket; try again") from None
+
+
+class Sent(NamedTuple):
+    data_id: str
+    sizes: dict[str, int]
+    """Of each object, by its name in the data's folder."""
+
+
+class Sender:
+    """Sends one local folder that is laid out as a checkpoint, under a data id of its own."""
+
+    def __init__(self, bucket: Bucket, workers: Workers, place: str, folder: str) -> None:
+        self.sent = Sent(new_id(), {})
+        self._bucket = bucket
+        self._workers = workers
+        self._target = data_folder(place, self.sent.data_id)
+        self._folder = folder
+        self._packs: list[list[Block]] = []
+        self._filling: list[Block] = []
+        self._filled = 0
+        self._running: deque[Future[None]] = deque()
+
+    def add(self, block: Block) -> None:
+        if block.is_zeros:
+            return
+        self._filling.append(block)
+        self._filled += block.size
+        if self._filled >= PACK_BYTES:
+            self._end_pack()
+
+    def _end_pack(self) -> None:
+        if self._filling:
+            self._packs.append(self._filling)
+        self._filling, self._filled = [], 0
+
+    def send_full_packs(self) -> None:
+        """Call when all that was added is in its files. Waits while too many are on their way."""
+        packs, self._packs = self._packs, []
+        for blocks in packs:
+            name = pack_name(len(self.sent.sizes))
+            self._begin(name, sum(block.size for block in blocks), self._send_pack, blocks)
+
+    def send_rest(self) -> None:
+        """Call when the manifest is whole too."""
+        self._end_pack()
+        self.send_full_packs()
+        size = os.stat(f"{self._folder}/{MANIFEST}").st_size
+        # The last piece is short, if need be empty, so a reader knows where to stop.
+        for index, offset in enumerate(range(0, size + 1, PACK_BYTES)):
+            length = min(PACK_BYTES, size - offset)
+            self._begin(manifest_name(index), length, self._send_manifest, offset)
+
+    def send_all(self, reader: Reader) -> Sent:
+        """For a folder that is already whole, and that `reader` reads."""
+        try:
+            for entry in read_entries(reader.manifest()):
+                for block in blocks_in(entry):
+                    self.add(block)
+                    self.send_full_packs()
+            self.send_rest()
+            self.wait()
+        finally:
+            self.cancel()
+        return self.sent
+
+    def wait(self) -> None:
+        while self._running:
+            self._running.popleft().result()
+
+    def cancel(self) -> None:
+        while self._running:
+            self._running.pop().cancel()
+
+    def _begin(self, name: str, size: int, send: Callable[[str, T], None], what: T) -> None:
+        while self._running and (len(self._running) >= THREADS or self._running[0].done()):
+            self._running.popleft().result()
+        self.sent.sizes[name] = size
+        self._running.append(self._workers.begin(send, f"{self._target}/{name}", what))
+
+    def _send_manifest(self, key: str, offset: int) -> None:
+        with durable.opened(f"{self._folder}/{MANIFEST}", os.O_RDONLY) as fd:
+            self._bucket.put(key, os.pread(fd, PACK_BYTES, offset))
+
+    def _send_pack(self, key: str, blocks: list[Block]) -> None:
+        buffer, filled = _buffer(), 0
+        with (
+            as_damage("its folder"),
+            durable.opened(f"{self._folder}/{FILES}", durable.FOLDER_FLAGS) as files,
+        ):
+            for path, own in groupby(blocks, lambda block: block.path):
+                with as_damage(paths.shown(path)):
+                    filled += _read_checked(files, path, list(own), buffer, filled)
+        self._bucket.put(key, buffer[:filled])
+        self._bucket.on_data("store", filled)
+
+
+def _buffer() -> memoryview:
+    with suppress(AttributeError):
+        return memoryview(_buffers.own)
+    _buffers.own = buffer = aligned(PACK_BYTES + 2 * BLOCK_SIZE)
+    return buffer
+
+
+def _read_checked(files: int, path: bytes, blocks: list[Block], buffer: memoryview, at: int) -> int:
+    start = at
+    with durable.opened(path, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=files) as fd:
+        file = BlockFile(fd)
+        for block in blocks:
+            if digest_of(file.read(block.offset, buffer[at : at + block.size])) != block.digest:
+                raise Damaged(f"{paths.shown(path)} has a bad block at byte {block.offset}")
+            at += block.size
+    return at - start

@@ -1,0 +1,1 @@
+"""The small objects that describe a job: its record, its history and its receipts."""

@@ -1,0 +1,145 @@
+"""Jobs in the bucket: their states, their histories, and the commits that name data."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice
+
+from ....model.errors import CheckpointError, Unavailable
+from ....model.fields import Fields
+from ....model.job import JobState
+from ....model.names import Job
+from ...interface import Transition
+from ...local.layout import component, is_component
+from ..data.uploader import Sent
+from ..layout import DATA, HISTORY, JOBS, data_folder, place_of
+from ..s3 import Bucket, Listed
+from . import receipts
+from .history import Histories
+from .records import Docket, Records, Version, state_of, with_state
+
+_READ_AT_ONCE = 8
+_STATES_REMEMBERED = 20_000
+
+
+class Collected(Unavailable):
+    """A collector took this data for abandoned, so it must be sent again."""
+
+    def __init__(self, data_ids: set[str]) -> None:
+        super().__init__("the upload's data has gone from the bucket before its commit; try again")
+        self.data_ids = data_ids
+
+
+class Jobs:
+    def __init__(self, bucket: Bucket) -> None:
+        self.records = Records(bucket)
+        self.histories = Histories(bucket)
+        self._bucket = bucket
+        self._listed: dict[str, tuple[str | None, JobState | None]] = {}
+
+    def docket(self, job: Job) -> Docket:
+        return self._docket(job, self.records.read(place_of(job)))
+
+    def _docket(self, job: Job, version: Version) -> Docket:
+        if version.unreadable is None:
+            return version.docket
+        history = self.histories.read(place_of(job))
+        return receipts.guess(self._bucket, job, history, version.unreadable)
+
+    def update(
+        self, job: Job, transition: Transition, data: Sequence[Sent] = ()
+    ) -> tuple[Docket, Docket]:
+        """The job before and after. If the transition adds a checkpoint, that is `data`."""
+        before, ids = Docket(), tuple(each.data_id for each in data)
+
+        def edit(version: Version) -> Docket:
+            nonlocal before
+            before = self._docket(job, version)
+            state = transition(state_of(before, job))
+            if state.unreadable:
+                return version.docket
+            added = dict.fromkeys(state.checkpoints.keys() - before.data.keys(), ids)
+            if added:
+                self.check_present(place_of(job), data, version)
+            return with_state(before, state, added)
+
+        after = self.records.change(place_of(job), edit)
+        if after == Docket() and state_of(before, job).unreadable:
+            return before, before
+        # The change is durable by now, so a failure from here on must not be called its failure.
+        with suppress(CheckpointError):
+            receipts.write(self._bucket, after, after.data.keys() - before.data.keys())
+            receipts.write(
+                self._bucket, before, before.data.keys() - after.data.keys(), removed=True
+            )
+            if after == before:  # as when a client repeats a commit whose server died
+                receipts.write_missing(self._bucket, after, sorted(after.data)[-1:])
+            if before.state is not None and after.state is None:
+                self.histories.delete(place_of(job))
+        return before, after
+
+    def check_present(self, place: str, data: Sequence[Sent], version: Version) -> None:
+        """Call after reading `version`, and before writing over it. See the collector."""
+        folder = data_folder(place, data[0].data_id) if len(data) == 1 else f"{DATA}/{place}"
+        there = {f"{folder}/{each.name}": each.size for each in self._bucket.objects(folder)}
+        if gone := {
+            data_id
+            for data_id, sizes in data
+            for name, size in sizes.items()
+            if data_id in version.docket.doomed
+            or there.get(f"{data_folder(place, data_id)}/{name}") != size
+        }:
+            raise Collected(gone)
+
+    def append_history(self, job: Job, event: Fields) -> None:
+        def is_known() -> bool:
+            return self.docket(job).state is not None
+
+        self.histories.append(place_of(job), event, is_known)
+
+    def owners(self) -> list[str]:
+        owners, recorded = set(), self._bucket.folders(JOBS)
+        traced = {*recorded, *self._bucket.folders(HISTORY), *self._bucket.folders(DATA)}
+        for name in filter(is_component, traced):
+            if "~" not in name and name in recorded:
+                owners.add(name)
+            elif state := next(self._states(name), None):
+                owners.add(state.job.owner)
+        return sorted(owners)
+
+    def of_owner(self, owner: str) -> Iterator[JobState]:
+        return self._states(component(owner))
+
+    def _states(self, owner: str) -> Iterator[JobState]:
+        places = (
+            each._replace(name=f"{owner}/{each.name}")
+            for each in self._listing(owner)
+            if is_component(each.name)
+        )
+        while batch := list(islice(places, 8 * _READ_AT_ONCE)):
+            with ThreadPoolExecutor(_READ_AT_ONCE, "ckpt-listing") as readers:
+                states = list(readers.map(self._listed_state, batch))
+            yield from filter(None, states)
+
+    def _listing(self, owner: str) -> Iterator[Listed]:
+        """The records, and then the jobs that may have lost theirs."""
+        traced = {each.name for each in self._bucket.objects(f"{HISTORY}/{owner}")}
+        traced.update(self._bucket.folders(f"{DATA}/{owner}"))
+        for record in self._bucket.objects(f"{JOBS}/{owner}"):
+            traced.discard(record.name)
+            yield record
+        yield from (Listed(name, 0, None) for name in sorted(traced))
+
+    def _listed_state(self, listed: Listed) -> JobState | None:
+        """The listing's ETag spares a request for each job that has not changed."""
+        place = listed.name
+        etag, state = self._listed.get(place, (None, None))
+        if etag is not None and etag == listed.etag:
+            return state
+        version = self.records.read(place)
+        if version.unreadable is not None:
+            job = receipts.job_at(self._bucket, place)
+            return job and self._docket(job, version).state
+        if len(self._listed) < _STATES_REMEMBERED or etag is not None:
+            self._listed[place] = version.etag, version.docket.state
+        return version.docket.state

@@ -1,0 +1,89 @@
+"""Each commit leaves a receipt beside its data, from which a job's lost record is guessed."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from ....model.errors import CheckpointError
+from ....model.fields import Fields, count, required
+from ....model.job import with_guessed_record
+from ....model.names import Job, plural
+from ....model.summary import Summary, checksummed, load_checksummed, parse_summary
+from ..layout import DATA, RECEIPT, data_folder, is_id, manifest_name, place_of
+from ..s3 import Bucket
+from .records import Docket, parse_ids
+
+
+class _Receipt(NamedTuple):
+    number: int
+    ids: tuple[str, ...]
+    summary: Summary
+    removed: bool
+
+
+def write(bucket: Bucket, docket: Docket, numbers: Iterable[int], removed: bool = False) -> None:
+    for key, content in _encode(docket, numbers, removed):
+        bucket.put(key, content)
+
+
+def write_missing(bucket: Bucket, docket: Docket, numbers: Iterable[int]) -> None:
+    """For a server that died just after its commit. Never undoes the note of a removal."""
+    for key, content in _encode(docket, numbers, removed=False):
+        if bucket.peek(key) is None:
+            bucket.swap(key, content, None)
+
+
+def _encode(docket: Docket, numbers: Iterable[int], removed: bool) -> Iterator[tuple[str, bytes]]:
+    for number in numbers:
+        state, ids = docket.state, docket.data[number]
+        if state and ids and (summary := state.checkpoints[number]):
+            fields = {
+                "number": number,
+                "data": ids,
+                "summary": summary._asdict(),
+                "removed": removed,
+            }
+            yield f"{data_folder(place_of(state.job), ids[0])}/{RECEIPT}", checksummed(fields)
+
+
+def _read_all(bucket: Bucket, place: str) -> list[_Receipt]:
+    receipts = []
+    for data_id in filter(is_id, bucket.folders(f"{DATA}/{place}")):
+        if found := bucket.get(f"{data_folder(place, data_id)}/{RECEIPT}"):
+            with suppress(CheckpointError):
+                fields = load_checksummed(found.content)
+                ids = parse_ids(required(fields, "data", list))
+                summary = parse_summary(required(fields, "summary", dict))
+                removed = fields.get("removed") is True
+                receipts.append(_Receipt(count(fields, "number"), ids, summary, removed))
+    return sorted(receipts, key=lambda each: each.number)
+
+
+def _count_unclaimed(bucket: Bucket, place: str, receipts: list[_Receipt]) -> int:
+    """Uploads that arrived whole, and so may have been given a number, but have no receipt."""
+    keys = (each.name.partition("/") for each in bucket.objects(f"{DATA}/{place}"))
+    whole = {data_id for data_id, _, name in keys if name == manifest_name(0)}
+    return len(whole.difference(*(each.ids for each in receipts)))
+
+
+def job_at(bucket: Bucket, place: str) -> Job | None:
+    """Whose place this is, where its record cannot tell."""
+    names = [place] if "~" not in place else [r.summary.job for r in _read_all(bucket, place)]
+    return next((Job(*name.split("/", 1)) for name in names), None)
+
+
+def guess(bucket: Bucket, job: Job, history: list[Fields], why: str) -> Docket:
+    receipts = _read_all(bucket, place_of(job))
+    runs = [run for event in history if type(run := event.get("run")) is int]
+    runs += [each.summary.run for each in receipts]
+    numbers = [n for event in history if type(n := event.get("number")) is int]
+    floor = max([0, *numbers, *(each.number for each in receipts)])
+    if unclaimed := _count_unclaimed(bucket, place_of(job), receipts):
+        floor += unclaimed
+        why += f"; a repair leaves out {plural(unclaimed, 'upload')} without a receipt"
+    kept = [each for each in receipts if not each.removed]
+    summaries = {each.number: each.summary for each in kept}
+    return Docket(
+        state=with_guessed_record(job, summaries, runs, why, floor),
+        data={each.number: each.ids for each in kept},
+    )

@@ -1,0 +1,128 @@
+"""How a bucket is laid out, made and recognised. See docs/reference/bucket-format.md."""
+
+import os
+import re
+from contextlib import suppress
+
+from ...model.errors import CheckpointError, Unavailable
+from ...model.fields import count, dump, load, required
+from ...model.names import Job
+from ..local.layout import component
+from .s3 import Bucket, Object, Pauses
+
+FORMAT_VERSION = 1
+
+FORMAT = "FORMAT"
+JOBS, HISTORY, DATA, SERVERS = "jobs", "history", "data", "servers"
+RECEIPT = "committed"
+
+_TEST_SECONDS = 600
+_ID = re.compile(r"[0-9a-f]{24}")
+
+
+def new_id() -> str:
+    return os.urandom(12).hex()
+
+
+def is_id(name: str) -> bool:
+    return bool(_ID.fullmatch(name))
+
+
+def place_of(job: Job) -> str:
+    """A job's name within `jobs/`, `history/` and `data/`."""
+    return f"{component(job.owner)}/{component(job.name)}"
+
+
+def data_folder(place: str, data_id: str) -> str:
+    return f"{DATA}/{place}/{data_id}"
+
+
+def pack_name(index: int) -> str:
+    return f"pack-{index:08d}"
+
+
+def manifest_name(index: int) -> str:
+    return f"manifest-{index:04d}"
+
+
+def claim(bucket: Bucket, create: bool) -> str:
+    """Returns the id of the store in the bucket, and makes one if need be."""
+    # One try, so that a wrong endpoint or key is told at once.
+    found = bucket.peek_once(FORMAT)
+    if found is not None:
+        store_in(bucket, found)
+    elif not create:
+        raise CheckpointError(
+            f"{bucket.url} holds no store (it has no FORMAT object); check --remote, "
+            "or make the store with `ckptserver init`"
+        )
+    # A server that starts at the same moment may have made the store since.
+    elif next(bucket.objects(JOBS), None) and not bucket.peek(FORMAT):
+        raise CheckpointError(
+            f"{bucket.url} holds {JOBS}/ but no FORMAT object; "
+            "put that object back, or choose another prefix"
+        )
+    _test_conditional_writes(bucket)
+    pauses = Pauses()
+    while found is None:
+        fields = {"format": FORMAT_VERSION, "store": os.urandom(16).hex()}
+        bucket.swap(FORMAT, dump(fields) + b"\n", None)
+        if (found := bucket.peek(FORMAT)) is None and not pauses.wait():
+            raise Unavailable(f"the bucket {bucket.url} does not keep what is written to it")
+    store_id = store_in(bucket, found)
+    bucket.confirm_absence = lambda: check_store(bucket, bucket.peek(FORMAT), store_id)
+    return store_id
+
+
+def check_store(bucket: Bucket, found: Object | None, store_id: str) -> None:
+    """Raises Unavailable unless `found` is the FORMAT of this store, and can still be served."""
+    problem = f"{bucket.url} no longer holds this server's store; tell its admin"
+    try:
+        if found is not None and store_in(bucket, found) == store_id:
+            return
+    except CheckpointError as error:
+        problem = str(error)
+    bucket.on_error()
+    raise Unavailable(problem)
+
+
+def store_in(bucket: Bucket, found: Object) -> str:
+    try:
+        fields = load(found.content)
+        if (version := count(fields, "format")) <= FORMAT_VERSION:
+            return required(fields, "store", str)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{bucket.url}/{FORMAT} is not a ckptserver FORMAT object ({error}); "
+            "put back the right one, or choose another prefix"
+        ) from None
+    raise CheckpointError(
+        f"the store in {bucket.url} has format {version}, and this ckptserver knows formats up to "
+        f"{FORMAT_VERSION}; upgrade ckptserver"
+    )
+
+
+def _test_conditional_writes(bucket: Bucket) -> None:
+    """Judged by what is read back, since an engine that ignores a condition reports success."""
+    key = f"{SERVERS}/{new_id()}"
+
+    def write(etag: str | None, applies: bool, what: str) -> str:
+        # An empty lease, so that a collector takes it away should we die.
+        content = dump({"write": new_id(), "seconds": _TEST_SECONDS, "data": []})
+        bucket.swap(key, content, etag)
+        found = bucket.peek(key)
+        if found is None or not found.etag or (found.content == content) != applies:
+            raise CheckpointError(
+                f"the engine of {bucket.url} does not honour conditional writes ({what}), "
+                "so servers could overwrite each other's checkpoints; upgrade or replace it"
+            )
+        return found.etag
+
+    try:
+        first = write(None, True, "it did not create an object")
+        write(first, True, "it refused the right If-Match")
+        write(first, False, "it ignored If-Match")
+        write(None, False, "it ignored If-None-Match")
+    finally:
+        with suppress(CheckpointError):
+            bucket.delete([key])

@@ -1,0 +1,81 @@
+"""Each server's word on the data that it is writing or reading, which collectors then spare.
+
+A lease only saves work from being wasted: that no commit names deleted data does not rest on it.
+No clocks are compared. A lease is dead when its watcher has seen it unchanged for long enough.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+from ...model.errors import CheckpointError
+from ...model.fields import dump, load, optional_seconds, required
+from .layout import SERVERS, is_id, new_id
+from .s3 import Bucket
+
+RENEWALS_PER_LIFE = 4
+
+
+class Leases:
+    def __init__(self, bucket: Bucket, lifetime: float) -> None:
+        self._bucket = bucket
+        self._lifetime = lifetime
+        self._name = new_id()
+        self._lock = threading.Lock()
+        self._held: Counter[str] = Counter()
+        self._written = False
+        self._seen: dict[tuple[str, str], float] = {}
+
+    def hold(self, data_id: str) -> Callable[[], None]:
+        """Returns what lets go of it."""
+
+        def release() -> None:
+            with self._lock:
+                self._held[data_id] -= 1
+                if not self._held[data_id]:
+                    del self._held[data_id]
+
+        with self._lock:
+            self._held[data_id] += 1
+        return release
+
+    def _own(self) -> list[str]:
+        with self._lock:
+            return list(self._held)
+
+    def renew(self) -> None:
+        key = f"{SERVERS}/{self._name}"
+        if held := self._own():
+            self._written = True
+            fields = {"write": new_id(), "seconds": self._lifetime, "data": held}
+            self._bucket.put(key, dump(fields) + b"\n")
+        elif self._written:
+            self._bucket.delete([key])
+            self._written = False
+
+    def all_held(self) -> set[str]:
+        """What any live server holds. Deletes the dead leases."""
+        held, seen = set(self._own()), {}
+        for name, _, _ in list(self._bucket.objects(SERVERS)):
+            if not is_id(name) or name == self._name:
+                continue
+            if (found := self._bucket.get(f"{SERVERS}/{name}")) is None:
+                continue
+            lifetime, data = self._lifetime, []
+            with suppress(CheckpointError):
+                fields = load(found.content)
+                data = required(fields, "data", list)
+                lifetime = optional_seconds(fields, "seconds") or lifetime
+            since = seen[name, found.etag] = self._seen.get((name, found.etag), time.monotonic())
+            if time.monotonic() - since > lifetime:
+                self._bucket.delete([f"{SERVERS}/{name}"])
+            else:
+                held.update(map(str, data))
+        self._seen = seen
+        return held
+
+    def distrust_silence(self) -> None:
+        """After an outage, in which no server could renew."""
+        self._seen = {}

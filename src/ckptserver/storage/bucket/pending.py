@@ -1,0 +1,125 @@
+"""Uploads that are set aside. They wait on this server's disk, with their data sent ahead."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from ...model.errors import NotFound
+from ...model.job import JobState
+from ...model.names import Job
+from ...system.disk import durable
+from ..interface import Aside
+from ..local import pending as aside
+from ..local.layout import PARTS, short_hash
+from ..local.reader import SpoolReader, read_summary
+from ..spool.storage import Spool
+from .data.cache import Cache
+from .data.upload import RemoteUpload
+from .data.uploader import Sender, Sent
+from .jobs.catalog import Collected
+from .leases import Leases
+
+Commit = Callable[[Sequence[Sent]], tuple[JobState, bool]]
+
+
+class _Ahead(NamedTuple):
+    sent: Sent
+    release: Callable[[], None]
+
+
+class Groups:
+    """A member whose data is not known to be in the bucket, as after a restart, is sent again."""
+
+    def __init__(
+        self, spool: Spool, cache: Cache, leases: Leases, sender: Callable[[Job, str], Sender]
+    ) -> None:
+        self._root = spool.layout.aside
+        self._trash = spool.trash
+        self._cache = cache
+        self._leases = leases
+        self._sender = sender
+        self._ahead: dict[str, dict[int | None, _Ahead]] = {}
+
+    def _job_folder(self, job: Job) -> str:
+        return f"{self._root}/{short_hash(str(job))}"
+
+    def _folder(self, job: Job, group: str) -> str:
+        return aside.group_folder(self._job_folder(job), group)
+
+    def put(self, job: Job, group: str, part: int | None, upload: RemoteUpload) -> None:
+        folder = self._folder(job, group)
+        durable.make_folders(self._job_folder(job))
+        self._forget(folder, part)
+        aside.put(upload.local.folder, folder, part, self._trash)
+        upload.local.committed = True
+        self._remember(folder, part, upload.sent)
+
+    def members(self, job: Job) -> list[Aside]:
+        return aside.members(self._job_folder(job), self._trash)
+
+    def open(self, job: Job, group: str, part: int | None) -> SpoolReader:
+        if not os.path.lexists(_member(folder := self._folder(job, group), part)):
+            raise NotFound(f"{job} has no upload that waits for its commit")
+        return SpoolReader(folder, part, self._trash)
+
+    def commit(self, job: Job, group: str, manifest: bytes | None, commit: Commit) -> JobState:
+        if not os.path.lexists(folder := self._folder(job, group)):
+            raise NotFound(f"{job} has no upload that waits for its commit")
+        members: list[int | None] = [None]
+        if manifest is not None:
+            self._forget(folder, None)
+            aside.write_manifest(folder, manifest)
+            members += range(read_summary(folder).parts or 0)
+        try:
+            state, taken = commit(data := [self._sent(job, folder, each) for each in members])
+        except Collected as collected:
+            for part, sent in zip(members, data, strict=True):
+                if sent.data_id in collected.data_ids:
+                    self._forget(folder, part)
+            state, taken = commit(data := [self._sent(job, folder, each) for each in members])
+        if taken:
+            with suppress(OSError):  # the commit stands, and a restore then reads the bucket
+                # One rename ends the group, so that no crash leaves a piece of it waiting.
+                left = self._cache.take_over(folder)
+                for part, sent in reversed(list(zip(members, data, strict=True))):
+                    self._cache.adopt(_member(left, part), sent.data_id)
+            with suppress(OSError):
+                self.drop(job, group)
+        return state
+
+    def drop(self, job: Job, group: str) -> bool:
+        """Whether it had data in the bucket."""
+        folder = self._folder(job, group)
+        ahead = self._ahead.pop(folder, {})
+        for each in ahead.values():
+            each.release()
+        with suppress(FileNotFoundError):
+            self._trash.add(folder)
+        with suppress(OSError):  # other groups may be in it
+            durable.sync_folder(self._job_folder(job))
+            os.rmdir(self._job_folder(job))
+        return bool(ahead)
+
+    def _sent(self, job: Job, folder: str, part: int | None) -> Sent:
+        if part not in self._ahead.get(folder, ()):
+            sender = self._sender(job, _member(folder, part))
+            self._remember(folder, part, sender.sent)
+            try:
+                with closing(SpoolReader(folder, part, self._trash)) as reader:
+                    sender.send_all(reader)
+            except BaseException:
+                self._forget(folder, part)
+                raise
+        return self._ahead[folder][part].sent
+
+    def _remember(self, folder: str, part: int | None, sent: Sent) -> None:
+        self._ahead.setdefault(folder, {})[part] = _Ahead(sent, self._leases.hold(sent.data_id))
+
+    def _forget(self, folder: str, part: int | None) -> None:
+        if ahead := self._ahead.get(folder, {}).pop(part, None):
+            ahead.release()
+
+
+def _member(folder: str, part: int | None) -> str:
+    return folder if part is None else f"{folder}/{PARTS}/{part}"

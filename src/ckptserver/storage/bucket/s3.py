@@ -1,0 +1,235 @@
+"""Requests to the bucket. Each blocks, is repeated while that may help, or raises Unavailable."""
+
+import os
+import random
+import re
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
+from obstore.store import MemoryStore, S3Store
+
+from ...model.blocks import Buffer
+from ...model.errors import CheckpointError, Invalid, NoSpace, Unavailable, local_failure
+from ...system.disk import durable
+
+T = TypeVar("T")
+Store = S3Store | MemoryStore
+
+_RETRY_SECONDS = 20.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_PAGE = 1000
+"""The most keys that S3 lists or deletes in one request."""
+_STATUS = re.compile(r"status code: (\d{3})[^:\n]*")
+_CODE = re.compile(r"<Code>([\w.]+)</Code>")
+# Timeouts, a conflict with a concurrent write, and throttling. So is every status from 500.
+_PASSING = {"408", "409", "429", "RequestTimeout", "SlowDown", "ExpiredToken"}
+_SIGNED_VARIABLES = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+)
+_FULL = {"507", "QuotaExceeded", "XMinioStorageFull"}
+
+
+class Object(NamedTuple):
+    content: bytes
+    etag: str
+
+
+class Listed(NamedTuple):
+    name: str
+    """The rest of the key, after the folder that was listed."""
+    size: int
+    etag: str | None
+
+
+class Pauses:
+    """Exponential back-off with jitter, which S3 asks of a client that it throttles."""
+
+    def __init__(self, first: float = _FIRST_PAUSE) -> None:
+        self._pause = first
+        self._until = time.monotonic() + _RETRY_SECONDS
+
+    def wait(self) -> bool:
+        """Whether there is time for another try."""
+        if time.monotonic() >= self._until:
+            return False
+        time.sleep(self._pause * random.uniform(0.5, 1))
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        return True
+
+
+def connect(url: str, timeout: float) -> Store:
+    """The endpoint, the region and the credentials come from the AWS_* variables."""
+    name, _, prefix = url.removeprefix("s3://").partition("/")
+    for signed in _SIGNED_VARIABLES:
+        if not re.fullmatch("[!-~]*", os.environ.get(signed, "")):
+            raise Invalid(f"{signed} holds a space, a line end or a character that is not ASCII")
+    config: Any = {}
+    options: Any = {"timeout": f"{timeout:.0f}s"}
+    variables = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+    if variable := next((each for each in variables if os.environ.get(each)), None):
+        endpoint = config["endpoint"] = os.environ[variable]
+        if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", endpoint, re.ASCII):
+            raise Invalid(f"{variable} must be a URL such as https://HOST:PORT")
+        options["allow_http"] = endpoint.startswith("http:")
+    if authorities := os.environ.get("AWS_CA_BUNDLE"):
+        try:
+            options["root_certificate"] = durable.read_file(authorities)
+        except OSError as error:
+            raise local_failure("read the AWS_CA_BUNDLE", authorities, error) from None
+    try:
+        # The library's own retries would hide that a conditional write may have been applied.
+        once: Any = {"max_retries": 0}
+        return S3Store(
+            name, prefix=prefix or None, config=config, client_options=options, retry_config=once
+        )
+    except (BaseError, ValueError) as error:
+        raise Invalid(f"the AWS_* variables do not suit {url}: {_cause(error)}") from None
+
+
+class Bucket:
+    def __init__(self, url: str, store: Store) -> None:
+        self.url = url
+        self.outage: str | None = None
+        """While this is set, requests fail at once, so that no thread waits in vain."""
+        self.answered = 0.0
+        self.on_error: Callable[[], None] = lambda: None
+        self.on_data: Callable[[str, int], None] = lambda direction, size: None
+        self.confirm_absence: Callable[[], None] = lambda: None
+        """Raises unless the bucket is still the store that it was, so that "none" is true."""
+        self._store = store
+
+    def get(self, key: str) -> Object | None:
+        if (found := self.peek(key)) is None:
+            self.confirm_absence()
+        return found
+
+    def peek(self, key: str) -> Object | None:
+        """Like `get`, where a wrong None does no harm."""
+        return self._request(lambda: self._get(key))
+
+    def peek_once(self, key: str) -> Object | None:
+        """One try, even during an outage."""
+        return self._once(lambda: self._get(key))
+
+    def _get(self, key: str) -> Object | None:
+        try:
+            reply = self._store.get(key)
+        except FileNotFoundError as error:
+            # A missing bucket gives 404 too, and so may a proxy that has lost its engine.
+            if _STATUS.search(str(error)) and "<Code>NoSuchKey<" not in str(error):
+                raise
+            return None
+        etag = reply.meta["e_tag"] or ""
+        return Object(bytes(memoryview(reply.bytes())), etag)
+
+    def put(self, key: str, content: Buffer) -> None:
+        self._request(lambda: self._store.put(key, content, use_multipart=False))
+
+    def swap(self, key: str, content: bytes, etag: str | None) -> bool:
+        """Write only over this version, or with None only a new key.
+
+        False does not prove that nothing was written: the reply to an earlier try may have been
+        lost, and the next try then met that write. Read the object to find out.
+        """
+        mode: Any = "create" if etag is None else {"e_tag": etag}
+
+        def write() -> bool:
+            try:
+                self._store.put(key, content, mode=mode)
+            except (AlreadyExistsError, PreconditionError):
+                return False
+            return True
+
+        return self._request(write)
+
+    def delete(self, keys: list[str]) -> None:
+        for start in range(0, len(keys), _PAGE):
+            self._request(partial(self._store.delete, keys[start : start + _PAGE]))
+
+    def objects(self, folder: str) -> Iterator[Listed]:
+        """All below `folder`, a page at a time. A page that fails is asked for again."""
+        pages, last = None, None
+
+        def next_page() -> Any:
+            nonlocal pages
+            if pages is None:
+                pages = iter(self._store.list(folder, offset=last, chunk_size=_PAGE))
+            reading, pages = pages, None
+            page = next(reading, None)
+            pages = reading
+            return page
+
+        while page := self._request(next_page):
+            last = page[-1]["path"]
+            for each in page:
+                yield Listed(each["path"][len(folder) + 1 :], each["size"], each["e_tag"])
+        if last is None:
+            self.confirm_absence()
+
+    def folders(self, folder: str) -> list[str]:
+        """The names in `folder` that have something below them. Some engines list empty ones."""
+        found = self._request(lambda: self._store.list_with_delimiter(folder))["common_prefixes"]
+        if not found:
+            self.confirm_absence()
+        return [each.rpartition("/")[2] for each in found]
+
+    def _request(self, call: Callable[[], T]) -> T:
+        pauses = Pauses()
+        while True:
+            if (outage := self.outage) is not None:
+                self.on_error()
+                raise Unavailable(outage)
+            try:
+                return self._once(call)
+            except _Passing as error:
+                if not pauses.wait():
+                    raise Unavailable(str(error)) from None
+
+    def _once(self, call: Callable[[], T]) -> T:
+        try:
+            result = call()
+        except (BaseError, OSError, ValueError) as error:
+            self.on_error()
+            raise self._failure(error) from None
+        self.answered = time.monotonic()
+        return result
+
+    def _failure(self, error: Exception) -> CheckpointError:
+        status, code = _STATUS.search(str(error)), _CODE.search(str(error))
+        signs = {match[1] for match in (status, code) if match}
+        if signs & _FULL:
+            return NoSpace(f"the bucket {self.url} is full ({_cause(error)}); tell its admin")
+        passing = status is None or status[1] >= "500" or signs & _PASSING
+        return (_Passing if passing else Unavailable)(
+            f"the bucket {self.url} is unavailable ({_cause(error)})"
+        )
+
+
+class _Passing(Unavailable):
+    """Another try may succeed."""
+
+
+def _cause(error: Exception) -> str:
+    """Clients are told this, so it names no key and no account."""
+    text = str(error)
+    if "/latest/api/token" in text:
+        return "no credentials were found; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+    if status := _STATUS.search(text):
+        code = _CODE.search(text)
+        return f"HTTP {status[1]}" + (f" {code[1]}" if code else "")
+    for sign, cause in (
+        ("TimedOut", "it did not answer in time"),
+        ("ConnectionRefused", "the connection was refused"),
+        ("InvalidCertificate", "its certificate is not trusted; see AWS_CA_BUNDLE"),
+        ("dns error", "its host name is not known"),
+    ):
+        if sign in text:
+            return cause
+    return text.partition("\n")[0].rpartition(" - ")[2][:200]

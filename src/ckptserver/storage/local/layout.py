@@ -1,0 +1,146 @@
+"""How a spool is laid out, made and locked. See docs/reference/spool-format.md."""
+
+import fcntl
+import hashlib
+import os
+import re
+
+from ...model.errors import CheckpointError
+from ...model.fields import count, dump, load, required
+from ...model.names import Job
+from ...system.disk import durable
+
+FORMAT_VERSION = 1
+
+RECORD = "job.json"
+HISTORY = "history"
+MANIFEST = "manifest.jsonl"
+FILES = "files"
+PARTS = "parts"
+
+_FOLDERS = ("jobs", "uploads", "trash", "ballast")
+_PLAIN = re.compile(r"[A-Za-z0-9_@+=,][A-Za-z0-9_@+=,.-]{0,99}")
+_HASHED = re.compile(r"[A-Za-z0-9_@+=,.-]{0,60}~[0-9a-f]{32}")
+_NUMBER = re.compile(r"[0-9]{6}|[1-9][0-9]{6,18}")
+_SCRATCH = re.compile(r"[0-9a-f]{32}")
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def component(name: str) -> str:
+    """One safe folder name: the name itself, or a readable prefix and a hash."""
+    if _PLAIN.fullmatch(name):
+        return name
+    return re.sub(r"[^A-Za-z0-9_@+=,.-]|^[.-]", "_", name[:60]) + "~" + short_hash(name)
+
+
+def is_component(name: str) -> bool:
+    return bool(_PLAIN.fullmatch(name) or _HASHED.fullmatch(name))
+
+
+def number_name(number: int) -> str:
+    return f"{number:06d}"
+
+
+def parse_number(name: str) -> int | None:
+    return int(name) if _NUMBER.fullmatch(name) else None
+
+
+def scratch_names(folder: str) -> list[str]:
+    """The daemon's own entries in `uploads/` or `trash/`. Anything else is left alone."""
+    return [name for name in os.listdir(folder) if _SCRATCH.fullmatch(name)]
+
+
+class Layout:
+    def __init__(self, root: str) -> None:
+        self.root = os.path.abspath(root)
+        self.jobs, self.uploads, self.trash, self.ballast = (
+            f"{self.root}/{name}" for name in _FOLDERS
+        )
+        self.format = f"{self.root}/FORMAT"
+        self.key = f"{self.root}/key"
+        self.transfer_log = f"{self.root}/TransferLog"
+        self.scrub_position = f"{self.root}/scrub.json"
+        self.remote = f"{self.root}/REMOTE"
+        self.cache = f"{self.root}/cache"
+        self.aside = f"{self.root}/aside"
+
+    def owner(self, owner: str) -> str:
+        return f"{self.jobs}/{component(owner)}"
+
+    def job(self, job: Job) -> str:
+        return f"{self.owner(job.owner)}/{component(job.name)}"
+
+    def claim(self, create: bool) -> tuple[int, str]:
+        """Lock the spool, making it if need be. Returns the lock's descriptor and the store id."""
+        if not os.path.exists(self.format):
+            self._check_may_create(create)
+            os.makedirs(self.root, 0o700, exist_ok=True)
+        lock = self._lock()
+        try:
+            if not os.path.exists(self.format):
+                durable.sync_path(self.root)
+                fields = {"format": FORMAT_VERSION, "store": os.urandom(16).hex()}
+                durable.replace_file(self.format, dump(fields) + b"\n")
+            store_id = self._read_format()
+            self._check_jobs_remain()
+            # Both syncs at every start, since an earlier daemon may have died before either.
+            durable.sync_folder(self.root)
+            for name in _FOLDERS:
+                os.makedirs(f"{self.root}/{name}", 0o700, exist_ok=True)
+            durable.sync_folder(self.root)
+        except BaseException:
+            os.close(lock)
+            raise
+        return lock, store_id
+
+    def _check_jobs_remain(self) -> None:
+        """With a new, empty `jobs/`, every job would be told that it has no checkpoint."""
+        used = any(map(os.path.exists, (self.key, self.transfer_log)))
+        if used and not os.path.isdir(self.jobs):
+            raise CheckpointError(
+                f"the spool {self.root} has lost its folder jobs/; put it back, "
+                "or make an empty one if its checkpoints are gone for good"
+            )
+
+    def _check_may_create(self, create: bool) -> None:
+        if not create:
+            raise CheckpointError(
+                f"{self.root} is not a spool (it has no FORMAT file); is its disk mounted?"
+            )
+        if taken := [name for name in _FOLDERS if os.path.lexists(f"{self.root}/{name}")]:
+            raise CheckpointError(
+                f"{self.root} holds {taken[0]}/ but no FORMAT file; "
+                "put that file back, or choose an empty folder"
+            )
+
+    def _lock(self) -> int:
+        fd = os.open(f"{self.root}/lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            os.close(fd)
+            if not isinstance(error, BlockingIOError):
+                raise
+            raise CheckpointError(
+                f"the spool {self.root} is in use by another ckptserver; stop that one first"
+            ) from None
+        return fd
+
+    def _read_format(self) -> str:
+        try:
+            fields = load(durable.read_file(self.format))
+            version = count(fields, "format")
+            if version <= FORMAT_VERSION:
+                return required(fields, "store", str)
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{self.format} is not a ckptserver FORMAT file ({error}); "
+                "put back the right one, or choose another folder"
+            ) from None
+        raise CheckpointError(
+            f"the spool {self.root} has format {version}, and this ckptserver knows formats up to "
+            f"{FORMAT_VERSION}; upgrade ckptserver"
+        )

@@ -1,0 +1,73 @@
+"""Sealed uploads that are set aside. Each group is a folder that is laid out as a checkpoint."""
+
+import os
+import re
+from contextlib import suppress
+
+from ...model.errors import Damaged
+from ...system.disk import durable
+from ..interface import Aside
+from .layout import MANIFEST, PARTS
+from .reader import read_summary
+from .trash import Trash
+
+_GROUP = re.compile(r"aside-([a-z0-9]{1,32})")
+_PART = re.compile(r"0|[1-9][0-9]{0,8}")
+
+
+def group_folder(job_folder: str, group: str) -> str:
+    assert _GROUP.fullmatch(f"aside-{group}")
+    return f"{job_folder}/aside-{group}"
+
+
+def put(upload_folder: str, folder: str, part: int | None, trash: Trash) -> None:
+    """Make a sealed upload a member of the group in `folder`, durably."""
+    target = _member(folder, part)
+    if part is not None:
+        os.makedirs(os.path.dirname(target), 0o700, exist_ok=True)
+    if os.path.lexists(target):
+        trash.add(target)
+    os.rename(upload_folder, target)
+    try:
+        _sync_names(folder, in_parts=part is not None)
+    except OSError:
+        with suppress(OSError):
+            trash.add(target)
+        raise
+
+
+def members(job_folder: str, trash: Trash) -> list[Aside]:
+    """All that is whole and durable. A group with nothing of that kind goes into the trash."""
+    found: list[Aside] = []
+    for group in filter(None, map(_GROUP.fullmatch, _names(job_folder))):
+        folder, before = f"{job_folder}/{group[0]}", len(found)
+        parts = [int(name) for name in _names(f"{folder}/{PARTS}") if _PART.fullmatch(name)]
+        for part in parts if os.path.lexists(f"{folder}/{PARTS}") else (None,):
+            with suppress(Damaged):
+                found.append(Aside(group[1], part, read_summary(_member(folder, part))))
+        if len(found) == before:
+            trash.add(folder)
+        else:
+            _sync_names(folder, in_parts=bool(parts))  # a killed daemon may not have
+    return found
+
+
+def write_manifest(folder: str, manifest: bytes) -> None:
+    durable.replace_file(f"{folder}/{MANIFEST}", manifest)
+
+
+def _member(folder: str, part: int | None) -> str:
+    return folder if part is None else f"{folder}/{PARTS}/{part}"
+
+
+def _sync_names(folder: str, in_parts: bool) -> None:
+    for each in [f"{folder}/{PARTS}", folder] if in_parts else []:
+        durable.sync_folder(each)
+    durable.sync_folder(os.path.dirname(folder))
+
+
+def _names(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []

@@ -1,0 +1,104 @@
+"""Reading one checkpoint's folder."""
+
+import os
+from collections.abc import Collection, Iterator
+from functools import cached_property, lru_cache
+
+from ...model import paths
+from ...model.errors import Damaged
+from ...model.limits import BLOCK_SIZE, MAX_MESSAGE_BYTES
+from ...model.manifest import checked_chunks
+from ...model.summary import Summary, decode_summary
+from ...model.tree import Entry
+from ...system.disk import durable
+from ...system.disk.blockfile import BlockFile, blocks_of
+from ...system.disk.buffers import aligned
+from ..interface import Steps, as_damage
+from .layout import FILES, MANIFEST, PARTS
+from .trash import Trash
+
+_USUAL_TAIL = 4096
+# Keyed by the bytes themselves, so it can never be stale.
+_decode_usual = lru_cache(256)(decode_summary)
+
+
+def read_summary(folder: str, dir_fd: int | None = None) -> Summary:
+    """Reads only the end of the manifest, so its cost does not grow with the checkpoint."""
+    path = f"{folder}/{MANIFEST}"
+    with as_damage("the manifest"), durable.opened(path, os.O_RDONLY, dir_fd=dir_fd) as fd:
+        size = os.fstat(fd).st_size
+        tail = os.pread(fd, _USUAL_TAIL, max(size - _USUAL_TAIL, 0))
+        if size > _USUAL_TAIL and tail.count(b"\n") < 3:
+            return decode_summary(os.pread(fd, MAX_MESSAGE_BYTES, max(size - MAX_MESSAGE_BYTES, 0)))
+    return _decode_usual(tail)
+
+
+class SpoolReader:
+    """Works through descriptors, so a rename into the trash does not disturb it."""
+
+    def __init__(self, folder: str, part: int | None, trash: Trash) -> None:
+        self._trash = trash
+        self._inside = "." if part is None else f"{PARTS}/{part}"
+        self._files: int | None = None
+        with as_damage("its folder"):
+            self._folder = os.open(folder, durable.FOLDER_FLAGS)
+        try:
+            self.summary = read_summary(self._inside, self._folder)
+            self._inode = os.fstat(self._folder).st_ino
+        except BaseException:
+            os.close(self._folder)
+            raise
+        trash.hold(self._inode)
+
+    def manifest(self, afresh: bool = False) -> Iterator[bytes]:
+        return checked_chunks(self._manifest_chunks(), self.summary.entries_digest)
+
+    def _manifest_chunks(self) -> Iterator[bytes]:
+        path, length = f"{self._inside}/{MANIFEST}", self.summary.entries_bytes
+        for offset in range(0, length, BLOCK_SIZE):
+            # Opened for each chunk, so that an abandoned iterator holds no descriptor.
+            with (
+                as_damage("the manifest"),
+                durable.opened(path, os.O_RDONLY, dir_fd=self._folder) as fd,
+            ):
+                chunk = os.pread(fd, min(BLOCK_SIZE, length - offset), offset)
+            if not chunk:
+                raise Damaged("the manifest is broken: it is cut short")
+            yield chunk
+
+    def open_file(self, path: bytes) -> int:
+        with as_damage(paths.shown(path)):
+            if self._files is None:
+                files = f"{self._inside}/{FILES}"
+                self._files = os.open(files, durable.FOLDER_FLAGS, dir_fd=self._folder)
+            return os.open(path, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=self._files)
+
+    def fetch(self, path: bytes, offset: int, length: int) -> int:
+        return length
+
+    @cached_property
+    def _buffer(self) -> memoryview:
+        return aligned()
+
+    def verify(self, entry: Entry, blocks: Collection[int]) -> Steps:
+        name, buffer = paths.shown(entry.path), self._buffer
+        fd = self.open_file(entry.path)
+        try:
+            with as_damage(name):
+                if (size := os.fstat(fd).st_size) != entry.size:
+                    raise Damaged(f"{name} has {size} bytes in place of {entry.size}")
+                file = BlockFile(fd)
+                for index, (offset, length, hole) in enumerate(blocks_of(fd, size)):
+                    if index not in blocks:
+                        continue
+                    if (length, file.digest(offset, buffer[:length], hole)) != entry.block(index):
+                        raise Damaged(f"{name} has a bad block at byte {offset}")
+                    yield length
+            if not size:
+                yield 0  # so that a run of empty files can be paced and stopped too
+        finally:
+            os.close(fd)
+
+    def close(self) -> None:
+        self._trash.release(self._inode)
+        durable.let_go(self._files, self._folder)

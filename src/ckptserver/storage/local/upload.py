@@ -1,0 +1,195 @@
+"""One upload's folder, which becomes a checkpoint by one rename."""
+
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from ...model import paths
+from ...model.blocks import DIGEST_SIZE, ZEROS, Buffer, digest_at, digest_of, zero_digest
+from ...model.errors import Damaged, failure
+from ...model.limits import BLOCK_SIZE
+from ...model.manifest import blocks_line
+from ...system.disk import durable, folders
+from ...system.disk.blockfile import BlockFile, blocks_of
+from ...system.disk.buffers import BufferPool
+from ...system.disk.syncbatch import SyncBatch
+from ..interface import Reader, as_damage
+from .layout import FILES, MANIFEST
+
+# What earlier connections left is moved here, and each file comes back when it is named again.
+# So nothing gets into the checkpoint that the last connection did not announce.
+_EARLIER = "earlier"
+_HELD_BLOCKS_PER_LINE = 256
+
+
+class SpoolUpload:
+    def __init__(
+        self, folder: str, pool: BufferPool, on_close: Callable[["SpoolUpload", bool], None]
+    ) -> None:
+        self.folder = folder
+        self.committed = False
+        self.earlier_bytes = 0
+        self._pool = pool
+        self._on_close = on_close
+        self._batch = SyncBatch()
+        self._folders = [b"."]
+        self._earlier: dict[bytes, tuple[int, bytearray]] = {}
+        self._resumed = False
+        self._fds: list[int] = []
+        self._borrowed: list[memoryview] = []
+        self._path = b""
+        self._file: BlockFile | None = None
+        self._base_file: BlockFile | None = None
+        self._in_place = bytearray()
+        self._needs_sizing = False
+
+    def create(self) -> None:
+        try:
+            os.mkdir(self.folder, 0o700)
+        except FileExistsError:
+            self._resumed = True
+            self.earlier_bytes = disk_bytes(self.folder)
+            os.makedirs(f"{self.folder}/{_EARLIER}", 0o700, exist_ok=True)
+            with suppress(FileNotFoundError):
+                aside = f"{self.folder}/{_EARLIER}/{os.urandom(8).hex()}"
+                os.rename(f"{self.folder}/{FILES}", aside)
+        os.mkdir(f"{self.folder}/{FILES}")
+        self._files = self._open(FILES, durable.FOLDER_FLAGS)
+        self._manifest = self._open(MANIFEST, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+
+    def _open(self, name: str, flags: int) -> int:
+        self._fds.append(os.open(f"{self.folder}/{name}", flags, 0o666))
+        return self._fds[-1]
+
+    def resume(self) -> Iterator[bytes]:
+        if not self._resumed:
+            return
+        for name in os.listdir(f"{self.folder}/{_EARLIER}"):
+            root = self._open(f"{_EARLIER}/{name}", durable.FOLDER_FLAGS)
+            earlier = len(self._earlier)
+            for path, status in folders.walk(root):
+                if stat.S_ISREG(status.st_mode) and path not in self._earlier:
+                    yield from self._hash_earlier(root, path, status.st_size)
+            if len(self._earlier) == earlier:
+                os.close(self._fds.pop())
+
+    def _hash_earlier(self, root: int, path: bytes, size: int) -> Iterator[bytes]:
+        digests = bytearray()
+        self._earlier[path] = root, digests
+        line_bytes = _HELD_BLOCKS_PER_LINE * DIGEST_SIZE
+        buffer = self._borrow()
+        with durable.opened(path, os.O_RDONLY, dir_fd=root) as fd:
+            # After a failed write the cache still shows the data, but calls it clean; drop that.
+            durable.start_writeback(fd)
+            file = BlockFile(fd)
+            for offset, length, hole in blocks_of(fd, size):
+                digests += file.digest(offset, buffer[:length], hole)
+                if len(digests) % line_bytes == 0:
+                    yield blocks_line(path, digests[-line_bytes:])
+        self._give_back()
+        if rest := len(digests) % line_bytes:
+            yield blocks_line(path, digests[-rest:])
+
+    def add_folder(self, path: bytes) -> None:
+        os.mkdir(path, dir_fd=self._files)
+        self._folders.append(path)
+
+    def begin_file(self, path: bytes, size: int | None) -> None:
+        root, self._in_place = self._earlier.pop(path, (None, bytearray()))
+        if root is not None:
+            os.rename(path, path, src_dir_fd=root, dst_dir_fd=self._files)
+        flags = os.O_WRONLY if root is not None else os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        self._file = BlockFile(os.open(path, flags, 0o666, dir_fd=self._files))
+        self._path = path
+        self._needs_sizing = root is not None
+
+    @property
+    def _open_file(self) -> BlockFile:
+        assert self._file is not None, "the manifest's rules put blocks only inside a file"
+        return self._file
+
+    def write(self, offset: int, block: Buffer) -> None:
+        self._open_file.write(offset, block)
+
+    def write_zeros(self, offset: int, size: int) -> None:
+        self._needs_sizing = True
+        if digest_at(self._in_place, offset // BLOCK_SIZE) not in (b"", zero_digest(size)):
+            self.write(offset, ZEROS[:size])
+
+    def reuse(self, offset: int, size: int, digest: bytes, base: Reader | None) -> None:
+        if digest_at(self._in_place, offset // BLOCK_SIZE) == digest:
+            return
+        block = None if base is None else self._read_base(base, offset, size)
+        if block is None or len(block) != size or digest_of(block) != digest:
+            name = paths.shown(self._path)
+            raise failure("stale-block", f"the server no longer holds a block of {name}")
+        self.write(offset, block)
+
+    def _read_base(self, base: Reader, offset: int, size: int) -> memoryview | None:
+        with suppress(Damaged), as_damage("the base"):
+            if self._base_file is None:
+                self._base_file = BlockFile(base.open_file(self._path))
+            base.fetch(self._path, offset, size)
+            return self._base_file.read(offset, self._borrow()[:size])
+        return None
+
+    def end_file(self, size: int) -> None:
+        self._open_file.flush()
+        fd = self._open_file.fd
+        if self._needs_sizing:
+            os.ftruncate(fd, size)
+        self._file = None
+        self._batch.add(fd)
+        self._close_base_file()
+
+    def add_manifest(self, lines: Buffer) -> None:
+        durable.write_all(self._manifest, lines)
+
+    def flush(self) -> None:
+        if self._file is not None:
+            self._file.flush()
+        self._give_back()
+
+    def seal(self) -> None:
+        if self._resumed:
+            folders.delete(f"{self.folder}/{_EARLIER}")
+        self._fds.remove(self._manifest)
+        self._batch.add(self._manifest)
+        for path in self._folders:
+            self._batch.add(os.open(path, durable.FOLDER_FLAGS, dir_fd=self._files))
+        self._batch.add(os.open(self.folder, durable.FOLDER_FLAGS))
+        self._batch.sync()
+
+    def close(self, keep: bool) -> None:
+        keep = self._batch.abandon() and keep
+        self._give_back()
+        self._fds += [file.fd for file in (self._file, self._base_file) if file is not None]
+        self._file = self._base_file = None
+        while self._fds:
+            durable.let_go(self._fds.pop())
+        self._on_close(self, keep)
+
+    def _close_base_file(self) -> None:
+        file, self._base_file = self._base_file, None
+        if file is not None:
+            durable.let_go(file.fd)
+
+    def _borrow(self) -> memoryview:
+        self._borrowed.append(self._pool.take())
+        return self._borrowed[-1]
+
+    def _give_back(self) -> None:
+        while self._borrowed:
+            self._pool.give(self._borrowed.pop())
+
+
+def disk_bytes(folder: str) -> int:
+    """The file data in an upload's folder; 0 where that cannot be told."""
+    with suppress(OSError), durable.opened(folder, durable.FOLDER_FLAGS) as fd:
+        return sum(
+            min(status.st_size, status.st_blocks * 512)
+            for _, status in folders.walk(fd)
+            if stat.S_ISREG(status.st_mode)
+        )
+    return 0

@@ -1,0 +1,141 @@
+"""Moving the jobs of a stopped spool into a bucket, which servers may be using meanwhile."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from typing import NamedTuple
+
+from attrs import evolve
+
+from ..model import job as rules
+from ..model.errors import CheckpointError, Damaged
+from ..model.job import JobState
+from ..model.names import Job
+from ..system.disk import durable
+from .bucket.data.uploader import Sender, Sent, Workers
+from .bucket.jobs import receipts
+from .bucket.jobs.catalog import Jobs
+from .bucket.jobs.records import Docket, Version, state_of, with_state
+from .bucket.layout import place_of
+from .bucket.leases import Leases
+from .bucket.s3 import Bucket
+from .local.layout import PARTS, number_name
+from .spool.storage import Spool
+
+
+class Moved(NamedTuple):
+    job: Job
+    checkpoints: int
+    bytes: int
+    damaged: dict[int, str]
+
+
+def _gives_way(there: JobState, moved: JobState) -> bool:
+    """Whether the bucket's job holds nothing that the move would lose."""
+    if not there.exists:
+        return True
+    return bool(moved.checkpoints) and not there.checkpoints and there.record.finished is None
+
+
+def _succeeding(there: JobState | None, moved: JobState, repeated: bool) -> JobState:
+    """The moved job, such that the bucket's runs are fenced and its numbers not given next."""
+    if there is None:
+        return moved
+    record = evolve(moved.record, floor=max(moved.record.floor, there.record.floor))
+    if (run := max(record.run, there.record.run) + (not repeated)) != record.run:
+        record = evolve(record, run=run, keys=())
+    return evolve(moved, record=record)
+
+
+def _replaced(before: Docket, after: Docket) -> list[int]:
+    return [number for number, ids in before.data.items() if after.data.get(number) != ids]
+
+
+class Mover:
+    """It may be run again after any failure: the spool is left as it is until `retire_jobs`."""
+
+    def __init__(self, spool: Spool, bucket: Bucket, leases: Leases, workers: Workers) -> None:
+        self._spool = spool
+        self._bucket = bucket
+        self._leases = leases
+        self._workers = workers
+        self._jobs = Jobs(bucket)
+
+    def _states(self) -> Iterator[JobState]:
+        for owner in self._spool.owners():
+            yield from self._spool.jobs(owner)
+
+    def check(self) -> None:
+        """Raises, before anything is sent, if some job could not be moved."""
+        for folder in self._spool.nameless():
+            raise Damaged(f"no file in {folder} names its job; take that folder out of the spool")
+        for state in self._states():
+            rules.check_readable(state)
+            self._check_free(state, self._jobs.records.read(place_of(state.job)))
+
+    def _check_free(self, state: JobState, version: Version) -> None:
+        job, docket = state.job, version.docket
+        foreign = docket.state if docket.moved_from != self._spool.store_id else None
+        if version.unreadable or (foreign and not _gives_way(foreign, state)):
+            raise CheckpointError(
+                f"{self._bucket.url} has a job {job} of its own; remove that with `ckpt rm` to "
+                f"move the spool's, or take {self._spool.layout.job(job)} out of the spool"
+            )
+
+    def copy_jobs(self) -> Iterator[Moved]:
+        for state in self._states():
+            with ExitStack() as held:
+                yield self._copy(state, held)
+
+    def _copy(self, state: JobState, held: ExitStack) -> Moved:
+        job, place = state.job, place_of(state.job)
+        earlier = self._jobs.docket(job)
+        sent: list[Sent] = []
+        data, damaged = {}, {}
+        for number, summary in state.checkpoints.items():
+            if earlier.data.get(number) and state_of(earlier, job).checkpoints[number] == summary:
+                data[number] = earlier.data[number]
+                continue
+            try:
+                own = self._send_checkpoint(state, number, held)
+            except Damaged as damage:
+                own, damaged[number] = [], str(damage)
+                state = rules.set_damage(state, number, str(damage))
+            sent += own
+            data[number] = tuple(each.data_id for each in own)
+
+        def edit(version: Version) -> Docket:
+            self._check_free(state, version)
+            if sent:
+                self._jobs.check_present(place, sent, version)
+            repeated = version.docket.moved_from == self._spool.store_id
+            merged = _succeeding(version.docket.state, state, repeated)
+            docket = with_state(Docket(doomed=version.docket.doomed), merged, data)
+            return evolve(docket, moved_from=self._spool.store_id)
+
+        docket = self._jobs.records.change(place, edit)
+        receipts.write(self._bucket, docket, data)
+        receipts.write(self._bucket, earlier, _replaced(earlier, docket), removed=True)
+        self._jobs.histories.replace(place, self._spool.history(job))
+        return Moved(job, len(data), state.stored_bytes, damaged)
+
+    def _send_checkpoint(self, state: JobState, number: int, held: ExitStack) -> list[Sent]:
+        job, summary = state.job, state.checkpoints[number]
+        folder, sent = f"{self._spool.layout.job(job)}/{number_name(number)}", []
+        for part in (None, *range((summary and summary.parts) or 0)):
+            own = folder if part is None else f"{folder}/{PARTS}/{part}"
+            sender = Sender(self._bucket, self._workers, place_of(job), own)
+            held.callback(self._leases.hold(sender.sent.data_id))
+            with closing(self._spool.open_checkpoint(job, number, part)) as reader:
+                sent.append(sender.send_all(reader))
+        return sent
+
+    def retire_jobs(self) -> str | None:
+        """Take `jobs/` out of use. Returns where it now lies, if it held anything."""
+        layout = self._spool.layout
+        if not os.listdir(layout.jobs):
+            return None
+        os.rename(layout.jobs, target := f"{layout.root}/moved-{os.urandom(4).hex()}")
+        os.mkdir(layout.jobs, 0o700)
+        durable.sync_folder(layout.root)
+        return target

@@ -1,0 +1,1 @@
+"""The back end that keeps jobs on the server's own disk."""

@@ -1,0 +1,80 @@
+"""Reading one job's folder into a JobState."""
+
+import os
+from contextlib import suppress
+from functools import lru_cache
+
+from attrs import evolve
+
+from ...model.errors import CheckpointError, Damaged
+from ...model.job import JobState, Record, with_guessed_record
+from ...model.names import Job
+from ...model.record import parse_record
+from ...model.summary import Summary, load_checksummed
+from ...system.disk import durable
+from .. import history
+from ..interface import as_damage
+from ..local.layout import HISTORY, RECORD, number_name, parse_number
+from ..local.reader import read_summary
+
+
+def load_state(folder: str, job: Job) -> JobState:
+    try:
+        names = os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        # With `jobs/` itself gone, as when its disk is unmounted, "none" would be a lie.
+        os.scandir(os.path.dirname(os.path.dirname(folder))).close()
+        return JobState(job)
+    numbers = sorted(number for name in names if (number := parse_number(name)) is not None)
+    if RECORD not in names and HISTORY not in names and not numbers:
+        return JobState(job)
+    try:
+        _, record = _read_record(folder)
+    except CheckpointError as error:
+        events = history.read(f"{folder}/{HISTORY}")
+        runs = [run for event in events if type(run := event.get("run")) is int]
+        floor = max([0, *(n for event in events if type(n := event.get("number")) is int)])
+        return with_guessed_record(job, _summaries(folder, numbers), runs, str(error), floor)
+    present = set(numbers)
+    if record.tombstone is not None:
+        # A power cut can undo a prune that came before the removal, which then does not list it.
+        record = evolve(record, removed=record.removed | {n for n in numbers if n <= record.floor})
+    if record.damaged or record.rejected or record.removed:
+        record = evolve(
+            record,
+            damaged={number: why for number, why in record.damaged.items() if number in present},
+            rejected=record.rejected & present,
+            removed=record.removed & present,
+        )
+    visible = [number for number in numbers if number not in record.removed]
+    return JobState(job, record, _summaries(folder, visible), known=True)
+
+
+def name_within(folder: str) -> Job | None:
+    """Whose folder this is, by its record or else by a manifest."""
+    with suppress(CheckpointError):
+        return _read_record(folder)[0]
+    with suppress(FileNotFoundError, NotADirectoryError):
+        for name in os.listdir(folder):
+            with suppress(Damaged):
+                owner, _, job_name = read_summary(f"{folder}/{name}").job.partition("/")
+                return Job(owner, job_name)
+    return None
+
+
+def _read_record(folder: str) -> tuple[Job, Record]:
+    with as_damage(RECORD):
+        return _decode_record(durable.read_file(f"{folder}/{RECORD}"))
+
+
+@lru_cache(256)
+def _decode_record(raw: bytes) -> tuple[Job, Record]:
+    return parse_record(load_checksummed(raw))
+
+
+def _summaries(folder: str, numbers: list[int]) -> dict[int, Summary | None]:
+    summaries: dict[int, Summary | None] = dict.fromkeys(numbers)
+    for number in numbers:
+        with suppress(Damaged):
+            summaries[number] = read_summary(f"{folder}/{number_name(number)}")
+    return summaries

@@ -1,0 +1,249 @@
+"""The storage interface on a local disk.
+
+The files are the truth, and are read afresh for each request. One lock per job covers reading
+its state, and each update from the fence check to the last fsync: nobody sees a half-made change.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from weakref import WeakValueDictionary
+
+from ...model.errors import SHORTAGE_ERRNOS, NotFound, reason
+from ...model.fields import Fields
+from ...model.job import JobState, with_guessed_record
+from ...model.limits import MAX_SIZE
+from ...model.names import Job
+from ...model.record import record_fields
+from ...model.summary import checksummed
+from ...system.disk import durable
+from ...system.disk.buffers import BufferPool
+from .. import history
+from ..interface import Aside, Space, Transition, Upload
+from ..local import pending as aside
+from ..local.ballast import Ballast
+from ..local.layout import HISTORY, RECORD, Layout, component, is_component, number_name
+from ..local.reader import SpoolReader
+from ..local.trash import Trash
+from ..local.upload import SpoolUpload
+from ..local.uploads import Uploads
+from .jobfolder import load_state, name_within
+
+_SYNCED_REMEMBERED = 10_000
+
+_Publish = Callable[[str], None]
+"""Makes a new checkpoint durable under the given path."""
+
+
+class Spool:
+    def __init__(self, root: str, pool: BufferPool, create: bool = True) -> None:
+        self.layout = Layout(root)
+        self._lock_fd, self.store_id = self.layout.claim(create)
+        self.ballast = Ballast(self.layout.ballast)
+        self.trash = Trash(self.layout.trash)
+        self._uploads = Uploads(self.layout.uploads, self.trash, pool)
+        self._locks: WeakValueDictionary[Job, threading.Lock] = WeakValueDictionary()
+        self._locks_lock = threading.Lock()
+        self._synced: set[Job] = set()
+
+    def close(self) -> None:
+        os.close(self._lock_fd)
+
+    def _lock(self, job: Job) -> threading.Lock:
+        with self._locks_lock:
+            return self._locks.setdefault(job, threading.Lock())
+
+    def load(self, job: Job) -> JobState:
+        with self._lock(job):
+            return load_state(self.layout.job(job), job)
+
+    def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
+        def publish(target: str) -> None:
+            assert isinstance(upload, SpoolUpload)
+            self._publish(upload.folder, target)
+            upload.committed = True
+
+        return self._update(job, transition, publish)
+
+    def _update(self, job: Job, transition: Transition, publish: _Publish) -> JobState:
+        folder = self.layout.job(job)
+        with self._lock(job):
+            old = load_state(folder, job)
+            new = transition(old)
+            if not new.known:
+                if old.known:
+                    self._forget(folder, old)
+                return new
+            try:
+                self._apply(folder, old, new, publish)
+            except BaseException:
+                self._synced.discard(job)
+                raise
+            return new
+
+    def _apply(self, folder: str, old: JobState, new: JobState, publish: _Publish) -> None:
+        frees_space = bool(new.record.removed)
+        if not old.known:
+            self._synced.discard(new.job)
+            self.ballast.with_room(partial(os.makedirs, folder, 0o700, exist_ok=True))
+        self._sync_path_once(folder, new.job)
+        if (new.record, new.known, new.unreadable) != (old.record, old.known, old.unreadable):
+            content = checksummed(record_fields(new.job, new.record))
+            write = partial(durable.replace_file, f"{folder}/{RECORD}", content)
+            self.ballast.with_room(write, urgent=frees_space)
+        for number in new.checkpoints.keys() - old.checkpoints.keys():
+            publish(f"{folder}/{number_name(number)}")
+        # The change is durable by now, so a failure to clear up must not be called its failure.
+        # The next update finds the same work again.
+        with suppress(OSError):
+            for number in old.checkpoints.keys() - new.checkpoints.keys() | new.record.removed:
+                discard = partial(self.trash.add, f"{folder}/{number_name(number)}")
+                self.ballast.with_room(discard, urgent=True)
+            if frees_space:
+                # The record forgets a removal once the folder is gone, so it must stay gone.
+                self._synced.discard(new.job)
+
+    def _sync_path_once(self, folder: str, job: Job) -> None:
+        """A killed daemon, or a failed update, can leave names that are visible but not durable."""
+        if job in self._synced:
+            return
+        for each in (folder, os.path.dirname(folder), self.layout.jobs):
+            durable.sync_folder(each)
+        if len(self._synced) >= _SYNCED_REMEMBERED:
+            self._synced.clear()
+        self._synced.add(job)
+
+    def _publish(self, source: str, target: str) -> None:
+        os.rename(source, target)
+        try:
+            durable.sync_folder(os.path.dirname(target))
+        except OSError:
+            with suppress(OSError):
+                self.trash.add(target)
+            raise
+
+    def _forget(self, folder: str, state: JobState) -> None:
+        self._synced.discard(state.job)
+        for number in state.record.removed:
+            self.trash.add(f"{folder}/{number_name(number)}")
+        with suppress(FileNotFoundError):
+            os.unlink(f"{folder}/{HISTORY}")
+        # Anything that outlived the record would read as a damaged job.
+        durable.sync_folder(folder)
+        os.unlink(f"{folder}/{RECORD}")
+        with suppress(OSError):  # someone's own files may be in it
+            os.rmdir(folder)
+
+    def owners(self) -> list[str]:
+        owners = set()
+        for name in _subfolders(self.layout.jobs):
+            if "~" not in name:
+                owners.add(name)
+                continue
+            folder = f"{self.layout.jobs}/{name}"
+            jobs = (name_within(f"{folder}/{each}") for each in _subfolders(folder))
+            if job := next((job for job in jobs if job and component(job.owner) == name), None):
+                owners.add(job.owner)
+        return sorted(owners)
+
+    def jobs(self, owner: str) -> Iterator[JobState]:
+        folder = self.layout.owner(owner)
+        for name in _subfolders(folder):
+            job = name_within(f"{folder}/{name}") if "~" in name else Job(owner, name)
+            if job is not None and component(job.name) == name:
+                state = self._load_or_guess(Job(owner, job.name))
+                if state.known:
+                    yield state
+
+    def _load_or_guess(self, job: Job) -> JobState:
+        """One job's bad folder must not end a walk over all the others."""
+        try:
+            return self.load(job)
+        except OSError as error:
+            if error.errno in SHORTAGE_ERRNOS:
+                raise
+            where = error.filename or self.layout.job(job)
+            return with_guessed_record(job, {}, [], f"{where}: {reason(error)}")
+
+    def nameless(self) -> Iterator[str]:
+        """The job folders that `jobs` cannot show, since nothing in them is readable."""
+        for owner in _subfolders(self.layout.jobs):
+            for name in _subfolders(f"{self.layout.jobs}/{owner}"):
+                folder = f"{self.layout.jobs}/{owner}/{name}"
+                if "~" in owner + name and os.listdir(folder) and name_within(folder) is None:
+                    yield folder
+
+    def open_upload(self, job: Job, upload_id: str) -> SpoolUpload:
+        return self._uploads.open(job, upload_id)
+
+    def drop_uploads(self, older_than: float, owner: str | None = None) -> int:
+        return self._uploads.drop(older_than, owner)
+
+    def kept_upload_bytes(self, owner: str | None) -> int:
+        return self._uploads.kept_bytes(owner)
+
+    def open_checkpoint(self, job: Job, number: int, part: int | None = None) -> SpoolReader:
+        folder = f"{self.layout.job(job)}/{number_name(number)}"
+        with self._lock(job):
+            try:
+                os.lstat(folder)
+            except FileNotFoundError:
+                raise NotFound(f"{job} no longer has checkpoint {number}") from None
+            return SpoolReader(folder, part, self.trash)
+
+    def _group(self, job: Job, group: str) -> str:
+        return aside.group_folder(self.layout.job(job), group)
+
+    def set_aside(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
+        assert isinstance(upload, SpoolUpload)
+        aside.put(upload.folder, self._group(job, group), part, self.trash)
+        upload.committed = True
+
+    def list_aside(self, job: Job) -> list[Aside]:
+        return aside.members(self.layout.job(job), self.trash)
+
+    def open_aside(self, job: Job, group: str, part: int | None = None) -> SpoolReader:
+        if not os.path.lexists(folder := self._group(job, group)):
+            raise NotFound(f"{job} has no upload that waits for its commit")
+        return SpoolReader(folder, part, self.trash)
+
+    def commit_aside(
+        self, job: Job, group: str, transition: Transition, manifest: bytes | None
+    ) -> JobState:
+        folder = self._group(job, group)
+        if manifest is not None:
+            aside.write_manifest(folder, manifest)
+        return self._update(job, transition, partial(self._publish, folder))
+
+    def drop_aside(self, job: Job, group: str) -> None:
+        if os.path.lexists(folder := self._group(job, group)):
+            self.ballast.with_room(partial(self.trash.add, folder), urgent=True)
+
+    def append_history(self, job: Job, event: Fields) -> None:
+        folder = self.layout.job(job)
+        with self._lock(job):
+            if os.path.exists(f"{folder}/{RECORD}"):
+                history.append(f"{folder}/{HISTORY}", event)
+
+    def history(self, job: Job) -> list[Fields]:
+        with self._lock(job):
+            return history.read(f"{self.layout.job(job)}/{HISTORY}")
+
+    def space(self) -> Space:
+        status = os.statvfs(self.layout.root)
+        if not status.f_blocks:  # ramfs and some FUSE file systems tell no size
+            return Space(MAX_SIZE, MAX_SIZE)
+        return Space(status.f_bavail * status.f_frsize, status.f_blocks * status.f_frsize)
+
+    def reclaim(self) -> None:
+        self.trash.empty()
+
+
+def _subfolders(folder: str) -> list[str]:
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(e.name for e in entries if is_component(e.name) and e.is_dir())
+    except FileNotFoundError:
+        return []

@@ -1,0 +1,1 @@
+"""Private. What client and daemon need of the host: users, platform, locks and timing."""

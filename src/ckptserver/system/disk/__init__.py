@@ -1,0 +1,1 @@
+"""Durable and direct file access, and the buffers and threads that it takes."""
