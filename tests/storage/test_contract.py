@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from ckptserver.config.settings import Settings
-from ckptserver.daemon.main import open_service
+from ckptserver.daemon.opening import open_service
 from ckptserver.model import job as rules
 from ckptserver.model.blocks import digest_of
 from ckptserver.model.errors import CheckpointError, NotFound, Superseded

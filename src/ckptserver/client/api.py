@@ -8,10 +8,10 @@ from typing import Any, Self
 from ..config.units import parse_time
 from ..model import limits
 from ..model.errors import Invalid
-from ..model.fields import Fields, required
+from ..model.fields import Fields, check_number, required
 from ..model.names import check_label, check_pairs, parse_job, printable
 from ..model.parts import PartName, check_storable, parse_part
-from .config import StrPath, check_number, load_config, run_number
+from .config import StrPath, load_config, run_number
 from .net.call import ask, ask_items
 from .net.retry import OnProgress, Patience
 from .net.servers import Servers

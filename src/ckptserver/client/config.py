@@ -9,6 +9,7 @@ from ..config.address import DEFAULT_PORT, format_host_port, parse_host_port
 from ..config.textfile import decode_typed, parse_settings
 from ..config.units import parse_time
 from ..model.errors import Denied, Invalid, reason
+from ..model.fields import check_number
 from ..protocol.tokens import Token, parse_token
 from ..system.disk import durable
 
@@ -153,9 +154,3 @@ def run_number(job: str, run: int | None) -> int | None:
 def _may_be_same(one: str, other: str) -> bool:
     """Only the server knows whose a bare name is."""
     return one in (other, other.partition("/")[2]) or other == one.partition("/")[2]
-
-
-def check_number(what: str, number: int | None) -> int | None:
-    if number is not None and (type(number) is not int or not 0 <= number < 1 << 63):
-        raise Invalid(f"the {what} must be a whole number, not {number!r}")
-    return number

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from .errors import failure
+from .errors import Invalid, failure
 from .limits import MAX_SIZE
 
 Fields = dict[str, Any]
@@ -83,3 +83,9 @@ def text_map(fields: Mapping[str, Any], name: str) -> dict[str, str]:
     if not all(type(item) is str for item in value.values()):
         raise failure("protocol", f"the field '{name}' must map text to text")
     return value
+
+
+def check_number(what: str, number: int | None) -> int | None:
+    if number is not None and (type(number) is not int or not 0 <= number < 1 << 63):
+        raise Invalid(f"the {what} must be a whole number, not {number!r}")
+    return number

@@ -19,7 +19,10 @@ class Part(NamedTuple):
 
 
 def read_part(message: Fields) -> Part | None:
-    rank, of = optional_count(message, "part"), optional_count(message, "parts")
+    return check_part(optional_count(message, "part"), optional_count(message, "parts"))
+
+
+def check_part(rank: int | None, of: int | None) -> Part | None:
     if rank is None and of is not None:
         raise failure("protocol", "the field 'part' is missing")
     return None if rank is None else _checked(Part(rank, of))

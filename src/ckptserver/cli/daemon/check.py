@@ -9,7 +9,7 @@ import attrs
 
 from ...config.units import format_size
 from ...daemon.logs import configure_logging
-from ...daemon.main import open_service
+from ...daemon.opening import open_service
 from ...model.errors import Damaged, Invalid
 from ...model.names import plural, printable
 from ...service.maintenance.check import Finding, Report, check_storage

@@ -14,7 +14,7 @@ from ...config.units import format_size
 from ...daemon.condor_wire import importing
 from ...daemon.condor_wire.importing import FAILED, IMPORTED, PRESENT, SKIPPED, Outcome
 from ...daemon.logs import configure_logging
-from ...daemon.main import open_service
+from ...daemon.opening import open_service
 from ...model.errors import Invalid, reason
 from ...model.names import plural, printable
 from ...service.coordinator import Service

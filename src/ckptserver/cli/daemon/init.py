@@ -4,7 +4,7 @@ import os
 from contextlib import ExitStack
 
 from ...daemon.auth.keyring import KeyFile
-from ...daemon.main import open_service
+from ...daemon.opening import open_service
 from ...model.errors import Invalid, local_failure
 from ...model.names import printable
 from ...storage.local.layout import Layout

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, suppress
 
 from ...config.settings import Settings
 from ...config.units import format_size
-from ...daemon.main import needing_s3
+from ...daemon.opening import needing_s3
 from ...model.errors import CheckpointError, Damaged, Invalid, local_failure
 from ...model.names import plural, printable
 from ...storage.spool.storage import Spool

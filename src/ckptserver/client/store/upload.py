@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Self
 from ...model import paths
 from ...model.blocks import Buffer, block_count, block_size, digest_at, digest_of
 from ...model.errors import CheckpointError, Invalid, failure
+from ...model.fields import check_number
 from ...model.limits import BLOCK_SIZE
 from ...model.tree import FILE, FOLDER, Entry, TreeRules
 from ...system.disk.buffers import BufferPool
-from ..config import StrPath, check_number
+from ..config import StrPath
 from ..net.call import Line
 from ..net.connection import Connection
 from ..net.retry import Patience

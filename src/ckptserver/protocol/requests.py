@@ -1,0 +1,187 @@
+"""The requests. The client builds them and the server reads them, so both check the same rules.
+
+A field's annotation says how it is read from a message, and its default is what leaving it out
+means. They are namespaces, since importing attrs or dataclasses would slow every run of `ckpt`.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import MappingProxyType, SimpleNamespace
+from typing import Any, ClassVar, Self, dataclass_transform
+
+from ..model import fields, limits
+from ..model.errors import Invalid, failure
+from ..model.fields import Fields
+from ..model.names import check_label, check_pairs, check_text, parse_job
+from ..model.parts import check_part, check_storable
+
+_ENDINGS = ("evicted", "failed", "interrupted")
+_READERS: dict[object, Callable[[Fields, str], object]] = {
+    str: partial(fields.required, kind=str),
+    str | None: partial(fields.optional, kind=str),
+    int: fields.count,
+    int | None: fields.optional_count,
+    bool: fields.flag,
+    float | None: fields.optional_seconds,
+    Mapping[str, str]: fields.text_map,
+}
+
+
+@dataclass_transform(kw_only_default=True)
+class Request(SimpleNamespace):
+    kind: ClassVar[str]
+
+    def __init_subclass__(cls, kind: str) -> None:
+        cls.kind = kind
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__(**values)
+        if not isinstance(job := values.get("job", "none"), str):
+            raise Invalid(f"a job's name must be text, not {job!r}")
+        parse_job(job, "caller")
+        for name in ("number", "run", "size"):
+            fields.check_number(name, values.get(name))
+        if "key" in values:
+            check_text("key", values["key"], limits.MAX_KEY_BYTES)
+        self.check()
+
+    def check(self) -> None:
+        """Raises if the fields break a rule of this kind of request."""
+
+    @classmethod
+    def from_message(cls, message: Fields) -> Self:
+        return cls(
+            **{name: _READERS[of](message, name) for name, of in cls.__annotations__.items()}
+        )
+
+    def to_message(self, **changes: object) -> Fields:
+        return {"type": self.kind, **vars(self), **changes}
+
+
+class Store(Request, kind="store"):
+    job: str
+    upload: str
+    run: int | None = None
+    label: str | None = None
+    part: int | None = None
+    parts: int | None = None
+    meta: Mapping[str, str] = MappingProxyType({})
+    require: Mapping[str, str] = MappingProxyType({})
+    size: int | None = None
+    stored_size: int | None = None
+    """An estimate of `size` without its holes."""
+    entries: int | None = None
+    deadline: float | None = None
+    delta: bool = False
+    retain: bool = False
+
+    def check(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9_-]{16,64}", self.upload):
+            raise Invalid("an upload's id must be 16 to 64 letters, digits, '-' or '_'")
+        check_label(self.label)
+        if part := check_part(self.part, self.parts):
+            check_storable(part, self.label)
+        self.meta = check_pairs("metadata", self.meta, limits.MAX_META_BYTES)
+        self.require = check_pairs("requirement", self.require, limits.MAX_PLATFORM_BYTES)
+
+
+class Restore(Request, kind="restore"):
+    job: str
+    number: int | None = None
+    label: str | None = None
+    part: int | None = None
+    parts: int | None = None
+    run: int | None = None
+    """Only for the record: a restore is never fenced."""
+    deadline: float | None = None
+
+    def check(self) -> None:
+        check_label(self.label)
+        check_part(self.part, self.parts)
+
+
+class Start(Request, kind="start"):
+    job: str
+    key: str
+    reopen: bool = False
+
+
+class Finish(Request, kind="finish"):
+    job: str
+    run: int | None = None
+
+
+class Leave(Request, kind="leave"):
+    job: str
+    run: int
+    ending: str
+    detail: str | None = None
+
+    def check(self) -> None:
+        if self.ending not in _ENDINGS:
+            raise Invalid(f"a run's ending must be one of {', '.join(_ENDINGS)}")
+
+
+class Reject(Request, kind="reject"):
+    job: str
+    number: int
+    undo: bool = False
+
+
+class Remove(Request, kind="remove"):
+    job: str
+    key: str
+    number: int | None = None
+
+
+class RemoveEmpty(Request, kind="remove_empty"):
+    job: str
+
+
+class RemoveIdle(Request, kind="remove_idle"):
+    idle: float | None
+    dry_run: bool = False
+
+    def check(self) -> None:
+        if not self.idle:
+            raise Invalid("the idle time must be more than zero")
+
+
+class List(Request, kind="list"):
+    job: str
+
+
+class History(Request, kind="history"):
+    job: str
+
+
+class Verify(Request, kind="verify"):
+    job: str
+    number: int | None = None
+
+
+class Diagnose(Request, kind="diagnose"):
+    since: float | None
+
+    def check(self) -> None:
+        if not self.since:
+            raise Invalid("the time to look back must be more than zero")
+
+
+class Probe(Request, kind="probe"):
+    up: int | None = None
+    down: int | None = None
+
+    def check(self) -> None:
+        if (blocks := max(self.up or 0, self.down or 0)) > limits.MAX_PROBE_BLOCKS:
+            raise failure("limit", f"a probe has {blocks} blocks, limit {limits.MAX_PROBE_BLOCKS}")
+
+
+class Jobs(Request, kind="jobs"): ...
+
+
+class Owners(Request, kind="owners"): ...
+
+
+class Status(Request, kind="status"): ...
