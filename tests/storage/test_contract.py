@@ -155,7 +155,7 @@ def test_blocks_are_reused_from_a_base_and_checked(place):
 def test_a_kept_upload_is_resumed(place):
     upload = (storage := place.storage).open_upload(JOB, "id")
     upload.begin_file(b"a", None)
-    upload.write(0, content := noise(MIB))
+    upload.write(0, content := noise(MIB), digest_of(content))
     upload.flush()
     upload.close(keep=True)
     assert storage.kept_upload_bytes("alice") == MIB
@@ -203,24 +203,24 @@ def test_an_upload_that_is_set_aside_waits_through_a_restart(place):
     place.storage.update(JOB, partial(rules.revive, now=1.0))
     for content in (b"replaced", b"kept"):
         summary = fill(upload := place.storage.open_upload(JOB, content.decode()), {b"a": content})
-        place.storage.set_aside(JOB, "tmp", None, upload)
+        place.storage.add_pending(JOB, "tmp", None, upload)
         upload.close(keep=False)
     storage = place.restart()
-    assert storage.list_aside(JOB) == [("tmp", None, summary)]
-    assert contents(storage.open_aside(JOB, "tmp")) == {b"a": b"kept"}
-    assert storage.commit_aside(JOB, "tmp", lambda same: same, None).checkpoints == {}
-    storage.commit_aside(JOB, "tmp", partial(rules.commit, summary=summary, keep=2), None)
-    assert storage.list_aside(JOB) == []
+    assert storage.list_pending(JOB) == [("tmp", None, summary)]
+    assert contents(storage.open_pending(JOB, "tmp")) == {b"a": b"kept"}
+    assert storage.commit_pending(JOB, "tmp", lambda same: same, None).checkpoints == {}
+    storage.commit_pending(JOB, "tmp", partial(rules.commit, summary=summary, keep=2), None)
+    assert storage.list_pending(JOB) == []
     assert contents(place.elsewhere().open_checkpoint(JOB, 1)) == {b"a": b"kept"}
 
 
 def test_a_group_that_is_dropped_is_gone(storage):
     storage.update(JOB, partial(rules.revive, now=1.0))
     fill(upload := storage.open_upload(JOB, "id"), {b"a": b"x"}, parts=2)
-    storage.set_aside(JOB, "group", 1, upload)
+    storage.add_pending(JOB, "group", 1, upload)
     upload.close(keep=False)
     for _ in range(2):
-        storage.drop_aside(JOB, "group")
-    assert storage.list_aside(JOB) == []
+        storage.drop_pending(JOB, "group")
+    assert storage.list_pending(JOB) == []
     with pytest.raises(NotFound):
-        storage.open_aside(JOB, "group", 1)
+        storage.open_pending(JOB, "group", 1)

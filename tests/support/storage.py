@@ -33,7 +33,7 @@ def fill(upload, files, job=JOB, reuse=False, base=None, **facts):
             elif block == bytes(MIB):
                 upload.write_zeros(offset, MIB)
             else:
-                upload.write(offset, block)
+                upload.write(offset, block, digest_of(block))
             upload.flush()
         upload.end_file(manifest.end_file())
     sizes = manifest.files, manifest.size, manifest.size, manifest.length, manifest.digest

@@ -44,5 +44,5 @@ def keep(stack: ExitStack, context: Context, collecting: bool) -> None:
     bucket.on_error = probe.on_error = metrics.bucket_errors.inc
     bucket.on_data = lambda direction, size: metrics.bucket_bytes.labels(direction).inc(size)
     metrics.cache_bytes.set_function(lambda: storage.cache.size)
-    context.outage = lambda: bucket.outage and "the bucket is unavailable"
+    context.outage = lambda: storage.outage
     stack.enter_context(closing(Keeper(storage, probe, context.recorder.tolerating, collecting)))

@@ -81,7 +81,7 @@ class Shelf:
 
     def _read(self, job: Job) -> dict[str, _Group]:
         groups: dict[str, _Group] = {}
-        for name, part, summary in self._storage.list_aside(job):
+        for name, part, summary in self._storage.list_pending(job):
             groups.setdefault(name, _Group(summary.run)).add(part, summary)
         return groups
 
@@ -112,7 +112,7 @@ class Shelf:
 
         with self._changing(job) as groups:
             self._storage.update(job, admit)
-            self._storage.set_aside(job, name, part, upload)
+            self._storage.add_pending(job, name, part, upload)
             groups.setdefault(name, _Group(summary.run)).add(part, summary)
             return Sealed(self._commit_if_whole(job, groups, name, summary), summary)
 
@@ -149,7 +149,7 @@ class Shelf:
         group = groups[name]
         if len(group.members) != last.parts:
             return None
-        with closing(self._storage.open_aside(job, name, 0)) as first:
+        with closing(self._storage.open_pending(job, name, 0)) as first:
             whole = first.summary._replace(
                 upload=last.upload,
                 time=time.time(),
@@ -165,7 +165,7 @@ class Shelf:
         self, job: Job, groups: dict[str, _Group], name: str, whole: Summary, top: bytes | None
     ) -> int:
         commit = partial(rules.commit, summary=whole, keep=self._keep)
-        number = self._storage.commit_aside(job, name, commit, top).number_of(whole.upload)
+        number = self._storage.commit_pending(job, name, commit, top).number_of(whole.upload)
         assert number is not None
         self._drop(job, groups, name)  # it is still there if that upload had been committed before
         return number
@@ -189,7 +189,7 @@ class Shelf:
             return found
 
     def _drop(self, job: Job, groups: dict[str, _Group], name: str) -> None:
-        self._storage.drop_aside(job, name)
+        self._storage.drop_pending(job, name)
         del groups[name]
 
     def tidy(self, state: JobState, expire_before: float = 0.0) -> int:

@@ -51,8 +51,8 @@ class Space(NamedTuple):
     total: int
 
 
-class Aside(NamedTuple):
-    """A sealed upload that is set aside: the whole of its group, or one part of it."""
+class Pending(NamedTuple):
+    """A sealed upload that waits for its commit: the whole of its group, or one part of it."""
 
     group: str
     part: int | None
@@ -95,8 +95,8 @@ class Upload(Protocol):
 
     def begin_file(self, path: bytes, size: int | None) -> None: ...
 
-    def write(self, offset: int, block: Buffer) -> None:
-        """Add a block to the open file. The buffer is in use until `flush`."""
+    def write(self, offset: int, block: Buffer, digest: bytes) -> None:
+        """Add a checked block to the open file. The buffer is in use until `flush`."""
 
     def write_zeros(self, offset: int, size: int) -> None: ...
 
@@ -118,6 +118,10 @@ class Upload(Protocol):
 
 class Storage(Protocol):
     store_id: str
+
+    @property
+    def outage(self) -> str | None:
+        """Why the storage cannot be reached just now, if it cannot. This does not block."""
 
     def load(self, job: Job) -> JobState: ...
 
@@ -145,20 +149,20 @@ class Storage(Protocol):
     def open_checkpoint(self, job: Job, number: int, part: int | None = None) -> Reader:
         """Raises NotFound if it has gone."""
 
-    def set_aside(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
+    def add_pending(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
         """Keep a sealed upload of a known job durably, in place of any earlier one of that name.
 
         A group is a checkpoint with no number yet, named by up to 32 of `a-z0-9`. It is no part of
         the job's state, and only this server sees it. A job's groups have one caller at a time.
         """
 
-    def list_aside(self, job: Job) -> list[Aside]:
+    def list_pending(self, job: Job) -> list[Pending]:
         """It follows every update, so it must cost little when there is nothing."""
 
-    def open_aside(self, job: Job, group: str, part: int | None = None) -> Reader:
+    def open_pending(self, job: Job, group: str, part: int | None = None) -> Reader:
         """Raises NotFound if there is no such group."""
 
-    def commit_aside(
+    def commit_pending(
         self, job: Job, group: str, transition: Transition, manifest: bytes | None
     ) -> JobState:
         """Like `update`, where the checkpoint that the transition adds is the group.
@@ -166,7 +170,7 @@ class Storage(Protocol):
         Parts come with the `manifest` that goes above their own.
         """
 
-    def drop_aside(self, job: Job, group: str) -> None:
+    def drop_pending(self, job: Job, group: str) -> None:
         """Delete a group, if it is there."""
 
     def append_history(self, job: Job, event: Fields) -> None:

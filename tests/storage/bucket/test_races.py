@@ -200,13 +200,13 @@ def test_a_part_that_was_collected_while_it_waited_is_sent_again(storages, bucke
     a.update(JOB, partial(rules.revive, now=1.0))
     for part in range(2):
         summary = fill(upload := a.open_upload(JOB, f"p{part}"), {b"f": b"%d" % part}, parts=2)
-        a.set_aside(JOB, "g", part, upload)
+        a.add_pending(JOB, "g", part, upload)
         upload.close(keep=False)
         if part == 0:
             collect(b)
             assert bucket.names("data") == []
     whole = summary._replace(entries_bytes=0, entries_digest=digest_of(b"").hex())
-    a.commit_aside(JOB, "g", partial(rules.commit, summary=whole, keep=2), encode_summary(whole))
+    a.commit_pending(JOB, "g", partial(rules.commit, summary=whole, keep=2), encode_summary(whole))
     collect(b)
     assert [contents(b.open_checkpoint(JOB, 1, p)) for p in range(2)] == [
         {b"f": b"0"},

@@ -54,8 +54,8 @@ class Rig:
 
 def whole_members(spool):
     found = set()
-    for group, part, _ in spool.list_aside(JOB):
-        with closing(spool.open_aside(JOB, group, part)) as reader:
+    for group, part, _ in spool.list_pending(JOB):
+        with closing(spool.open_pending(JOB, group, part)) as reader:
             assert sum(verify_all(reader)) == len(b"state")
         found.add(part)
     for number, summary in spool.load(JOB).checkpoints.items():

@@ -229,7 +229,8 @@ class Incoming:
         except BaseException:
             self._context.pool.give(block)
             raise
-        self._put(partial(self._upload.write, offset, block), len(block), len(block), block)
+        write = partial(self._upload.write, offset, block, digest)
+        self._put(write, len(block), len(block), block)
 
     async def add_held(self, size: int, digest: bytes) -> None:
         offset = await self._add_stored(size, digest)

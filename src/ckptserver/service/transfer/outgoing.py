@@ -89,7 +89,7 @@ class Outgoing:
             if transfer.run is None and state.exists:
                 transfer.run = state.record.run
             if request.group is not None:
-                self._opened = self._context.storage.open_aside(transfer.job, request.group)
+                self._opened = self._context.storage.open_pending(transfer.job, request.group)
                 return self._chosen(0, state, [])
             number = rules.choose(state, request.number, request.label)
             if request.part is not None and request.number is None:

@@ -9,7 +9,7 @@ from ...model.errors import NotFound
 from ...model.job import JobState
 from ...model.names import Job
 from ...system.disk import durable
-from ..interface import Aside
+from ..interface import Pending
 from ..local import pending as aside
 from ..local.layout import PARTS, short_hash
 from ..local.reader import SpoolReader, read_summary
@@ -55,7 +55,7 @@ class Groups:
         upload.local.committed = True
         self._remember(folder, part, upload.sent)
 
-    def members(self, job: Job) -> list[Aside]:
+    def members(self, job: Job) -> list[Pending]:
         return aside.members(self._job_folder(job), self._trash)
 
     def open(self, job: Job, group: str, part: int | None) -> SpoolReader:

@@ -9,7 +9,7 @@ from ...model.errors import Damaged, NotFound
 from ...model.fields import Fields
 from ...model.job import JobState
 from ...model.names import Job
-from ..interface import Aside, Reader, Space, Transition, Upload
+from ..interface import Pending, Reader, Space, Transition, Upload
 from ..spool.storage import Spool
 from .collector import Collector
 from .data.cache import Cache
@@ -40,6 +40,10 @@ class RemoteStorage:
 
     def close(self) -> None:
         self._workers.shutdown(wait=False)
+
+    @property
+    def outage(self) -> str | None:
+        return self.bucket.outage and "the bucket is unavailable"
 
     def load(self, job: Job) -> JobState:
         return state_of(self._jobs.docket(job), job)
@@ -93,22 +97,22 @@ class RemoteStorage:
     def kept_upload_bytes(self, owner: str | None) -> int:
         return self._spool.kept_upload_bytes(owner)
 
-    def set_aside(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
+    def add_pending(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
         assert isinstance(upload, RemoteUpload)
         self._groups.put(job, group, part, upload)
 
-    def list_aside(self, job: Job) -> list[Aside]:
+    def list_pending(self, job: Job) -> list[Pending]:
         return self._groups.members(job)
 
-    def open_aside(self, job: Job, group: str, part: int | None = None) -> Reader:
+    def open_pending(self, job: Job, group: str, part: int | None = None) -> Reader:
         return self._groups.open(job, group, part)
 
-    def commit_aside(
+    def commit_pending(
         self, job: Job, group: str, transition: Transition, manifest: bytes | None
     ) -> JobState:
         return self._groups.commit(job, group, manifest, partial(self._update, job, transition))
 
-    def drop_aside(self, job: Job, group: str) -> None:
+    def drop_pending(self, job: Job, group: str) -> None:
         if self._groups.drop(job, group):
             self.collector.notice(place_of(job))
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from ...model.errors import Damaged
 from ...system.disk import durable
-from ..interface import Aside
+from ..interface import Pending
 from .layout import MANIFEST, PARTS
 from .reader import read_summary
 from .trash import Trash
@@ -36,15 +36,15 @@ def put(upload_folder: str, folder: str, part: int | None, trash: Trash) -> None
         raise
 
 
-def members(job_folder: str, trash: Trash) -> list[Aside]:
+def members(job_folder: str, trash: Trash) -> list[Pending]:
     """All that is whole and durable. A group with nothing of that kind goes into the trash."""
-    found: list[Aside] = []
+    found: list[Pending] = []
     for group in filter(None, map(_GROUP.fullmatch, _names(job_folder))):
         folder, before = f"{job_folder}/{group[0]}", len(found)
         parts = [int(name) for name in _names(f"{folder}/{PARTS}") if _PART.fullmatch(name)]
         for part in parts if os.path.lexists(f"{folder}/{PARTS}") else (None,):
             with suppress(Damaged):
-                found.append(Aside(group[1], part, read_summary(_member(folder, part))))
+                found.append(Pending(group[1], part, read_summary(_member(folder, part))))
         if len(found) == before:
             trash.add(folder)
         else:

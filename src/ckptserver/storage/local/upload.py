@@ -109,13 +109,13 @@ class SpoolUpload:
         assert self._file is not None, "the manifest's rules put blocks only inside a file"
         return self._file
 
-    def write(self, offset: int, block: Buffer) -> None:
+    def write(self, offset: int, block: Buffer, digest: bytes) -> None:
         self._open_file.write(offset, block)
 
     def write_zeros(self, offset: int, size: int) -> None:
         self._needs_sizing = True
         if digest_at(self._in_place, offset // BLOCK_SIZE) not in (b"", zero_digest(size)):
-            self.write(offset, ZEROS[:size])
+            self._open_file.write(offset, ZEROS[:size])
 
     def reuse(self, offset: int, size: int, digest: bytes, base: Reader | None) -> None:
         if digest_at(self._in_place, offset // BLOCK_SIZE) == digest:
@@ -124,7 +124,7 @@ class SpoolUpload:
         if block is None or len(block) != size or digest_of(block) != digest:
             name = paths.shown(self._path)
             raise failure("stale-block", f"the server no longer holds a block of {name}")
-        self.write(offset, block)
+        self._open_file.write(offset, block)
 
     def _read_base(self, base: Reader, offset: int, size: int) -> memoryview | None:
         with suppress(Damaged), as_damage("the base"):

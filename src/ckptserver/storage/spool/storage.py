@@ -21,7 +21,7 @@ from ...model.summary import checksummed
 from ...system.disk import durable
 from ...system.disk.buffers import BufferPool
 from .. import history
-from ..interface import Aside, Space, Transition, Upload
+from ..interface import Pending, Space, Transition, Upload
 from ..local import pending as aside
 from ..local.ballast import Ballast
 from ..local.layout import HISTORY, RECORD, Layout, component, is_component, number_name
@@ -38,6 +38,8 @@ _Publish = Callable[[str], None]
 
 
 class Spool:
+    outage = None
+
     def __init__(self, root: str, pool: BufferPool, create: bool = True) -> None:
         self.layout = Layout(root)
         self._lock_fd, self.store_id = self.layout.claim(create)
@@ -196,20 +198,20 @@ class Spool:
     def _group(self, job: Job, group: str) -> str:
         return aside.group_folder(self.layout.job(job), group)
 
-    def set_aside(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
+    def add_pending(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
         assert isinstance(upload, SpoolUpload)
         aside.put(upload.folder, self._group(job, group), part, self.trash)
         upload.committed = True
 
-    def list_aside(self, job: Job) -> list[Aside]:
+    def list_pending(self, job: Job) -> list[Pending]:
         return aside.members(self.layout.job(job), self.trash)
 
-    def open_aside(self, job: Job, group: str, part: int | None = None) -> SpoolReader:
+    def open_pending(self, job: Job, group: str, part: int | None = None) -> SpoolReader:
         if not os.path.lexists(folder := self._group(job, group)):
             raise NotFound(f"{job} has no upload that waits for its commit")
         return SpoolReader(folder, part, self.trash)
 
-    def commit_aside(
+    def commit_pending(
         self, job: Job, group: str, transition: Transition, manifest: bytes | None
     ) -> JobState:
         folder = self._group(job, group)
@@ -217,7 +219,7 @@ class Spool:
             aside.write_manifest(folder, manifest)
         return self._update(job, transition, partial(self._publish, folder))
 
-    def drop_aside(self, job: Job, group: str) -> None:
+    def drop_pending(self, job: Job, group: str) -> None:
         if os.path.lexists(folder := self._group(job, group)):
             self.ballast.with_room(partial(self.trash.add, folder), urgent=True)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ....model.blocks import Buffer, digest_of
+from ....model.blocks import Buffer
 from ....model.errors import Damaged, failure
 from ...interface import Reader
 from ...local.upload import SpoolUpload
@@ -32,9 +32,9 @@ class RemoteUpload:
         self.local.begin_file(path, size)
         self._path = path
 
-    def write(self, offset: int, block: Buffer) -> None:
-        self.local.write(offset, block)
-        self._sender.add(Block(self._path, offset, len(block), digest_of(block)))
+    def write(self, offset: int, block: Buffer, digest: bytes) -> None:
+        self.local.write(offset, block, digest)
+        self._sender.add(Block(self._path, offset, len(block), digest))
 
     def write_zeros(self, offset: int, size: int) -> None:
         self.local.write_zeros(offset, size)
