@@ -18,9 +18,9 @@ def test_it_is_unseen_and_survives_a_restart_until_its_commit(server, client):
     assert [set_aside(server, content).number for content in (b"first", b"second")] == [None] * 2
     server.restart()
     jobs = server.daemon.service.jobs
-    assert (get(client), jobs.find_aside(ALICE, JOB, "tmp").bytes) == (b"old", 6)
-    assert jobs.commit_aside(ALICE, JOB, "tmp") == 2
-    assert (get(client), jobs.find_aside(ALICE, JOB, "tmp")) == (b"second", None)
+    assert (get(client), jobs.find_pending(ALICE, JOB, "tmp").bytes) == (b"old", 6)
+    assert jobs.commit_pending(ALICE, JOB, "tmp") == 2
+    assert (get(client), jobs.find_pending(ALICE, JOB, "tmp")) == (b"second", None)
     assert [each.state for each in client.verify("sim")] == ["good", "good"]
 
 
@@ -30,9 +30,9 @@ def test_once_it_has_gone_there_is_nothing_to_commit(server, client, how):
     set_aside(server, b"new")
     if how == "fenced":
         client.start("sim")
-    assert jobs.drop_aside(ALICE, JOB, "tmp") == (how == "dropped")
+    assert jobs.drop_pending(ALICE, JOB, "tmp") == (how == "dropped")
     with pytest.raises(NotFound):
-        jobs.commit_aside(ALICE, JOB, "tmp")
+        jobs.commit_pending(ALICE, JOB, "tmp")
     assert states(client) == {}
 
 
@@ -50,7 +50,7 @@ def test_it_can_be_read_by_its_name(server):
     assert read() == b"new"
 
 
-@pytest.mark.parametrize("call", ["find_aside", "commit_aside", "drop_aside"])
+@pytest.mark.parametrize("call", ["find_pending", "commit_pending", "drop_pending"])
 def test_it_is_its_owners_alone(server, call):
     with pytest.raises(Denied):
         getattr(server.daemon.service.jobs, call)(Caller("::1", Identity("bob")), JOB, "tmp")

@@ -15,7 +15,7 @@ _STUCK_SECONDS = 30.0
 _ROOM_FOR_BALLAST = 4 << 20
 
 
-class Upkeep:
+class DiskMaintenance:
     def __init__(self, context: Context, spool: Spool) -> None:
         self._context = context
         self._spool = spool

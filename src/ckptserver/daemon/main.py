@@ -17,13 +17,13 @@ from ..service.maintenance.scrub import Scrub
 from .auth.handshake import Greeter
 from .auth.keyring import KeyFile
 from .auth.tls import Tls, load_tls
-from .condor_wire.server import Door
-from .disk import Upkeep
+from .condor_wire.server import CondorServer
+from .disk import DiskMaintenance
 from .http.monitoring import Monitoring
 from .listeners import accept_forever, listen_local, listen_tcp
 from .native.connections import Connections
 from .opening import needing_s3, open_service
-from .systemd import Supervisor
+from .systemd import SystemdNotifier
 
 log = structlog.get_logger()
 
@@ -50,11 +50,13 @@ class Daemon:
             listen_tcp(stack, *settings.metrics, "--metrics") if settings.metrics else []
         )
         self.metrics_port = self._metrics[0].getsockname()[1] if self._metrics else None
-        self.condor = Door(stack, self.service, settings.condor) if settings.condor else None
+        self.condor = (
+            CondorServer(stack, self.service, settings.condor) if settings.condor else None
+        )
         control = self.service.context.control
         store_id = self.service.context.storage.store_id
         self._greeter = Greeter(settings, store_id, keys, tls, control, addresses)
-        self._supervisor = Supervisor(stack)
+        self._systemd = SystemdNotifier(stack)
         self._stop = trio.Event()
         self._drain = trio.CancelScope()
 
@@ -69,22 +71,22 @@ class Daemon:
         self._stop.set()
 
     def reload(self) -> None:
-        self._supervisor.reloading()
+        self._systemd.reloading()
         try:
             self._greeter.tls = self._load_tls()
         except CheckpointError as error:
             log.error("certificate-not-reloaded", error=str(error))
         else:
             log.info("reloaded")
-        self._supervisor.reloaded()
+        self._systemd.reloaded()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         context = self.service.context
-        upkeep = Upkeep(context, self.spool)
-        await upkeep.probe()
+        disk = DiskMaintenance(context, self.spool)
+        await disk.probe()
 
         def trouble() -> str | None:
-            return "stopping" if self._stop.is_set() else upkeep.trouble() or context.outage()
+            return "stopping" if self._stop.is_set() else disk.trouble() or context.outage()
 
         async with trio.open_nursery() as tasks:
             connections = Connections(self.service, self._greeter, tasks)
@@ -93,9 +95,9 @@ class Daemon:
                 tasks.start_soon(accept_forever, listener, monitoring.admit, connections.shed)
             tasks.start_soon(connections.send_notices)
             tasks.start_soon(context.tend_queues)
-            tasks.start_soon(self._supervisor.run, self.spool.layout.root)
-            tasks.start_soon(upkeep.watch_disk)
-            tasks.start_soon(upkeep.empty_trash)
+            tasks.start_soon(self._systemd.run, self.spool.layout.root)
+            tasks.start_soon(disk.watch_disk)
+            tasks.start_soon(disk.empty_trash)
             tasks.start_soon(expiry.expire_uploads, self.service)
             tasks.start_soon(expiry.expire_jobs, self.service)
             tasks.start_soon(Scrub(self.service, self.spool.layout.scrub_position).run)
@@ -107,12 +109,12 @@ class Daemon:
                 if self.condor:
                     self.condor.start(accepting, tasks)
                 self._announce(connections.limit)
-                self._supervisor.ready()
+                self._systemd.ready()
                 task_status.started()
                 await self._stop.wait()
                 accepting.cancel_scope.cancel()
             log.info("stopping", transfers=len(context.transfers))
-            self._supervisor.stopping(self._settings.drain_timeout)
+            self._systemd.stopping(self._settings.drain_timeout)
             self._drain.deadline = trio.current_time() + self._settings.drain_timeout
             with self._drain:
                 async with trio.open_nursery() as draining:

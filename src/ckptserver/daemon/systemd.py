@@ -20,7 +20,7 @@ _SECONDS_TO_CLEAR_UP = 30
 _PAUSE_WHEN_FULL = 0.05
 
 
-class Supervisor:
+class SystemdNotifier:
     """Without NOTIFY_SOCKET it does nothing. A manager that is deaf or gone stops no transfer."""
 
     def __init__(self, stack: ExitStack, environ: Mapping[str, str] = os.environ) -> None:

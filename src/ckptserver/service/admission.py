@@ -154,12 +154,12 @@ class Admission:
                     self._enqueue(turn)
             else:
                 turn.stalled = rate < _SLOW_BYTES_PER_SECOND and turn.transfer.waiting_for_peer()
-                if turn.stalled and self._has_room_aside(turn.owner):
+                if turn.stalled and self._may_run_slowly(turn.owner):
                     self._move(turn, _State.SLOW)
         self._fill()
         self._give_way(now)
 
-    def _has_room_aside(self, owner: str) -> bool:
+    def _may_run_slowly(self, owner: str) -> bool:
         own = sum(each.owner == owner for each in self.slow)
         return len(self.slow) < _MAX_SLOW and own < _MAX_SLOW_PER_OWNER
 

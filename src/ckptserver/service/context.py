@@ -12,11 +12,11 @@ from ..model.names import Job
 from ..storage.interface import Storage, Transition, Upload
 from ..system.disk.buffers import BufferPool
 from .admission import TICK_SECONDS, Admission, Turn
-from .pending import Sealed, Shelf
+from .pending import PendingUploads, StoreResult
 from .recent import Recent
 from .reporting.metrics import Metrics
 from .reporting.recorder import Recorder
-from .space import Ledger
+from .space import SpaceAccounts
 from .threads import Lane
 from .transfer.record import RESTORE, STORE, Transfer
 
@@ -37,8 +37,10 @@ class Context:
         """The TransferLog's latest lines, newest first."""
         self.metrics = Metrics()
         self.recorder = Recorder(storage, self.metrics, append_to_log)
-        self.aside: Shelf = Shelf(storage, settings.keep, lambda job: self.ledger.refresh(job))
-        self.ledger = Ledger(storage, settings, self.aside.stored_bytes)
+        self.aside: PendingUploads = PendingUploads(
+            storage, settings.keep, lambda job: self.ledger.refresh(job)
+        )
+        self.ledger = SpaceAccounts(storage, settings, self.aside.stored_bytes)
         self.control = Lane(16)
         """For requests that read or write a few small files."""
         self.bulk = Lane(8 + 2 * (settings.max_stores + settings.max_restores))
@@ -51,7 +53,7 @@ class Context:
             RESTORE: self._admission(RESTORE, settings.max_restores),
         }
         self.metrics.reserved_bytes.set_function(lambda: self.ledger.outstanding)
-        self.commits: Recent[tuple[Job, str], Sealed] = Recent(4096)
+        self.commits: Recent[tuple[Job, str], StoreResult] = Recent(4096)
         """The answers for repeated commits, which pruning may take out of the job's state."""
         self.unreachable_bases: Recent[tuple[Job, int], bool] = Recent(4096)
         """Checkpoints that could not be read for a delta, and are not offered for one again."""
@@ -82,7 +84,7 @@ class Context:
                 self._entered = trio.Event()
 
     def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
-        """Blocks. Every change of a job goes through here, or through `aside`."""
+        """Blocking. Every change of a job goes through here, or through `aside`."""
         state = self.storage.update(job, lambda old: transition(self._marked(old)), upload)
         with self.recorder.tolerating("dropping the parts of an earlier run"):
             self.aside.tidy(state)
@@ -101,7 +103,7 @@ class Context:
         return seen[-1], after
 
     def found_damage(self, job: Job, number: int, damage: Damaged) -> None:
-        """Blocks. Like `set_damage`, and holds for `load` even if the mark cannot be written."""
+        """Blocking. Like `set_damage`, and holds for `load` even if the mark cannot be written."""
         with self.recorder.tolerating("marking a checkpoint as damaged"):
             try:
                 self.set_damage(job, number, str(damage))
@@ -110,7 +112,7 @@ class Context:
                 raise
 
     def load(self, job: Job) -> JobState:
-        """Blocks. A disk that has turned read-only must still let a restore fall back."""
+        """Blocking. A disk that has turned read-only must still let a restore fall back."""
         return self._marked(self.storage.load(job))
 
     def _marked(self, state: JobState) -> JobState:
@@ -120,7 +122,7 @@ class Context:
         return state
 
     def set_damage(self, job: Job, number: int, damage: str | None) -> None:
-        """Blocks. Mark a checkpoint as damaged, or clear its mark."""
+        """Blocking. Mark a checkpoint as damaged, or clear its mark."""
         self._unwritten_damage.pop((job, number), None)
         before, after = self.change(job, lambda state: rules.set_damage(state, number, damage))
         if number in after.record.damaged and number not in before.record.damaged:

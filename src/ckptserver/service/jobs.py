@@ -77,18 +77,18 @@ class Jobs:
             self._record(caller, job, "remove", run=state.record.run, number=None)
         return {"job": str(job), "removed": removed}
 
-    def find_aside(self, caller: Caller, job: Job, group: str) -> Summary | None:
+    def find_pending(self, caller: Caller, job: Job, group: str) -> Summary | None:
         caller.identity.check(job)
         return self._context.aside.find(job, group)
 
-    def commit_aside(self, caller: Caller, job: Job, group: str) -> int:
+    def commit_pending(self, caller: Caller, job: Job, group: str) -> int:
         caller.identity.check(job)
         number, summary = self._context.aside.commit(job, group)
         assert number is not None
         self._record(caller, job, "commit", run=summary.run, number=number)
         return number
 
-    def drop_aside(self, caller: Caller, job: Job, group: str) -> bool:
+    def drop_pending(self, caller: Caller, job: Job, group: str) -> bool:
         caller.identity.check(job)
         return self._context.aside.drop(job, group)
 

@@ -1,4 +1,4 @@
-"""Sealed uploads that wait for their commit: for the other parts, or for a word from the client.
+"""StoreResult uploads that wait for their commit: for the other parts, or for a word from the client.
 
 A group is a checkpoint that has no number yet. Its members are read from the storage once, and
 then followed here, so that the thousandth part costs no more than the first.
@@ -24,7 +24,7 @@ from ..model.summary import Summary, encode_summary
 from ..storage.interface import Storage, Upload
 
 
-class Sealed(NamedTuple):
+class StoreResult(NamedTuple):
     """The answer to a store. It has no number while it is set aside."""
 
     number: int | None
@@ -54,7 +54,7 @@ class _Group:
         self.changed = max(self.changed, summary.time)
 
 
-class Shelf:
+class PendingUploads:
     """Its methods block. `on_change` is told of each job whose use of space has changed."""
 
     def __init__(self, storage: Storage, keep: int, on_change: Callable[[Job], None]) -> None:
@@ -103,7 +103,7 @@ class Shelf:
 
     def put(
         self, job: Job, name: str, part: int | None, summary: Summary, upload: Upload
-    ) -> Sealed:
+    ) -> StoreResult:
         """Set a sealed upload aside, if its run may write. The last part commits them all."""
 
         def admit(state: JobState) -> JobState:
@@ -114,11 +114,11 @@ class Shelf:
             self._storage.update(job, admit)
             self._storage.add_pending(job, name, part, upload)
             groups.setdefault(name, _Group(summary.run)).add(part, summary)
-            return Sealed(self._commit_if_whole(job, groups, name, summary), summary)
+            return StoreResult(self._commit_if_whole(job, groups, name, summary), summary)
 
     def first_answer(
         self, job: Job, upload: str, run: int | None, label: str | None, part: Part
-    ) -> Sealed | None:
+    ) -> StoreResult | None:
         """What this upload of a part was told before, if it has been sealed."""
         with self._changing(job) as groups:
             state = self._storage.load(job)
@@ -127,13 +127,13 @@ class Shelf:
                     summary = self._committed_part(job, number, part.rank)
                     if summary is not None and summary.upload == upload:
                         self._storage.update(job, lambda same: same)  # so it is surely durable
-                        return Sealed(number if whole.upload == upload else None, summary)
+                        return StoreResult(number if whole.upload == upload else None, summary)
             name = group_of(rules.writing_run(state, run), label, part.of)
             summary = groups[name].members.get(part.rank) if name in groups else None
             if summary is None or summary.upload != upload:
                 return None
             # The daemon may have died between the last part and the commit.
-            return Sealed(self._commit_if_whole(job, groups, name, summary), summary)
+            return StoreResult(self._commit_if_whole(job, groups, name, summary), summary)
 
     def _committed_part(self, job: Job, number: int, part: int) -> Summary | None:
         with (
@@ -175,12 +175,12 @@ class Shelf:
         with self._groups(job) as groups:
             return groups[name].members.get(None) if name in groups else None
 
-    def commit(self, job: Job, name: str) -> Sealed:
+    def commit(self, job: Job, name: str) -> StoreResult:
         """Make a checkpoint of the whole upload that is set aside under this name."""
         with self._changing(job) as groups:
             if (summary := groups[name].members.get(None) if name in groups else None) is None:
                 raise NotFound(f"{job} has no upload that waits for its commit")
-            return Sealed(self._commit(job, groups, name, summary, None), summary)
+            return StoreResult(self._commit(job, groups, name, summary, None), summary)
 
     def drop(self, job: Job, name: str) -> bool:
         with self._changing(job) as groups:

@@ -41,13 +41,13 @@ class _Usage(NamedTuple):
     """What the job's next commit will free by pruning."""
 
 
-class Ledger:
+class SpaceAccounts:
     """Its methods block. An owner's usage is read on first need, and then follows updates."""
 
     def __init__(
-        self, storage: Storage, settings: Settings, bytes_aside: Callable[[Job], int]
+        self, storage: Storage, settings: Settings, pending_bytes: Callable[[Job], int]
     ) -> None:
-        self._bytes_aside = bytes_aside
+        self._pending_bytes = pending_bytes
         self._storage = storage
         self._settings = settings
         self._lock = threading.Lock()
@@ -73,7 +73,7 @@ class Ledger:
         # Damage is the server's fault, and must not keep a job from storing again.
         doomed = {*rules.surplus(state, self._settings.keep - 1), *state.record.damaged}
         credit = sum(each.stored_bytes for n, each in state.summaries.items() if n in doomed)
-        stored = state.stored_bytes + (0 if state.unreadable else self._bytes_aside(state.job))
+        stored = state.stored_bytes + (0 if state.unreadable else self._pending_bytes(state.job))
         with self._lock:
             before = self._usage.get(state.job, _Usage())
             if reading > before.reading:

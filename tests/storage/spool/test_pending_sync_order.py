@@ -21,7 +21,7 @@ def test_a_whole_upload_is_durable_when_set_aside_and_again_when_committed(tmp_p
     with rig.disk.watching(), rig.server:
         rig.acknowledged(None, set_aside(rig.server, b"state").number)
         rig.committing = True
-        rig.acknowledged(None, rig.server.daemon.service.jobs.commit_aside(ALICE, JOB, "tmp"))
+        rig.acknowledged(None, rig.server.daemon.service.jobs.commit_pending(ALICE, JOB, "tmp"))
     rig.check_images()
 
 

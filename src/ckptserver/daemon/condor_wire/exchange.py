@@ -10,7 +10,7 @@ from ...service.context import Context
 from ...service.transfer.record import Ended
 from ..channel import Channel
 from . import packets
-from .packets import Port, Reply, Request, Status
+from .packets import Port, Reply, RequestPacket, Status
 
 log = structlog.get_logger()
 
@@ -18,7 +18,7 @@ _REQUEST_SECONDS = 5.0
 _ROUTINE = (Status.OK, Status.NO_SUCH_FILE)
 
 
-async def read_request(channel: Channel, port: Port) -> Request | None:
+async def read_request(channel: Channel, port: Port) -> RequestPacket | None:
     packet = b""
     with suppress(Ended), trio.move_on_after(_REQUEST_SECONDS):
         for bits in packets.WORD_SIZES:
@@ -29,7 +29,9 @@ async def read_request(channel: Channel, port: Port) -> Request | None:
 
 
 class Exchange:
-    def __init__(self, context: Context, channel: Channel, peer: str, request: Request) -> None:
+    def __init__(
+        self, context: Context, channel: Channel, peer: str, request: RequestPacket
+    ) -> None:
         self.peer = peer
         self.request = request
         self.own_address: str = channel.socket.getsockname()[0]

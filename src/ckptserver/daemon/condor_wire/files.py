@@ -28,7 +28,7 @@ _STREAM_END_SECONDS = 1.0
 
 
 @define(eq=False)
-class Store:
+class OpenStore:
     """From its grant to its end."""
 
     file: File
@@ -55,11 +55,11 @@ class Files:
         self._unfinished = Marks(spool, "condor-unfinished")
         self._unrenamed = Marks(spool, "condor-unrenamed")
         self._locks: WeakValueDictionary[Job, trio.Lock] = WeakValueDictionary()
-        self._stores: list[Store] = []
+        self._stores: list[OpenStore] = []
         self._rename_targets: dict[trio.Event, File] = {}
 
     def expire_marks(self, age: float) -> None:
-        """Blocks."""
+        """Blocking."""
         self._unfinished.expire(age)
         self._unrenamed.expire(age)
 
@@ -70,13 +70,13 @@ class Files:
                 await locks.enter_async_context(self._locks.setdefault(job, trio.Lock()))
             yield
 
-    def _open_stores(self, *files: File) -> list[Store]:
+    def _open_stores(self, *files: File) -> list[OpenStore]:
         return [store for store in self._stores if store.file in files]
 
     def _find(self, caller: Caller, file: File) -> Summary | None:
-        """Blocks. Raises if there may be one that cannot be used."""
+        """Blocking. Raises if there may be one that cannot be used."""
         if file.group is not None:
-            return self._jobs.find_aside(caller, file.job, file.group)
+            return self._jobs.find_pending(caller, file.job, file.group)
         state = self._context.load(file.job)
         with suppress(NotFound):
             return state.summaries[rules.choose(state)]
@@ -118,7 +118,7 @@ class Files:
     @asynccontextmanager
     async def storing(
         self, transfer: Transfer, file: File, size: int | None
-    ) -> AsyncIterator[tuple[Store, Incoming]]:
+    ) -> AsyncIterator[tuple[OpenStore, Incoming]]:
         """Raises at once if the store could not succeed. It holds no room and no slot yet."""
         both = _both(file)
         async with self._locked(file):
@@ -127,7 +127,7 @@ class Files:
             orders += [store.order for store in self._open_stores(*both)]
             awaited = await self._run(self._note_grant, file)
             order = max(time.time_ns(), max(orders, default=0) + 1)
-            store = Store(file, size, order, doubtful=awaited and size is None)
+            store = OpenStore(file, size, order, doubtful=awaited and size is None)
             for earlier in self._open_stores(file):
                 earlier.latest = False
             self._stores.append(store)
@@ -142,7 +142,7 @@ class Files:
             self._end(store)
 
     def _note_grant(self, file: File) -> bool:
-        """Blocks. Says whether the RENAME of an earlier store may still come."""
+        """Blocking. Says whether the RENAME of an earlier store may still come."""
         awaited = file in self._unrenamed
         self._unfinished.add(file)
         if file.group is not None:
@@ -160,12 +160,12 @@ class Files:
         ledger.release(ledger.reserve(state, size or 0, 0, retain=False))
         return run
 
-    def _end(self, store: Store) -> None:
+    def _end(self, store: OpenStore) -> None:
         if not store.ended.is_set():
             self._stores.remove(store)
             store.ended.set()
 
-    async def commit(self, store: Store, incoming: Incoming, size: int) -> None:
+    async def commit(self, store: OpenStore, incoming: Incoming, size: int) -> None:
         async with self._locked(store.file):
             if store.displaced:
                 raise Ended("displaced", "a store that was granted later has replaced the file")
@@ -212,7 +212,7 @@ class Files:
             return Status.TARGET_IS_NEWER
         if source.group is not None and source.job == target.job:
             await self._check_readable(caller, source)
-            await self._run(self._jobs.commit_aside, caller, source.job, source.group)
+            await self._run(self._jobs.commit_pending, caller, source.job, source.group)
         else:
             await self._copy(caller, source, target, order)
             await self._remove(caller, source)
@@ -252,11 +252,11 @@ class Files:
         return await self._run(self._drop, caller, file, bool(self._open_stores(*_both(file))))
 
     def _drop(self, caller: Caller, file: File, job_in_use: bool) -> bool:
-        """Blocks. The job goes with the last of its two files."""
+        """Blocking. The job goes with the last of its two files."""
         jobs, job = self._jobs, file.job
         state = self._context.load(job)
         if file.group is not None:
-            found = jobs.drop_aside(caller, job, file.group)
+            found = jobs.drop_pending(caller, job, file.group)
             numbers, other_stays = [], bool(state.checkpoints or state.unreadable)
         else:
             found = bool(state.checkpoints or state.unreadable)

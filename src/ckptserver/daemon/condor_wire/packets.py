@@ -53,7 +53,7 @@ UNKNOWN = "unknown"
 KINDS = ("store", "restore", *SERVICES.values(), UNKNOWN)
 
 
-class Request(NamedTuple):
+class RequestPacket(NamedTuple):
     """A text that fills its field has lost its end. It is given as empty, which is no name."""
 
     port: Port
@@ -94,22 +94,22 @@ def request_length(port: Port, bits: int) -> int:
     return _REQUESTS[port, bits].size
 
 
-def parse_request(port: Port, bits: int, packet: bytes) -> Request | None:
+def parse_request(port: Port, bits: int, packet: bytes) -> RequestPacket | None:
     """None unless it is a request of this word size. Try 32 bits first: nothing else tells."""
     fields = _REQUESTS[port, bits].unpack(packet)
     right_ticket = _TICKET.ljust(bits // 8, b"\0")
     if port is Port.STORE:
         size, ticket, name, owner = fields
-        request = Request(port, bits, "store", _text(owner), _text(name), size=_size(size))
+        request = RequestPacket(port, bits, "store", _text(owner), _text(name), size=_size(size))
         plausible = True
     elif port is Port.RESTORE:
         ticket, priority, name, owner = fields
-        request = Request(port, bits, "restore", _text(owner), _text(name))
+        request = RequestPacket(port, bits, "restore", _text(owner), _text(name))
         plausible = not any(priority) and name[0] in _PRINTABLE and owner[0] in _PRINTABLE
     else:
         ticket, code, *texts = fields
         owner, name, new_name = map(_text, texts)
-        request = Request(port, bits, SERVICES.get(code, UNKNOWN), owner, name, new_name)
+        request = RequestPacket(port, bits, SERVICES.get(code, UNKNOWN), owner, name, new_name)
         plausible = code in _SERVICE_CODES
     return request if plausible and ticket == right_ticket else None
 
@@ -126,7 +126,7 @@ def _size(word: bytes) -> int | None:
     return int.from_bytes(word[:4]) + (int.from_bytes(word[4:], "little") << 32)
 
 
-def pack_reply(request: Request, reply: Reply) -> bytes:
+def pack_reply(request: RequestPacket, reply: Reply) -> bytes:
     address = IPv4Address(reply.address).packed
     if request.port is Port.STORE:
         return _STORE_REPLY.pack(address, reply.port, reply.status)

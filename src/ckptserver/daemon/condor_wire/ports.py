@@ -30,7 +30,7 @@ def listen(stack: ExitStack, host: str) -> list[socket.socket]:
     ]
 
 
-class Gate:
+class Ports:
     def __init__(self, context: Context) -> None:
         self._networks = context.settings.condor_allow
         self._ports = context.settings.condor_data_ports or range(1)

@@ -19,7 +19,7 @@ from .exchange import Exchange, read_request
 from .files import Files
 from .names import caller_at, file_of
 from .packets import Port, Refusal, Reply, Status
-from .ports import Gate, listen
+from .ports import Ports, listen
 from .transfers import Transfers
 
 log = structlog.get_logger()
@@ -42,7 +42,7 @@ _WHEN_FAILED = {
 }
 
 
-class Door:
+class CondorServer:
     """Making one takes the ports, which `stack` lets go again."""
 
     def __init__(self, stack: ExitStack, service: Service, host: str) -> None:
@@ -52,8 +52,8 @@ class Door:
             self._files = Files(service)
         except OSError as error:
             raise local_failure("write to the spool", context.settings.spool, error) from None
-        self._gate = Gate(context)
-        self._transfers = Transfers(service, self._files, self._gate)
+        self._ports = Ports(context)
+        self._transfers = Transfers(service, self._files, self._ports)
         self._silent: dict[trio.CancelScope, tuple[str, float]] = {}
         """The peer of each connection that has sent no request yet, and since when."""
         self._open = 0
@@ -101,7 +101,7 @@ class Door:
         return True
 
     def _admit(self, tasks: trio.Nursery, port: Port, sock: socket.socket, address: Any) -> None:
-        if not self._gate.admits(sock, address[0]):
+        if not self._ports.admits(sock, address[0]):
             return
         self._open += 1
         tasks.start_soon(self._converse, port, sock, address[0])
@@ -120,7 +120,7 @@ class Door:
 
     async def _read_request(
         self, channel: Channel, port: Port, peer: str
-    ) -> packets.Request | None:
+    ) -> packets.RequestPacket | None:
         with trio.CancelScope() as scope:
             self._silent[scope] = peer, trio.current_time()
             try:

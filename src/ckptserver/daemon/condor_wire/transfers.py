@@ -19,7 +19,7 @@ from .files import Files
 from .images import read_image, write_image
 from .names import File, caller_at, file_of
 from .packets import Refusal, Reply, Status
-from .ports import Gate
+from .ports import Ports
 
 _NOBODY = "0.0.0.0"
 _LAST_CALL_SECONDS = 1.0
@@ -29,12 +29,12 @@ _POLL_SECONDS = 0.05
 
 
 class Transfers:
-    def __init__(self, service: Service, files: Files, gate: Gate) -> None:
+    def __init__(self, service: Service, files: Files, ports: Ports) -> None:
         self._service = service
         self._context = service.context
         self._settings = service.context.settings
         self._files = files
-        self._gate = gate
+        self._ports = ports
         self._slots: set[Transfer] = set()
         self._unused: set[trio.CancelScope] = set()
         self._stopping = False
@@ -72,7 +72,7 @@ class Transfers:
         with trio.move_on_after(patience) as scope:
             self._unused.add(scope)
             try:
-                sock, address = await self._gate.first_admitted(listener)
+                sock, address = await self._ports.first_admitted(listener)
             finally:
                 self._unused.remove(scope)
             channel = Channel(sock, self._settings.idle_timeout)
@@ -90,7 +90,7 @@ class Transfers:
                         raise Refusal(
                             Status.BAD_REQUEST, f"the old wire cannot carry a file of {size} bytes"
                         )
-                    listener = stack.enter_context(self._gate.data_port(exchange.own_address))
+                    listener = stack.enter_context(self._ports.data_port(exchange.own_address))
                     async with self._files.storing(transfer, file, size) as (store, incoming):
                         channel = await self._grant(exchange, transfer, listener)
                         stack.callback(channel.close)
@@ -124,7 +124,7 @@ class Transfers:
         request = RestoreRequest(group=file.group)
         async with self._service.restore(transfer, request) as outgoing:
             size, blocks = await read_image(self._context, outgoing)
-            with self._gate.data_port(exchange.own_address) as listener:
+            with self._ports.data_port(exchange.own_address) as listener:
                 channel = await self._grant(exchange, transfer, listener, size)
             with closing(channel), _counting_delivered(channel, transfer):
                 turn = outgoing.enter_queue()

@@ -20,7 +20,7 @@ from ...model.tree import KINDS, parse_entry
 from ...protocol import compression, frames
 from ...protocol.frames import Header
 from ...protocol.messages import unexpected
-from ...service.pending import Sealed
+from ...service.pending import StoreResult
 from ...service.transfer.incoming import Incoming, StoreRequest
 from ...service.transfer.record import STORE, Ended
 from .link import Link
@@ -85,7 +85,7 @@ def _report_progress(link: Link, incoming: Incoming) -> None:
     link.news, incoming.on_written = news, on_written
 
 
-async def _receive(link: Link, incoming: Incoming) -> Sealed:
+async def _receive(link: Link, incoming: Incoming) -> StoreResult:
     channel, lists = link.channel, incoming.held_lists()
     await channel.send_message({"type": "ready", "run": incoming.transfer.run, "held": len(lists)})
     for chunks in lists:

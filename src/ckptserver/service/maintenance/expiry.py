@@ -40,7 +40,7 @@ async def expire_jobs(service: Service) -> None:
 
 
 def sweep(service: Service) -> Iterator[JobState]:
-    """Blocks. Looks at every job once."""
+    """Blocking. Looks at every job once."""
     storage = service.context.storage
     for owner in storage.owners():
         for state in storage.jobs(owner):

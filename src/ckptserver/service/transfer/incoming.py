@@ -20,7 +20,7 @@ from ...storage.interface import Reader, Upload
 from ...system.disk.writequeue import WriteQueue
 from ..admission import Turn
 from ..context import Context
-from ..pending import Sealed, group_of
+from ..pending import StoreResult, group_of
 from ..space import Reservation
 from ..threads import Batches
 from .record import Transfer
@@ -53,7 +53,7 @@ class StoreRequest:
     resumable: bool = True
     part: Part | None = None
     group: str | None = None
-    """Set the whole upload aside under this name, for `Jobs.commit_aside`."""
+    """Set the whole upload aside under this name, for `Jobs.commit_pending`."""
 
 
 class Incoming:
@@ -90,7 +90,7 @@ class Incoming:
         """The bytes of the checkpoint that a later connection could resume from."""
         return self._queue.done
 
-    async def begin(self, on_queued: Callable[[], None] = lambda: None) -> Sealed | None:
+    async def begin(self, on_queued: Callable[[], None] = lambda: None) -> StoreResult | None:
         """Check the rules, reserve room and wait for a turn.
 
         Returns the first answer if this upload has been committed before.
@@ -109,7 +109,7 @@ class Incoming:
             return await self._context.control.run(self._prepare)
         return None
 
-    def _prepare(self) -> Sealed | None:
+    def _prepare(self) -> StoreResult | None:
         context, request, job = self._context, self._request, self.transfer.job
         state = context.load(job)
         rules.check_readable(state)
@@ -121,7 +121,7 @@ class Incoming:
             state = context.update(job, lambda same: same)
             if (number := state.number_of(request.upload)) is not None:
                 self._closed = True  # the first attempt was the transfer
-                return Sealed(number, state.summaries[number])
+                return StoreResult(number, state.summaries[number])
         elif repeated := context.commits.get((job, request.upload)):
             self._closed = True
             return repeated
@@ -138,7 +138,7 @@ class Incoming:
             self._open_base(state)
         return None
 
-    def _repeated_part(self, part: Part) -> Sealed | None:
+    def _repeated_part(self, part: Part) -> StoreResult | None:
         job, run, request = self.transfer.job, self.transfer.run, self._request
         repeated = self._context.aside.first_answer(job, request.upload, run, request.label, part)
         self._closed = repeated is not None
@@ -295,7 +295,7 @@ class Incoming:
         except OSError as error:
             raise server_failure(error) from error
 
-    async def commit(self, files: int, size: int) -> Sealed:
+    async def commit(self, files: int, size: int) -> StoreResult:
         """Returns when the checkpoint is durable and on record."""
         self._end_file()
         manifest = self._manifest
@@ -311,7 +311,7 @@ class Incoming:
             self.turn.leave()
         return await self._context.bulk.run(self._commit)
 
-    def _commit(self) -> Sealed:
+    def _commit(self) -> StoreResult:
         self._queue.drain()
         request, manifest, transfer = self._request, self._manifest, self.transfer
         summary = Summary(
@@ -338,7 +338,7 @@ class Incoming:
         self.close(None)
         return sealed
 
-    def _hand_over(self, summary: Summary) -> Sealed:
+    def _hand_over(self, summary: Summary) -> StoreResult:
         context, job, group = self._context, self.transfer.job, self._request.group
         if summary.parts is not None:
             group = group_of(summary.run, summary.label, summary.parts)
@@ -349,15 +349,15 @@ class Incoming:
         number = state.number_of(summary.upload)
         assert number is not None
         bare = summary._replace(meta={}, platform={}, require={})
-        context.commits.put((job, summary.upload), Sealed(number, bare))
-        return Sealed(number, state.summaries[number])
+        context.commits.put((job, summary.upload), StoreResult(number, bare))
+        return StoreResult(number, state.summaries[number])
 
     @property
     def closed(self) -> bool:
         return self._closed and self._reservation is None
 
     def close(self, error: BaseException | None) -> None:
-        """Blocks. Lets go of everything, and puts the transfer on record once."""
+        """Blocking. Lets go of everything, and puts the transfer on record once."""
         self.transfer.end(error)
         keep = self._request.resumable and self.transfer.outcome in _RESUMABLE
         try:

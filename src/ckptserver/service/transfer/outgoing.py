@@ -140,7 +140,7 @@ class Outgoing:
         return self.turn
 
     def pieces(self, ranges: list[Range], spans: bool) -> Iterator[bytes | Span]:
-        """Blocks. The bytes of the ranges in order: at most a block at a time, or as a Span."""
+        """Blocking. The bytes of the ranges in order: at most a block at a time, or as a Span."""
         for where in ranges:
             try:
                 for fetched in self._fetched(where):
@@ -176,7 +176,7 @@ class Outgoing:
             yield piece
 
     def examine(self, where: Range | None, if_sound: CheckpointError) -> NoReturn:
-        """Blocks. Something seems wrong there. Marks the checkpoint only if its data shows it."""
+        """Blocking. Something seems wrong there. Marks the checkpoint only if its data shows it."""
         number = self.transfer.number
         path, offset, length = where or (None, 0, 0)
         end = min(offset + length, self._reader.summary.bytes)
@@ -196,7 +196,7 @@ class Outgoing:
         await self._context.control.run(self.close, None)
 
     def close(self, error: BaseException | None) -> None:
-        """Blocks. Lets go of everything, and puts the transfer on record."""
+        """Blocking. Lets go of everything, and puts the transfer on record."""
         self.closed = True
         self.transfer.end(error)
         with suppress(OSError):
