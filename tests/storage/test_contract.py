@@ -199,7 +199,7 @@ def test_a_tombstone_is_listed_until_it_is_forgotten(storage):
     assert store(storage, {b"a": b"x"}) == 1
 
 
-def test_an_upload_that_is_set_aside_waits_through_a_restart(place):
+def test_an_upload_that_is_pending_waits_through_a_restart(place):
     place.storage.update(JOB, partial(rules.revive, now=1.0))
     for content in (b"replaced", b"kept"):
         summary = fill(upload := place.storage.open_upload(JOB, content.decode()), {b"a": content})

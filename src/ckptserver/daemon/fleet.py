@@ -9,12 +9,12 @@ from ..service.context import Context
 from ..storage.bucket import opening
 from ..storage.bucket.layout import FORMAT
 from ..storage.bucket.s3 import Bucket, connect
-from ..storage.bucket.storage import RemoteStorage
-from ..storage.bucket.tasks import PROBE_TIMEOUT, Keeper
+from ..storage.bucket.storage import BucketStorage
+from ..storage.bucket.tasks import PROBE_TIMEOUT, BucketTasks
 from ..storage.spool.storage import Spool
 
 
-def open_storage(stack: ExitStack, settings: Settings, spool: Spool, create: bool) -> RemoteStorage:
+def open_storage(stack: ExitStack, settings: Settings, spool: Spool, create: bool) -> BucketStorage:
     assert settings.remote is not None
     if opening.holds_jobs(spool):
         raise CheckpointError(
@@ -23,7 +23,7 @@ def open_storage(stack: ExitStack, settings: Settings, spool: Spool, create: boo
         )
     bucket, store_id = opening.open_bucket(settings.remote, spool, create)
     opening.tie(spool, settings.remote, store_id)
-    return stack.enter_context(closing(RemoteStorage(bucket, store_id, spool, settings)))
+    return stack.enter_context(closing(BucketStorage(bucket, store_id, spool, settings)))
 
 
 def check_key_file(url: str, path: str) -> None:
@@ -38,11 +38,13 @@ def check_key_file(url: str, path: str) -> None:
 def keep(stack: ExitStack, context: Context, collecting: bool) -> None:
     """Start the metrics and the background work of a storage from `open_storage`."""
     storage, metrics = context.storage, context.metrics
-    assert isinstance(storage, RemoteStorage)
+    assert isinstance(storage, BucketStorage)
     bucket = storage.bucket
     probe = Bucket(bucket.url, connect(bucket.url, PROBE_TIMEOUT))
     bucket.on_error = probe.on_error = metrics.bucket_errors.inc
     bucket.on_data = lambda direction, size: metrics.bucket_bytes.labels(direction).inc(size)
     metrics.cache_bytes.set_function(lambda: storage.cache.size)
     context.outage = lambda: storage.outage
-    stack.enter_context(closing(Keeper(storage, probe, context.recorder.tolerating, collecting)))
+    stack.enter_context(
+        closing(BucketTasks(storage, probe, context.recorder.tolerating, collecting))
+    )

@@ -12,11 +12,11 @@ from ..model.errors import CheckpointError, Damaged
 from ..model.job import JobState
 from ..model.names import Job
 from ..system.disk import durable
-from .bucket.data.uploader import Sender, Sent, Workers
+from .bucket.data.uploader import UploadedData, Uploader, Workers
 from .bucket.jobs import receipts
-from .bucket.jobs.catalog import Jobs
-from .bucket.jobs.records import Docket, Version, state_of, with_state
-from .bucket.layout import place_of
+from .bucket.jobs.catalog import Catalog
+from .bucket.jobs.records import JobObject, Version, state_of, with_state
+from .bucket.layout import key_of
 from .bucket.leases import Leases
 from .bucket.s3 import Bucket
 from .local.layout import PARTS, number_name
@@ -47,7 +47,7 @@ def _succeeding(there: JobState | None, moved: JobState, repeated: bool) -> JobS
     return evolve(moved, record=record)
 
 
-def _replaced(before: Docket, after: Docket) -> list[int]:
+def _replaced(before: JobObject, after: JobObject) -> list[int]:
     return [number for number, ids in before.data.items() if after.data.get(number) != ids]
 
 
@@ -59,7 +59,7 @@ class Mover:
         self._bucket = bucket
         self._leases = leases
         self._workers = workers
-        self._jobs = Jobs(bucket)
+        self._catalog = Catalog(bucket)
 
     def _states(self) -> Iterator[JobState]:
         for owner in self._spool.owners():
@@ -71,11 +71,11 @@ class Mover:
             raise Damaged(f"no file in {folder} names its job; take that folder out of the spool")
         for state in self._states():
             rules.check_readable(state)
-            self._check_free(state, self._jobs.records.read(place_of(state.job)))
+            self._check_free(state, self._catalog.records.read(key_of(state.job)))
 
     def _check_free(self, state: JobState, version: Version) -> None:
-        job, docket = state.job, version.docket
-        foreign = docket.state if docket.moved_from != self._spool.store_id else None
+        job, stored = state.job, version.stored
+        foreign = stored.state if stored.moved_from != self._spool.store_id else None
         if version.unreadable or (foreign and not _gives_way(foreign, state)):
             raise CheckpointError(
                 f"{self._bucket.url} has a job {job} of its own; remove that with `ckpt rm` to "
@@ -88,9 +88,9 @@ class Mover:
                 yield self._copy(state, held)
 
     def _copy(self, state: JobState, held: ExitStack) -> Moved:
-        job, place = state.job, place_of(state.job)
-        earlier = self._jobs.docket(job)
-        sent: list[Sent] = []
+        job, job_key = state.job, key_of(state.job)
+        earlier = self._catalog.read(job)
+        uploaded: list[UploadedData] = []
         data, damaged = {}, {}
         for number, summary in state.checkpoints.items():
             if earlier.data.get(number) and state_of(earlier, job).checkpoints[number] == summary:
@@ -101,34 +101,34 @@ class Mover:
             except Damaged as damage:
                 own, damaged[number] = [], str(damage)
                 state = rules.set_damage(state, number, str(damage))
-            sent += own
+            uploaded += own
             data[number] = tuple(each.data_id for each in own)
 
-        def edit(version: Version) -> Docket:
+        def edit(version: Version) -> JobObject:
             self._check_free(state, version)
-            if sent:
-                self._jobs.check_present(place, sent, version)
-            repeated = version.docket.moved_from == self._spool.store_id
-            merged = _succeeding(version.docket.state, state, repeated)
-            docket = with_state(Docket(doomed=version.docket.doomed), merged, data)
-            return evolve(docket, moved_from=self._spool.store_id)
+            if uploaded:
+                self._catalog.check_present(job_key, uploaded, version)
+            repeated = version.stored.moved_from == self._spool.store_id
+            merged = _succeeding(version.stored.state, state, repeated)
+            stored = with_state(JobObject(doomed=version.stored.doomed), merged, data)
+            return evolve(stored, moved_from=self._spool.store_id)
 
-        docket = self._jobs.records.change(place, edit)
-        receipts.write(self._bucket, docket, data)
-        receipts.write(self._bucket, earlier, _replaced(earlier, docket), removed=True)
-        self._jobs.histories.replace(place, self._spool.history(job))
+        stored = self._catalog.records.change(job_key, edit)
+        receipts.write(self._bucket, stored, data)
+        receipts.write(self._bucket, earlier, _replaced(earlier, stored), removed=True)
+        self._catalog.histories.replace(job_key, self._spool.history(job))
         return Moved(job, len(data), state.stored_bytes, damaged)
 
-    def _send_checkpoint(self, state: JobState, number: int, held: ExitStack) -> list[Sent]:
+    def _send_checkpoint(self, state: JobState, number: int, held: ExitStack) -> list[UploadedData]:
         job, summary = state.job, state.checkpoints[number]
-        folder, sent = f"{self._spool.layout.job(job)}/{number_name(number)}", []
+        folder, uploaded = f"{self._spool.layout.job(job)}/{number_name(number)}", []
         for part in (None, *range((summary and summary.parts) or 0)):
             own = folder if part is None else f"{folder}/{PARTS}/{part}"
-            sender = Sender(self._bucket, self._workers, place_of(job), own)
-            held.callback(self._leases.hold(sender.sent.data_id))
+            uploader = Uploader(self._bucket, self._workers, key_of(job), own)
+            held.callback(self._leases.hold(uploader.uploaded.data_id))
             with closing(self._spool.open_checkpoint(job, number, part)) as reader:
-                sent.append(sender.send_all(reader))
-        return sent
+                uploaded.append(uploader.send_all(reader))
+        return uploaded
 
     def retire_jobs(self) -> str | None:
         """Take `jobs/` out of use. Returns where it now lies, if it held anything."""

@@ -8,12 +8,12 @@ from ckptserver.cli.daemon.check import check
 from ckptserver.storage.bucket import tasks as keeper
 from tests.support.trees import MIB, contents, noise
 
-PLACE = "alice/sim"
-RECORD = f"jobs/{PLACE}"
+JOB_KEY = "alice/sim"
+RECORD = f"jobs/{JOB_KEY}"
 
 
 def visit(server):
-    server.daemon.service.context.storage.collector.visit(PLACE)
+    server.daemon.service.context.storage.collector.visit(JOB_KEY)
 
 
 def repair(server, bucket):
@@ -30,7 +30,9 @@ def test_a_missing_record_is_damage_and_costs_no_data(join, bucket, tree, target
         client.store("sim", [tree({"f": text})])
     server.restart()  # so that the history is complete
     receipts = [key for key in bucket.names("data") if key.endswith("/committed")]
-    bucket.store.delete([RECORD, *(receipts if also_lost == "receipts" else [f"history/{PLACE}"])])
+    bucket.store.delete(
+        [RECORD, *(receipts if also_lost == "receipts" else [f"history/{JOB_KEY}"])]
+    )
     with pytest.raises(Damaged, match="it is missing"):
         server.client().restore("sim", to=target)
     server.daemon.service.context.storage.collector._grace = 0
@@ -46,7 +48,7 @@ def test_a_job_that_is_made_during_a_read_has_not_lost_its_record(join, bucket, 
     a, b = join().client(), join().client()
 
     def racing(call, method, key, _):
-        if key == f"history/{PLACE}":
+        if key == f"history/{JOB_KEY}":
             bucket.faults.mend()
             b.store("sim", [tree({"f": "1"})])
         return call()
@@ -61,7 +63,7 @@ def test_a_commit_without_a_receipt_keeps_its_number(join, bucket, tree, capsys,
     for text in "12":
         server.client().store("sim", [tree({"f": text})])
     server.restart()
-    bucket.store.delete([bucket.newest("committed"), f"history/{PLACE}"])
+    bucket.store.delete([bucket.newest("committed"), f"history/{JOB_KEY}"])
     if mended_by == "repeat":
         storage = server.daemon.service.context.storage
         storage.update(next(storage.jobs("alice")).job, lambda same: same)

@@ -18,7 +18,7 @@ from ckptserver.storage.spool.storage import Spool
 from ckptserver.system.disk.buffers import BufferPool
 from tests.support.storage import JOB, contents, fill, start, store
 
-PLACE = "alice/sim"
+JOB_KEY = "alice/sim"
 GRACE = 0.01
 
 
@@ -35,7 +35,7 @@ def collect(storage, between=lambda: None):
     """Long enough for a suspicion to ripen, and for a silent server's lease to die."""
     for _ in range(4):
         between()
-        storage.collector.visit(PLACE)
+        storage.collector.visit(JOB_KEY)
         time.sleep(2 * GRACE)
 
 
@@ -101,7 +101,7 @@ def test_an_event_enters_the_history_once_despite_a_lost_reply_and_a_rival(stora
 
 def test_the_collector_takes_what_was_pruned_or_abandoned_and_nothing_else(storages, bucket):
     a, b = storages
-    bucket.store.put(foreign := f"data/{PLACE}/notes/x", b"not ours")
+    bucket.store.put(foreign := f"data/{JOB_KEY}/notes/x", b"not ours")
     for text in (b"1", b"2", b"3"):
         store(a, {b"f": text})
     fill(abandoned := a.open_upload(JOB, "abandoned"), {b"f": b"x"})
@@ -181,16 +181,16 @@ def test_a_dead_collectors_work_is_finished_by_the_next(storages, bucket):
     at_first(bucket, "delete", "data/", lambda call: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         collect(a)
-    assert b"doomed" in bucket.read(f"jobs/{PLACE}")
-    b.collector.visit(PLACE)
+    assert b"doomed" in bucket.read(f"jobs/{JOB_KEY}")
+    b.collector.visit(JOB_KEY)
     assert len(bucket.data_ids()) == 1
-    assert b"doomed" not in bucket.read(f"jobs/{PLACE}")
+    assert b"doomed" not in bucket.read(f"jobs/{JOB_KEY}")
 
 
 def test_the_data_of_an_unreadable_record_is_never_collected(storages, bucket):
     a, b = storages
     store(a, {b"f": b"1"})
-    bucket.store.put(f"jobs/{PLACE}", b"rubbish")
+    bucket.store.put(f"jobs/{JOB_KEY}", b"rubbish")
     collect(b)
     assert len(bucket.data_ids()) == 1
 

@@ -39,8 +39,7 @@ def move(arguments: list[str]) -> int:
 
 
 def _move(spool: Spool, url: str, settings: Settings) -> int:
-    from ...storage.bucket import leases, opening
-    from ...storage.bucket import tasks as keeper
+    from ...storage.bucket import leases, opening, tasks
     from ...storage.bucket.data.uploader import Workers
     from ...storage.move import Mover
 
@@ -50,7 +49,7 @@ def _move(spool: Spool, url: str, settings: Settings) -> int:
     with ExitStack() as stack:
         stack.callback(done.set)
         pause = settings.collect_after / leases.RENEWALS_PER_LIFE
-        keeper.repeat("renewing", pause, held.renew, done, lambda _: suppress(CheckpointError))
+        tasks.repeat("renewing", pause, held.renew, done, lambda _: suppress(CheckpointError))
         mover = Mover(spool, bucket, held, stack.enter_context(Workers()))
         mover.check()
         for moved in mover.copy_jobs():

@@ -13,7 +13,7 @@ from contextlib import suppress
 from attrs import evolve
 
 from .jobs import receipts
-from .jobs.records import Docket, Records, Version
+from .jobs.records import JobObject, Records, Version
 from .layout import DATA, data_folder, is_id
 from .leases import Leases
 from .s3 import Bucket
@@ -33,17 +33,17 @@ class Collector:
         self._held: set[str] = set()
         self._held_read = -grace
 
-    def notice(self, place: str) -> None:
+    def notice(self, job_key: str) -> None:
         """This job may have left data behind."""
         with self._lock:
-            self._due.setdefault(place, time.monotonic() + self._grace / 4)
+            self._due.setdefault(job_key, time.monotonic() + self._grace / 4)
 
     def due(self) -> list[str]:
         now = time.monotonic()
         with self._lock:
-            return [place for place, when in self._due.items() if when <= now]
+            return [job_key for job_key, when in self._due.items() if when <= now]
 
-    def all_places(self) -> Iterator[str]:
+    def all_job_keys(self) -> Iterator[str]:
         """For what dead servers have left."""
         self._read_leases()
         for owner in self._bucket.folders(DATA):
@@ -54,62 +54,62 @@ class Collector:
         self._leases.distrust_silence()
         self._unnamed_since = {}
 
-    def visit(self, place: str) -> None:
+    def visit(self, job_key: str) -> None:
         with self._lock:
-            self._due.pop(place, None)
+            self._due.pop(job_key, None)
         try:
-            self._visit(place)
+            self._visit(job_key)
         except BaseException:
-            self.notice(place)
+            self.notice(job_key)
             raise
 
-    def _visit(self, place: str) -> None:
-        present = set(filter(is_id, self._bucket.folders(f"{DATA}/{place}")))
-        version = self._records.read(place)
-        earlier, now = self._unnamed_since.pop(place, {}), time.monotonic()
+    def _visit(self, job_key: str) -> None:
+        present = set(filter(is_id, self._bucket.folders(f"{DATA}/{job_key}")))
+        version = self._records.read(job_key)
+        earlier, now = self._unnamed_since.pop(job_key, {}), time.monotonic()
         if version.unreadable:
             return
-        unnamed = present - version.docket.referenced
-        since = {each: earlier.get(each, now) for each in unnamed if self._keys(place, each)}
+        unnamed = present - version.stored.referenced
+        since = {each: earlier.get(each, now) for each in unnamed if self._keys(job_key, each)}
         ripe = {each for each, first in since.items() if now - first >= self._grace}
         if ripe and now - self._held_read >= self._grace * _LEASES_FRESH_FOR:
             self._read_leases()
-        if doomed := (ripe - self._held) | version.docket.doomed:
-            self._delete(place, doomed)
+        if doomed := (ripe - self._held) | version.stored.doomed:
+            self._delete(job_key, doomed)
         if waiting := {each: first for each, first in since.items() if each not in doomed}:
-            self._unnamed_since[place] = waiting
+            self._unnamed_since[job_key] = waiting
             with self._lock:
-                self._due.setdefault(place, now + self._grace)
-        receipts.write_missing(self._bucket, version.docket, version.docket.data)
+                self._due.setdefault(job_key, now + self._grace)
+        receipts.write_missing(self._bucket, version.stored, version.stored.data)
 
     def _read_leases(self) -> None:
         began = time.monotonic()
         self._held, self._held_read = self._leases.all_held(), began
 
-    def _keys(self, place: str, data_id: str) -> list[str]:
-        folder = data_folder(place, data_id)
+    def _keys(self, job_key: str, data_id: str) -> list[str]:
+        folder = data_folder(job_key, data_id)
         return [f"{folder}/{each.name}" for each in self._bucket.objects(folder)]
 
-    def _delete(self, place: str, ids: set[str]) -> None:
-        def mark(version: Version) -> Docket:
-            docket = _readable(version)
-            return evolve(docket, doomed=docket.doomed | (ids - docket.referenced))
+    def _delete(self, job_key: str, ids: set[str]) -> None:
+        def mark(version: Version) -> JobObject:
+            stored = _readable(version)
+            return evolve(stored, doomed=stored.doomed | (ids - stored.referenced))
 
-        def unmark(version: Version) -> Docket:
-            return evolve(_readable(version), doomed=version.docket.doomed - marked)
+        def unmark(version: Version) -> JobObject:
+            return evolve(_readable(version), doomed=version.stored.doomed - marked)
 
         with suppress(_Unreadable):
-            marked = self._records.change(place, mark).doomed & ids
+            marked = self._records.change(job_key, mark).doomed & ids
             for data_id in marked:
-                self._bucket.delete(self._keys(place, data_id))
-            self._records.change(place, unmark)
+                self._bucket.delete(self._keys(job_key, data_id))
+            self._records.change(job_key, unmark)
 
 
 class _Unreadable(Exception):
     """Nothing says which data is named, so all of it stays."""
 
 
-def _readable(version: Version) -> Docket:
+def _readable(version: Version) -> JobObject:
     if version.unreadable:
         raise _Unreadable
-    return version.docket
+    return version.stored

@@ -28,13 +28,13 @@ def is_id(name: str) -> bool:
     return bool(_ID.fullmatch(name))
 
 
-def place_of(job: Job) -> str:
+def key_of(job: Job) -> str:
     """A job's name within `jobs/`, `history/` and `data/`."""
     return f"{component(job.owner)}/{component(job.name)}"
 
 
-def data_folder(place: str, data_id: str) -> str:
-    return f"{DATA}/{place}/{data_id}"
+def data_folder(job_key: str, data_id: str) -> str:
+    return f"{DATA}/{job_key}/{data_id}"
 
 
 def pack_name(index: int) -> str:

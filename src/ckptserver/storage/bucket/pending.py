@@ -1,4 +1,4 @@
-"""Uploads that are set aside. They wait on this server's disk, with their data sent ahead."""
+"""Pending uploads. They wait on this server's disk, with their data sent ahead."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -10,53 +10,53 @@ from ...model.job import JobState
 from ...model.names import Job
 from ...system.disk import durable
 from ..interface import Pending
-from ..local import pending as aside
+from ..local import pending
 from ..local.layout import PARTS, short_hash
 from ..local.reader import SpoolReader, read_summary
 from ..spool.storage import Spool
 from .data.cache import Cache
-from .data.upload import RemoteUpload
-from .data.uploader import Sender, Sent
+from .data.upload import BucketUpload
+from .data.uploader import UploadedData, Uploader
 from .jobs.catalog import Collected
 from .leases import Leases
 
-Commit = Callable[[Sequence[Sent]], tuple[JobState, bool]]
+Commit = Callable[[Sequence[UploadedData]], tuple[JobState, bool]]
 
 
 class _Ahead(NamedTuple):
-    sent: Sent
+    uploaded: UploadedData
     release: Callable[[], None]
 
 
-class Groups:
+class PendingGroups:
     """A member whose data is not known to be in the bucket, as after a restart, is sent again."""
 
     def __init__(
-        self, spool: Spool, cache: Cache, leases: Leases, sender: Callable[[Job, str], Sender]
+        self, spool: Spool, cache: Cache, leases: Leases, uploader: Callable[[Job, str], Uploader]
     ) -> None:
-        self._root = spool.layout.aside
+        self._root = spool.layout.pending
         self._trash = spool.trash
         self._cache = cache
         self._leases = leases
-        self._sender = sender
+        self._uploader = uploader
         self._ahead: dict[str, dict[int | None, _Ahead]] = {}
 
     def _job_folder(self, job: Job) -> str:
         return f"{self._root}/{short_hash(str(job))}"
 
     def _folder(self, job: Job, group: str) -> str:
-        return aside.group_folder(self._job_folder(job), group)
+        return pending.group_folder(self._job_folder(job), group)
 
-    def put(self, job: Job, group: str, part: int | None, upload: RemoteUpload) -> None:
+    def put(self, job: Job, group: str, part: int | None, upload: BucketUpload) -> None:
         folder = self._folder(job, group)
         durable.make_folders(self._job_folder(job))
         self._forget(folder, part)
-        aside.put(upload.local.folder, folder, part, self._trash)
+        pending.put(upload.local.folder, folder, part, self._trash)
         upload.local.committed = True
-        self._remember(folder, part, upload.sent)
+        self._remember(folder, part, upload.uploaded)
 
     def members(self, job: Job) -> list[Pending]:
-        return aside.members(self._job_folder(job), self._trash)
+        return pending.members(self._job_folder(job), self._trash)
 
     def open(self, job: Job, group: str, part: int | None) -> SpoolReader:
         if not os.path.lexists(_member(folder := self._folder(job, group), part)):
@@ -69,21 +69,21 @@ class Groups:
         members: list[int | None] = [None]
         if manifest is not None:
             self._forget(folder, None)
-            aside.write_manifest(folder, manifest)
+            pending.write_manifest(folder, manifest)
             members += range(read_summary(folder).parts or 0)
         try:
-            state, taken = commit(data := [self._sent(job, folder, each) for each in members])
+            state, taken = commit(data := [self._uploaded(job, folder, each) for each in members])
         except Collected as collected:
-            for part, sent in zip(members, data, strict=True):
-                if sent.data_id in collected.data_ids:
+            for part, uploaded in zip(members, data, strict=True):
+                if uploaded.data_id in collected.data_ids:
                     self._forget(folder, part)
-            state, taken = commit(data := [self._sent(job, folder, each) for each in members])
+            state, taken = commit(data := [self._uploaded(job, folder, each) for each in members])
         if taken:
             with suppress(OSError):  # the commit stands, and a restore then reads the bucket
                 # One rename ends the group, so that no crash leaves a piece of it waiting.
                 left = self._cache.take_over(folder)
-                for part, sent in reversed(list(zip(members, data, strict=True))):
-                    self._cache.adopt(_member(left, part), sent.data_id)
+                for part, uploaded in reversed(list(zip(members, data, strict=True))):
+                    self._cache.adopt(_member(left, part), uploaded.data_id)
             with suppress(OSError):
                 self.drop(job, group)
         return state
@@ -101,20 +101,22 @@ class Groups:
             os.rmdir(self._job_folder(job))
         return bool(ahead)
 
-    def _sent(self, job: Job, folder: str, part: int | None) -> Sent:
+    def _uploaded(self, job: Job, folder: str, part: int | None) -> UploadedData:
         if part not in self._ahead.get(folder, ()):
-            sender = self._sender(job, _member(folder, part))
-            self._remember(folder, part, sender.sent)
+            uploader = self._uploader(job, _member(folder, part))
+            self._remember(folder, part, uploader.uploaded)
             try:
                 with closing(SpoolReader(folder, part, self._trash)) as reader:
-                    sender.send_all(reader)
+                    uploader.send_all(reader)
             except BaseException:
                 self._forget(folder, part)
                 raise
-        return self._ahead[folder][part].sent
+        return self._ahead[folder][part].uploaded
 
-    def _remember(self, folder: str, part: int | None, sent: Sent) -> None:
-        self._ahead.setdefault(folder, {})[part] = _Ahead(sent, self._leases.hold(sent.data_id))
+    def _remember(self, folder: str, part: int | None, uploaded: UploadedData) -> None:
+        self._ahead.setdefault(folder, {})[part] = _Ahead(
+            uploaded, self._leases.hold(uploaded.data_id)
+        )
 
     def _forget(self, folder: str, part: int | None) -> None:
         if ahead := self._ahead.get(folder, {}).pop(part, None):

@@ -25,7 +25,7 @@ _PAGE = 1000
 _STATUS = re.compile(r"status code: (\d{3})[^:\n]*")
 _CODE = re.compile(r"<Code>([\w.]+)</Code>")
 # Timeouts, a conflict with a concurrent write, and throttling. So is every status from 500.
-_PASSING = {"408", "409", "429", "RequestTimeout", "SlowDown", "ExpiredToken"}
+_TRANSIENT = {"408", "409", "429", "RequestTimeout", "SlowDown", "ExpiredToken"}
 _SIGNED_VARIABLES = (
     "AWS_ACCESS_KEY_ID",
     "AWS_SECRET_ACCESS_KEY",
@@ -188,7 +188,7 @@ class Bucket:
                 raise Unavailable(outage)
             try:
                 return self._once(call)
-            except _Passing as error:
+            except _Transient as error:
                 if not pauses.wait():
                     raise Unavailable(str(error)) from None
 
@@ -206,13 +206,13 @@ class Bucket:
         signs = {match[1] for match in (status, code) if match}
         if signs & _FULL:
             return NoSpace(f"the bucket {self.url} is full ({_cause(error)}); tell its admin")
-        passing = status is None or status[1] >= "500" or signs & _PASSING
-        return (_Passing if passing else Unavailable)(
+        transient = status is None or status[1] >= "500" or signs & _TRANSIENT
+        return (_Transient if transient else Unavailable)(
             f"the bucket {self.url} is unavailable ({_cause(error)})"
         )
 
 
-class _Passing(Unavailable):
+class _Transient(Unavailable):
     """Another try may succeed."""
 
 

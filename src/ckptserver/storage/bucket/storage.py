@@ -13,18 +13,18 @@ from ..interface import Pending, Reader, Space, Transition, Upload
 from ..spool.storage import Spool
 from .collector import Collector
 from .data.cache import Cache
-from .data.reader import RemoteReader, Source
-from .data.upload import RemoteUpload
-from .data.uploader import Sender, Sent, Workers
-from .jobs.catalog import Jobs
+from .data.reader import BucketData, BucketReader
+from .data.upload import BucketUpload
+from .data.uploader import UploadedData, Uploader, Workers
+from .jobs.catalog import Catalog
 from .jobs.records import state_of
-from .layout import data_folder, place_of
+from .layout import data_folder, key_of
 from .leases import Leases
-from .pending import Groups
+from .pending import PendingGroups
 from .s3 import Bucket
 
 
-class RemoteStorage:
+class BucketStorage:
     def __init__(self, bucket: Bucket, store_id: str, spool: Spool, settings: Settings) -> None:
         self.store_id = store_id
         self.bucket = bucket
@@ -33,10 +33,10 @@ class RemoteStorage:
         self.cache = Cache(spool.layout.cache, spool.trash, limit, lambda: spool.space().free)
         self.leases = Leases(bucket, self.grace)
         self._spool = spool
-        self._jobs = Jobs(bucket)
+        self._catalog = Catalog(bucket)
         self._workers = Workers()
-        self._groups = Groups(spool, self.cache, self.leases, self._sender)
-        self.collector = Collector(bucket, self._jobs.records, self.leases, self.grace)
+        self._pending = PendingGroups(spool, self.cache, self.leases, self._uploader)
+        self.collector = Collector(bucket, self._catalog.records, self.leases, self.grace)
 
     def close(self) -> None:
         self._workers.shutdown(wait=False)
@@ -46,50 +46,50 @@ class RemoteStorage:
         return self.bucket.outage and "the bucket is unavailable"
 
     def load(self, job: Job) -> JobState:
-        return state_of(self._jobs.docket(job), job)
+        return state_of(self._catalog.read(job), job)
 
     def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
         if upload is None:
             return self._update(job, transition, ())[0]
-        assert isinstance(upload, RemoteUpload)
-        state, taken = self._update(job, transition, [upload.sent])
+        assert isinstance(upload, BucketUpload)
+        state, taken = self._update(job, transition, [upload.uploaded])
         if taken:
             with suppress(OSError):  # a restore then reads the bucket
-                self.cache.adopt(upload.local.folder, upload.sent.data_id)
+                self.cache.adopt(upload.local.folder, upload.uploaded.data_id)
                 upload.local.committed = True
         return state
 
     def _update(
-        self, job: Job, transition: Transition, data: Sequence[Sent]
+        self, job: Job, transition: Transition, data: Sequence[UploadedData]
     ) -> tuple[JobState, bool]:
         """The new state, and whether it names `data`."""
-        before, after = self._jobs.update(job, transition, data)
+        before, after = self._catalog.update(job, transition, data)
         named = after.referenced
         for data_id in before.referenced - named:
             self.cache.drop(data_id)
-            self.collector.notice(place_of(job))
+            self.collector.notice(key_of(job))
         return state_of(after, job), bool(data) and data[0].data_id in named
 
     def owners(self) -> list[str]:
-        return self._jobs.owners()
+        return self._catalog.owners()
 
     def jobs(self, owner: str) -> Iterator[JobState]:
-        return self._jobs.of_owner(owner)
+        return self._catalog.of_owner(owner)
 
-    def open_upload(self, job: Job, upload_id: str) -> RemoteUpload:
+    def open_upload(self, job: Job, upload_id: str) -> BucketUpload:
         local = self._spool.open_upload(job, upload_id)
-        sender = self._sender(job, local.folder)
-        release = self.leases.hold(sender.sent.data_id)
+        uploader = self._uploader(job, local.folder)
+        release = self.leases.hold(uploader.uploaded.data_id)
 
         def closed() -> None:
             release()
-            if sender.sent.sizes and not local.committed:
-                self.collector.notice(place_of(job))
+            if uploader.uploaded.sizes and not local.committed:
+                self.collector.notice(key_of(job))
 
-        return RemoteUpload(local, sender, closed)
+        return BucketUpload(local, uploader, closed)
 
-    def _sender(self, job: Job, folder: str) -> Sender:
-        return Sender(self.bucket, self._workers, place_of(job), folder)
+    def _uploader(self, job: Job, folder: str) -> Uploader:
+        return Uploader(self.bucket, self._workers, key_of(job), folder)
 
     def drop_uploads(self, older_than: float, owner: str | None = None) -> int:
         return self._spool.drop_uploads(older_than, owner)
@@ -98,26 +98,26 @@ class RemoteStorage:
         return self._spool.kept_upload_bytes(owner)
 
     def add_pending(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
-        assert isinstance(upload, RemoteUpload)
-        self._groups.put(job, group, part, upload)
+        assert isinstance(upload, BucketUpload)
+        self._pending.put(job, group, part, upload)
 
     def list_pending(self, job: Job) -> list[Pending]:
-        return self._groups.members(job)
+        return self._pending.members(job)
 
     def open_pending(self, job: Job, group: str, part: int | None = None) -> Reader:
-        return self._groups.open(job, group, part)
+        return self._pending.open(job, group, part)
 
     def commit_pending(
         self, job: Job, group: str, transition: Transition, manifest: bytes | None
     ) -> JobState:
-        return self._groups.commit(job, group, manifest, partial(self._update, job, transition))
+        return self._pending.commit(job, group, manifest, partial(self._update, job, transition))
 
     def drop_pending(self, job: Job, group: str) -> None:
-        if self._groups.drop(job, group):
-            self.collector.notice(place_of(job))
+        if self._pending.drop(job, group):
+            self.collector.notice(key_of(job))
 
-    def open_checkpoint(self, job: Job, number: int, part: int | None = None) -> RemoteReader:
-        ids = self._jobs.docket(job).data.get(number)
+    def open_checkpoint(self, job: Job, number: int, part: int | None = None) -> BucketReader:
+        ids = self._catalog.read(job).data.get(number)
         if ids is None:
             raise NotFound(f"{job} no longer has checkpoint {number}")
         if (index := 0 if part is None else part + 1) >= len(ids):
@@ -125,17 +125,17 @@ class RemoteStorage:
         data_id = ids[index]
 
         def is_kept() -> bool:
-            return data_id in self._jobs.docket(job).referenced
+            return data_id in self._catalog.read(job).referenced
 
-        source = Source(self.bucket, data_id, data_folder(place_of(job), data_id), is_kept)
+        source = BucketData(self.bucket, data_id, data_folder(key_of(job), data_id), is_kept)
         release = self.leases.hold(data_id)
-        return RemoteReader(source, self.cache, self._spool.trash, self._workers, release)
+        return BucketReader(source, self.cache, self._spool.trash, self._workers, release)
 
     def append_history(self, job: Job, event: Fields) -> None:
-        self._jobs.append_history(job, event)
+        self._catalog.append_history(job, event)
 
     def history(self, job: Job) -> list[Fields]:
-        return self._jobs.histories.read(place_of(job))
+        return self._catalog.histories.read(key_of(job))
 
     def space(self) -> Space:
         return self._spool.space()

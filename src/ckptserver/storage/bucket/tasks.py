@@ -12,7 +12,7 @@ from ...model.errors import CheckpointError
 from .layout import FORMAT, check_store
 from .leases import RENEWALS_PER_LIFE
 from .s3 import Bucket
-from .storage import RemoteStorage
+from .storage import BucketStorage
 
 log = structlog.get_logger()
 
@@ -45,9 +45,9 @@ def repeat(
     threading.Thread(target=run, name=doing, daemon=True).start()
 
 
-class Keeper:
+class BucketTasks:
     def __init__(
-        self, storage: RemoteStorage, probe: Bucket, tolerating: Tolerating, collecting: bool
+        self, storage: BucketStorage, probe: Bucket, tolerating: Tolerating, collecting: bool
     ) -> None:
         """`probe` is the same bucket, with a short timeout."""
         self._storage = storage
@@ -96,15 +96,15 @@ class Keeper:
         storage, collector = self._storage, self._storage.collector
         if storage.bucket.outage is not None:
             return
-        places = collector.due()
+        job_keys = collector.due()
         if time.monotonic() >= self._next_sweep:
-            places += collector.all_places()
+            job_keys += collector.all_job_keys()
             self._next_sweep = time.monotonic() + _GRACES_PER_SWEEP * storage.grace
-        for place in dict.fromkeys(places):
+        for job_key in dict.fromkeys(job_keys):
             if self._after_outage:
                 self._after_outage = False
                 collector.distrust_silence()
             if storage.bucket.outage is not None:
                 return
-            with self._tolerating(f"collecting {place}"):
-                collector.visit(place)
+            with self._tolerating(f"collecting {job_key}"):
+                collector.visit(job_key)

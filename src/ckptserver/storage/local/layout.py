@@ -65,7 +65,7 @@ class Layout:
         self.scrub_position = f"{self.root}/scrub.json"
         self.remote = f"{self.root}/REMOTE"
         self.cache = f"{self.root}/cache"
-        self.aside = f"{self.root}/aside"
+        self.pending = f"{self.root}/aside"
 
     def owner(self, owner: str) -> str:
         return f"{self.jobs}/{component(owner)}"

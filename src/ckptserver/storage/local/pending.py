@@ -1,4 +1,4 @@
-"""Sealed uploads that are set aside. Each group is a folder that is laid out as a checkpoint."""
+"""Uploads that wait for their commit. Each group is a folder that is laid out as a checkpoint."""
 
 import os
 import re

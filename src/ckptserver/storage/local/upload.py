@@ -52,8 +52,8 @@ class SpoolUpload:
             self.earlier_bytes = disk_bytes(self.folder)
             os.makedirs(f"{self.folder}/{_EARLIER}", 0o700, exist_ok=True)
             with suppress(FileNotFoundError):
-                aside = f"{self.folder}/{_EARLIER}/{os.urandom(8).hex()}"
-                os.rename(f"{self.folder}/{FILES}", aside)
+                moved = f"{self.folder}/{_EARLIER}/{os.urandom(8).hex()}"
+                os.rename(f"{self.folder}/{FILES}", moved)
         os.mkdir(f"{self.folder}/{FILES}")
         self._files = self._open(FILES, durable.FOLDER_FLAGS)
         self._manifest = self._open(MANIFEST, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)

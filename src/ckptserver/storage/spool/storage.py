@@ -22,7 +22,7 @@ from ...system.disk import durable
 from ...system.disk.buffers import BufferPool
 from .. import history
 from ..interface import Pending, Space, Transition, Upload
-from ..local import pending as aside
+from ..local import pending
 from ..local.ballast import Ballast
 from ..local.layout import HISTORY, RECORD, Layout, component, is_component, number_name
 from ..local.reader import SpoolReader
@@ -196,15 +196,15 @@ class Spool:
             return SpoolReader(folder, part, self.trash)
 
     def _group(self, job: Job, group: str) -> str:
-        return aside.group_folder(self.layout.job(job), group)
+        return pending.group_folder(self.layout.job(job), group)
 
     def add_pending(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
         assert isinstance(upload, SpoolUpload)
-        aside.put(upload.folder, self._group(job, group), part, self.trash)
+        pending.put(upload.folder, self._group(job, group), part, self.trash)
         upload.committed = True
 
     def list_pending(self, job: Job) -> list[Pending]:
-        return aside.members(self.layout.job(job), self.trash)
+        return pending.members(self.layout.job(job), self.trash)
 
     def open_pending(self, job: Job, group: str, part: int | None = None) -> SpoolReader:
         if not os.path.lexists(folder := self._group(job, group)):
@@ -216,7 +216,7 @@ class Spool:
     ) -> JobState:
         folder = self._group(job, group)
         if manifest is not None:
-            aside.write_manifest(folder, manifest)
+            pending.write_manifest(folder, manifest)
         return self._update(job, transition, partial(self._publish, folder))
 
     def drop_pending(self, job: Job, group: str) -> None:

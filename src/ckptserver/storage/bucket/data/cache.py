@@ -17,9 +17,9 @@ from ....model.summary import Summary
 from ...local.reader import read_summary
 from ...local.trash import Trash
 from ..layout import is_id, new_id
-from .packs import Plan
+from .packs import PackMap
 
-_PASSING = ".tmp"
+_TEMPORARY = ".tmp"
 _FILE_COST = 4096
 
 
@@ -35,7 +35,7 @@ class Copy:
     has_manifest: bool = False
     has_folders: bool = False
     packs: dict[int, Future[None]] = field(factory=dict)
-    plan: Plan | None = None
+    pack_map: PackMap | None = None
     readers: int = 0
     lock: threading.RLock = field(factory=threading.RLock)
 
@@ -61,7 +61,7 @@ class Cache:
         for entry in found:
             if is_id(entry.name):
                 self._take_in(entry.name)
-            elif entry.name.endswith(_PASSING):  # nothing says how much of it is there
+            elif entry.name.endswith(_TEMPORARY):  # nothing says how much of it is there
                 trash.add(entry.path)
 
     def adopt(self, folder: str, data_id: str) -> None:
@@ -71,7 +71,7 @@ class Cache:
 
     def take_over(self, folder: str) -> str:
         """Move a folder to where the next start deletes it. Returns its new path."""
-        os.rename(folder, target := f"{self._folder}/{new_id()}{_PASSING}")
+        os.rename(folder, target := f"{self._folder}/{new_id()}{_TEMPORARY}")
         return target
 
     def _take_in(self, data_id: str) -> None:
@@ -90,7 +90,7 @@ class Cache:
         """The copy that there is, or an empty one."""
         with self._lock:
             if (copy := self._copies.get(data_id)) is None:
-                copy = Copy(data_id, f"{self._folder}/{data_id}-{new_id()}{_PASSING}")
+                copy = Copy(data_id, f"{self._folder}/{data_id}-{new_id()}{_TEMPORARY}")
                 self._copies[data_id] = copy
             self._copies.move_to_end(data_id)
             copy.readers += 1
@@ -100,7 +100,7 @@ class Cache:
         with self._lock:
             copy.readers -= 1
             if not copy.readers:
-                copy.plan = None
+                copy.pack_map = None
                 if not copy.has_manifest:
                     self._forget(copy)
                 if not self._has(copy):

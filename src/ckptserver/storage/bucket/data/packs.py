@@ -33,7 +33,7 @@ def blocks_in(entry: Entry, first: int = 0) -> Iterator[Block]:
         yield Block(entry.path, index * BLOCK_SIZE, *entry.block(index))
 
 
-class Plan:
+class PackMap:
     """Which pack holds what, worked out from a manifest."""
 
     def __init__(self, entries: Iterable[Entry]) -> None:

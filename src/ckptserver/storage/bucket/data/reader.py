@@ -23,7 +23,7 @@ from ...local.trash import Trash
 from ..layout import manifest_name, pack_name
 from ..s3 import Bucket
 from .cache import Cache
-from .packs import PACK_BYTES, Block, Plan, blocks_in
+from .packs import PACK_BYTES, Block, PackMap, blocks_in
 from .uploader import Workers
 
 log = structlog.get_logger()
@@ -31,7 +31,7 @@ log = structlog.get_logger()
 _PACKS_AHEAD = 8
 
 
-class Source(NamedTuple):
+class BucketData(NamedTuple):
     """One checkpoint's data, or one part's, in the bucket."""
 
     bucket: Bucket
@@ -64,10 +64,10 @@ class Source(NamedTuple):
         return memoryview(content)
 
 
-class RemoteReader:
+class BucketReader:
     def __init__(
         self,
-        source: Source,
+        source: BucketData,
         cache: Cache,
         trash: Trash,
         workers: Workers,
@@ -136,20 +136,20 @@ class RemoteReader:
             yield from self._local.manifest()
 
     @property
-    def _plan(self) -> Plan:
+    def _pack_map(self) -> PackMap:
         with self._copy.lock:
-            if self._copy.plan is None:
-                self._copy.plan = Plan(read_entries(self.manifest()))
-            return self._copy.plan
+            if self._copy.pack_map is None:
+                self._copy.pack_map = PackMap(read_entries(self.manifest()))
+            return self._copy.pack_map
 
     def open_file(self, path: bytes) -> int:
-        if not self._copy.whole and (entry := self._plan.file(path)) is not None:
-            with self._files(self._plan) as files:
+        if not self._copy.whole and (entry := self._pack_map.file(path)) is not None:
+            with self._files(self._pack_map) as files:
                 os.close(_create(files, entry))
         return self._local.open_file(path)
 
     @contextmanager
-    def _files(self, plan: Plan) -> Iterator[int]:
+    def _files(self, pack_map: PackMap) -> Iterator[int]:
         """The folder that a fetched copy's files are made in."""
         copy = self._copy
         with (
@@ -158,41 +158,43 @@ class RemoteReader:
             durable.opened(f"{copy.folder}/{FILES}", durable.FOLDER_FLAGS) as files,
         ):
             with copy.lock:
-                for path in () if copy.has_folders else plan.folders:
+                for path in () if copy.has_folders else pack_map.folders:
                     with suppress(FileExistsError):
                         os.mkdir(path, dir_fd=files)
                 copy.has_folders = True
             yield files
 
     def fetch(self, path: bytes, offset: int, length: int) -> int:
-        if self._copy.whole or (plan := self._plan).file(path) is None:
+        if self._copy.whole or (pack_map := self._pack_map).file(path) is None:
             return length
-        if (pack := plan.pack_at(path, offset)) >= 0:
+        if (pack := pack_map.pack_at(path, offset)) >= 0:
             # Only a reader that goes from one pack to the next is likely to want the rest.
             in_order = pack == self._last_wanted + 1
-            last = len(plan) - 1 if in_order else plan.pack_at(path, offset + length - 1)
+            last = len(pack_map) - 1 if in_order else pack_map.pack_at(path, offset + length - 1)
             self._last_wanted = pack
             wanted = range(pack, min(last, pack + _PACKS_AHEAD) + 1)
-            fetching = [self._begin_fetching(plan, each) for each in wanted]
+            fetching = [self._begin_fetching(pack_map, each) for each in wanted]
             fetching[0].result()
-        end = plan.end_in(pack, path)
+        end = pack_map.end_in(pack, path)
         return length if end is None else min(length, end - offset)
 
-    def _begin_fetching(self, plan: Plan, pack: int) -> "Future[None]":
+    def _begin_fetching(self, pack_map: PackMap, pack: int) -> "Future[None]":
         with self._copy.lock:
             begun = self._copy.packs.get(pack)
             if begun is None or (begun.done() and not _succeeded(begun)):
-                begun = self._copy.packs[pack] = self._workers.begin(self._fetch_pack, plan, pack)
+                begun = self._copy.packs[pack] = self._workers.begin(
+                    self._fetch_pack, pack_map, pack
+                )
             return begun
 
-    def _fetch_pack(self, plan: Plan, pack: int) -> None:
+    def _fetch_pack(self, pack_map: PackMap, pack: int) -> None:
         if not self._copy.readers:
             raise Unavailable("nobody reads this checkpoint any more")
-        content, blocks = self._source.pack(pack), list(plan.blocks(pack))
+        content, blocks = self._source.pack(pack), list(pack_map.blocks(pack))
         self._cache.grow(self._copy, len(content), sum(not block.offset for block, _ in blocks))
-        with self._files(plan) as files:
+        with self._files(pack_map) as files:
             for path, own in groupby(blocks, lambda placed: placed[0].path):
-                entry = plan.file(path)
+                entry = pack_map.file(path)
                 assert entry is not None
                 file = BlockFile(_create(files, entry))
                 try:
@@ -203,10 +205,10 @@ class RemoteReader:
                     os.close(file.fd)
 
     def verify(self, entry: Entry, blocks: Collection[int]) -> Steps:
-        name, plan, cached = paths.shown(entry.path), self._plan, set()
+        name, pack_map, cached = paths.shown(entry.path), self._pack_map, set()
         for index, block in enumerate(blocks_in(entry)):
             if index in blocks:
-                pack = plan.pack_at(block.path, block.offset)
+                pack = pack_map.pack_at(block.path, block.offset)
                 if not block.is_zeros and digest_of(self._in_bucket(pack, block)) != block.digest:
                     raise Damaged(f"{name} has a bad block at byte {block.offset}")
                 if _succeeded(self._copy.packs.get(pack)) and not block.is_zeros:
@@ -228,9 +230,9 @@ class RemoteReader:
 
     def _in_bucket(self, pack: int, block: Block) -> memoryview:
         if self._examined is None or self._examined[0] != pack:
-            self._examined = pack, self._source.pack(pack), dict(self._plan.blocks(pack))
-        _, content, places = self._examined
-        return content[places[block] : places[block] + block.size]
+            self._examined = pack, self._source.pack(pack), dict(self._pack_map.blocks(pack))
+        _, content, offsets = self._examined
+        return content[offsets[block] : offsets[block] + block.size]
 
     def close(self) -> None:
         self._held.close()

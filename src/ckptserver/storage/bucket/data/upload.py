@@ -8,17 +8,19 @@ from ....model.errors import Damaged, failure
 from ...interface import Reader
 from ...local.upload import SpoolUpload
 from .packs import Block
-from .uploader import Sender
+from .uploader import Uploader
 
 
-class RemoteUpload:
+class BucketUpload:
     """Only the spool's copy outlives a connection: the next one sends it under a new data id."""
 
-    def __init__(self, local: SpoolUpload, sender: Sender, on_close: Callable[[], None]) -> None:
+    def __init__(
+        self, local: SpoolUpload, uploader: Uploader, on_close: Callable[[], None]
+    ) -> None:
         self.local = local
-        self.sent = sender.sent
+        self.uploaded = uploader.uploaded
         self.earlier_bytes = local.earlier_bytes
-        self._sender = sender
+        self._uploader = uploader
         self._on_close = on_close
         self._path = b""
 
@@ -34,14 +36,14 @@ class RemoteUpload:
 
     def write(self, offset: int, block: Buffer, digest: bytes) -> None:
         self.local.write(offset, block, digest)
-        self._sender.add(Block(self._path, offset, len(block), digest))
+        self._uploader.add(Block(self._path, offset, len(block), digest))
 
     def write_zeros(self, offset: int, size: int) -> None:
         self.local.write_zeros(offset, size)
 
     def reuse(self, offset: int, size: int, digest: bytes, base: Reader | None) -> None:
         self.local.reuse(offset, size, digest, base)
-        self._sender.add(Block(self._path, offset, size, digest))
+        self._uploader.add(Block(self._path, offset, size, digest))
 
     def end_file(self, size: int) -> None:
         self.local.end_file(size)
@@ -52,17 +54,17 @@ class RemoteUpload:
     def flush(self) -> None:
         self.local.flush()
         with _own_disk():
-            self._sender.send_full_packs()
+            self._uploader.send_full_packs()
 
     def seal(self) -> None:
         with _own_disk():
-            self._sender.send_rest()
+            self._uploader.send_rest()
             self.local.seal()
-            self._sender.wait()
+            self._uploader.wait()
 
     def close(self, keep: bool) -> None:
         try:
-            self._sender.cancel()
+            self._uploader.cancel()
             self.local.close(keep)
         finally:
             self._on_close()

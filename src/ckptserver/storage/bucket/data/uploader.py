@@ -44,20 +44,20 @@ class Workers(ThreadPoolExecutor):
             raise failure("busy", "no thread can be started for the bucket; try again") from None
 
 
-class Sent(NamedTuple):
+class UploadedData(NamedTuple):
     data_id: str
     sizes: dict[str, int]
     """Of each object, by its name in the data's folder."""
 
 
-class Sender:
+class Uploader:
     """Sends one local folder that is laid out as a checkpoint, under a data id of its own."""
 
-    def __init__(self, bucket: Bucket, workers: Workers, place: str, folder: str) -> None:
-        self.sent = Sent(new_id(), {})
+    def __init__(self, bucket: Bucket, workers: Workers, job_key: str, folder: str) -> None:
+        self.uploaded = UploadedData(new_id(), {})
         self._bucket = bucket
         self._workers = workers
-        self._target = data_folder(place, self.sent.data_id)
+        self._target = data_folder(job_key, self.uploaded.data_id)
         self._folder = folder
         self._packs: list[list[Block]] = []
         self._filling: list[Block] = []
@@ -81,7 +81,7 @@ class Sender:
         """Call when all that was added is in its files. Waits while too many are on their way."""
         packs, self._packs = self._packs, []
         for blocks in packs:
-            name = pack_name(len(self.sent.sizes))
+            name = pack_name(len(self.uploaded.sizes))
             self._begin(name, sum(block.size for block in blocks), self._send_pack, blocks)
 
     def send_rest(self) -> None:
@@ -94,7 +94,7 @@ class Sender:
             length = min(PACK_BYTES, size - offset)
             self._begin(manifest_name(index), length, self._send_manifest, offset)
 
-    def send_all(self, reader: Reader) -> Sent:
+    def send_all(self, reader: Reader) -> UploadedData:
         """For a folder that is already whole, and that `reader` reads."""
         try:
             for entry in read_entries(reader.manifest()):
@@ -105,7 +105,7 @@ class Sender:
             self.wait()
         finally:
             self.cancel()
-        return self.sent
+        return self.uploaded
 
     def wait(self) -> None:
         while self._running:
@@ -118,7 +118,7 @@ class Sender:
     def _begin(self, name: str, size: int, send: Callable[[str, T], None], what: T) -> None:
         while self._running and (len(self._running) >= THREADS or self._running[0].done()):
             self._running.popleft().result()
-        self.sent.sizes[name] = size
+        self.uploaded.sizes[name] = size
         self._running.append(self._workers.begin(send, f"{self._target}/{name}", what))
 
     def _send_manifest(self, key: str, offset: int) -> None:

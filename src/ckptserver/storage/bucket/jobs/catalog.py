@@ -11,12 +11,12 @@ from ....model.job import JobState
 from ....model.names import Job
 from ...interface import Transition
 from ...local.layout import component, is_component
-from ..data.uploader import Sent
-from ..layout import DATA, HISTORY, JOBS, data_folder, place_of
+from ..data.uploader import UploadedData
+from ..layout import DATA, HISTORY, JOBS, data_folder, key_of
 from ..s3 import Bucket, Listed
 from . import receipts
 from .history import Histories
-from .records import Docket, Records, Version, state_of, with_state
+from .records import JobObject, Records, Version, state_of, with_state
 
 _READ_AT_ONCE = 8
 _STATES_REMEMBERED = 20_000
@@ -30,41 +30,41 @@ class Collected(Unavailable):
         self.data_ids = data_ids
 
 
-class Jobs:
+class Catalog:
     def __init__(self, bucket: Bucket) -> None:
         self.records = Records(bucket)
         self.histories = Histories(bucket)
         self._bucket = bucket
         self._listed: dict[str, tuple[str | None, JobState | None]] = {}
 
-    def docket(self, job: Job) -> Docket:
-        return self._docket(job, self.records.read(place_of(job)))
+    def read(self, job: Job) -> JobObject:
+        return self._read_or_guess(job, self.records.read(key_of(job)))
 
-    def _docket(self, job: Job, version: Version) -> Docket:
+    def _read_or_guess(self, job: Job, version: Version) -> JobObject:
         if version.unreadable is None:
-            return version.docket
-        history = self.histories.read(place_of(job))
+            return version.stored
+        history = self.histories.read(key_of(job))
         return receipts.guess(self._bucket, job, history, version.unreadable)
 
     def update(
-        self, job: Job, transition: Transition, data: Sequence[Sent] = ()
-    ) -> tuple[Docket, Docket]:
+        self, job: Job, transition: Transition, data: Sequence[UploadedData] = ()
+    ) -> tuple[JobObject, JobObject]:
         """The job before and after. If the transition adds a checkpoint, that is `data`."""
-        before, ids = Docket(), tuple(each.data_id for each in data)
+        before, ids = JobObject(), tuple(each.data_id for each in data)
 
-        def edit(version: Version) -> Docket:
+        def edit(version: Version) -> JobObject:
             nonlocal before
-            before = self._docket(job, version)
+            before = self._read_or_guess(job, version)
             state = transition(state_of(before, job))
             if state.unreadable:
-                return version.docket
+                return version.stored
             added = dict.fromkeys(state.checkpoints.keys() - before.data.keys(), ids)
             if added:
-                self.check_present(place_of(job), data, version)
+                self.check_present(key_of(job), data, version)
             return with_state(before, state, added)
 
-        after = self.records.change(place_of(job), edit)
-        if after == Docket() and state_of(before, job).unreadable:
+        after = self.records.change(key_of(job), edit)
+        if after == JobObject() and state_of(before, job).unreadable:
             return before, before
         # The change is durable by now, so a failure from here on must not be called its failure.
         with suppress(CheckpointError):
@@ -75,27 +75,27 @@ class Jobs:
             if after == before:  # as when a client repeats a commit whose server died
                 receipts.write_missing(self._bucket, after, sorted(after.data)[-1:])
             if before.state is not None and after.state is None:
-                self.histories.delete(place_of(job))
+                self.histories.delete(key_of(job))
         return before, after
 
-    def check_present(self, place: str, data: Sequence[Sent], version: Version) -> None:
+    def check_present(self, job_key: str, data: Sequence[UploadedData], version: Version) -> None:
         """Call after reading `version`, and before writing over it. See the collector."""
-        folder = data_folder(place, data[0].data_id) if len(data) == 1 else f"{DATA}/{place}"
+        folder = data_folder(job_key, data[0].data_id) if len(data) == 1 else f"{DATA}/{job_key}"
         there = {f"{folder}/{each.name}": each.size for each in self._bucket.objects(folder)}
         if gone := {
             data_id
             for data_id, sizes in data
             for name, size in sizes.items()
-            if data_id in version.docket.doomed
-            or there.get(f"{data_folder(place, data_id)}/{name}") != size
+            if data_id in version.stored.doomed
+            or there.get(f"{data_folder(job_key, data_id)}/{name}") != size
         }:
             raise Collected(gone)
 
     def append_history(self, job: Job, event: Fields) -> None:
         def is_known() -> bool:
-            return self.docket(job).state is not None
+            return self.read(job).state is not None
 
-        self.histories.append(place_of(job), event, is_known)
+        self.histories.append(key_of(job), event, is_known)
 
     def owners(self) -> list[str]:
         owners, recorded = set(), self._bucket.folders(JOBS)
@@ -111,12 +111,12 @@ class Jobs:
         return self._states(component(owner))
 
     def _states(self, owner: str) -> Iterator[JobState]:
-        places = (
+        job_keys = (
             each._replace(name=f"{owner}/{each.name}")
             for each in self._listing(owner)
             if is_component(each.name)
         )
-        while batch := list(islice(places, 8 * _READ_AT_ONCE)):
+        while batch := list(islice(job_keys, 8 * _READ_AT_ONCE)):
             with ThreadPoolExecutor(_READ_AT_ONCE, "ckpt-listing") as readers:
                 states = list(readers.map(self._listed_state, batch))
             yield from filter(None, states)
@@ -132,14 +132,14 @@ class Jobs:
 
     def _listed_state(self, listed: Listed) -> JobState | None:
         """The listing's ETag spares a request for each job that has not changed."""
-        place = listed.name
-        etag, state = self._listed.get(place, (None, None))
+        job_key = listed.name
+        etag, state = self._listed.get(job_key, (None, None))
         if etag is not None and etag == listed.etag:
             return state
-        version = self.records.read(place)
+        version = self.records.read(job_key)
         if version.unreadable is not None:
-            job = receipts.job_at(self._bucket, place)
-            return job and self._docket(job, version).state
+            job = receipts.job_at(self._bucket, job_key)
+            return job and self._read_or_guess(job, version).state
         if len(self._listed) < _STATES_REMEMBERED or etag is not None:
-            self._listed[place] = version.etag, version.docket.state
-        return version.docket.state
+            self._listed[job_key] = version.etag, version.stored.state
+        return version.stored.state

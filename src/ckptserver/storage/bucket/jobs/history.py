@@ -8,7 +8,7 @@ from ....model.fields import Fields, dump
 from ... import history
 from ..layout import HISTORY
 from ..s3 import Bucket, Pauses
-from .records import PlaceLocks
+from .records import KeyLocks
 
 _FIRST_PAUSE = 0.01
 
@@ -16,23 +16,23 @@ _FIRST_PAUSE = 0.01
 class Histories:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
-        self._locks = PlaceLocks()
+        self._locks = KeyLocks()
         self._waiting: dict[str, list[Fields]] = {}
         self._waiting_lock = threading.Lock()
 
-    def read(self, place: str) -> list[Fields]:
-        found = self._bucket.get(f"{HISTORY}/{place}")
+    def read(self, job_key: str) -> list[Fields]:
+        found = self._bucket.get(f"{HISTORY}/{job_key}")
         return history.parse(found.content) if found else []
 
-    def append(self, place: str, event: Fields, is_known: Callable[[], bool]) -> None:
+    def append(self, job_key: str, event: Fields, is_known: Callable[[], bool]) -> None:
         """One write takes all events that wait, so a crowd of parts does not need one each."""
         with self._waiting_lock:
-            self._waiting.setdefault(place, []).append(event)
-        with self._locks[place]:
+            self._waiting.setdefault(job_key, []).append(event)
+        with self._locks[job_key]:
             with self._waiting_lock:
-                events = self._waiting.pop(place, [])
+                events = self._waiting.pop(job_key, [])
             if events:
-                self._add(f"{HISTORY}/{place}", _lines(events), is_known)
+                self._add(f"{HISTORY}/{job_key}", _lines(events), is_known)
 
     def _add(self, key: str, lines: bytes, is_known: Callable[[], bool]) -> None:
         found, pauses = self._bucket.peek(key), Pauses(_FIRST_PAUSE)
@@ -49,11 +49,11 @@ class Histories:
             if (found := self._bucket.peek(key)) and lines in found.content:
                 return  # only the reply was lost
 
-    def replace(self, place: str, events: list[Fields]) -> None:
-        self._bucket.put(f"{HISTORY}/{place}", _lines(events))
+    def replace(self, job_key: str, events: list[Fields]) -> None:
+        self._bucket.put(f"{HISTORY}/{job_key}", _lines(events))
 
-    def delete(self, place: str) -> None:
-        self._bucket.delete([f"{HISTORY}/{place}"])
+    def delete(self, job_key: str) -> None:
+        self._bucket.delete([f"{HISTORY}/{job_key}"])
 
 
 def _lines(events: list[Fields]) -> bytes:

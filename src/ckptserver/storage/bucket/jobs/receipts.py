@@ -9,9 +9,9 @@ from ....model.fields import Fields, count, required
 from ....model.job import with_guessed_record
 from ....model.names import Job, plural
 from ....model.summary import Summary, checksummed, load_checksummed, parse_summary
-from ..layout import DATA, RECEIPT, data_folder, is_id, manifest_name, place_of
+from ..layout import DATA, RECEIPT, data_folder, is_id, key_of, manifest_name
 from ..s3 import Bucket
-from .records import Docket, parse_ids
+from .records import JobObject, parse_ids
 
 
 class _Receipt(NamedTuple):
@@ -21,21 +21,23 @@ class _Receipt(NamedTuple):
     removed: bool
 
 
-def write(bucket: Bucket, docket: Docket, numbers: Iterable[int], removed: bool = False) -> None:
-    for key, content in _encode(docket, numbers, removed):
+def write(bucket: Bucket, stored: JobObject, numbers: Iterable[int], removed: bool = False) -> None:
+    for key, content in _encode(stored, numbers, removed):
         bucket.put(key, content)
 
 
-def write_missing(bucket: Bucket, docket: Docket, numbers: Iterable[int]) -> None:
+def write_missing(bucket: Bucket, stored: JobObject, numbers: Iterable[int]) -> None:
     """For a server that died just after its commit. Never undoes the note of a removal."""
-    for key, content in _encode(docket, numbers, removed=False):
+    for key, content in _encode(stored, numbers, removed=False):
         if bucket.peek(key) is None:
             bucket.swap(key, content, None)
 
 
-def _encode(docket: Docket, numbers: Iterable[int], removed: bool) -> Iterator[tuple[str, bytes]]:
+def _encode(
+    stored: JobObject, numbers: Iterable[int], removed: bool
+) -> Iterator[tuple[str, bytes]]:
     for number in numbers:
-        state, ids = docket.state, docket.data[number]
+        state, ids = stored.state, stored.data[number]
         if state and ids and (summary := state.checkpoints[number]):
             fields = {
                 "number": number,
@@ -43,13 +45,13 @@ def _encode(docket: Docket, numbers: Iterable[int], removed: bool) -> Iterator[t
                 "summary": summary._asdict(),
                 "removed": removed,
             }
-            yield f"{data_folder(place_of(state.job), ids[0])}/{RECEIPT}", checksummed(fields)
+            yield f"{data_folder(key_of(state.job), ids[0])}/{RECEIPT}", checksummed(fields)
 
 
-def _read_all(bucket: Bucket, place: str) -> list[_Receipt]:
+def _read_all(bucket: Bucket, job_key: str) -> list[_Receipt]:
     receipts = []
-    for data_id in filter(is_id, bucket.folders(f"{DATA}/{place}")):
-        if found := bucket.get(f"{data_folder(place, data_id)}/{RECEIPT}"):
+    for data_id in filter(is_id, bucket.folders(f"{DATA}/{job_key}")):
+        if found := bucket.get(f"{data_folder(job_key, data_id)}/{RECEIPT}"):
             with suppress(CheckpointError):
                 fields = load_checksummed(found.content)
                 ids = parse_ids(required(fields, "data", list))
@@ -59,31 +61,31 @@ def _read_all(bucket: Bucket, place: str) -> list[_Receipt]:
     return sorted(receipts, key=lambda each: each.number)
 
 
-def _count_unclaimed(bucket: Bucket, place: str, receipts: list[_Receipt]) -> int:
+def _count_unclaimed(bucket: Bucket, job_key: str, receipts: list[_Receipt]) -> int:
     """Uploads that arrived whole, and so may have been given a number, but have no receipt."""
-    keys = (each.name.partition("/") for each in bucket.objects(f"{DATA}/{place}"))
+    keys = (each.name.partition("/") for each in bucket.objects(f"{DATA}/{job_key}"))
     whole = {data_id for data_id, _, name in keys if name == manifest_name(0)}
     return len(whole.difference(*(each.ids for each in receipts)))
 
 
-def job_at(bucket: Bucket, place: str) -> Job | None:
-    """Whose place this is, where its record cannot tell."""
-    names = [place] if "~" not in place else [r.summary.job for r in _read_all(bucket, place)]
+def job_at(bucket: Bucket, job_key: str) -> Job | None:
+    """Whose key this is, where its record cannot tell."""
+    names = [job_key] if "~" not in job_key else [r.summary.job for r in _read_all(bucket, job_key)]
     return next((Job(*name.split("/", 1)) for name in names), None)
 
 
-def guess(bucket: Bucket, job: Job, history: list[Fields], why: str) -> Docket:
-    receipts = _read_all(bucket, place_of(job))
+def guess(bucket: Bucket, job: Job, history: list[Fields], why: str) -> JobObject:
+    receipts = _read_all(bucket, key_of(job))
     runs = [run for event in history if type(run := event.get("run")) is int]
     runs += [each.summary.run for each in receipts]
     numbers = [n for event in history if type(n := event.get("number")) is int]
     floor = max([0, *numbers, *(each.number for each in receipts)])
-    if unclaimed := _count_unclaimed(bucket, place_of(job), receipts):
+    if unclaimed := _count_unclaimed(bucket, key_of(job), receipts):
         floor += unclaimed
         why += f"; a repair leaves out {plural(unclaimed, 'upload')} without a receipt"
     kept = [each for each in receipts if not each.removed]
     summaries = {each.number: each.summary for each in kept}
-    return Docket(
+    return JobObject(
         state=with_guessed_record(job, summaries, runs, why, floor),
         data={each.number: each.ids for each in kept},
     )

@@ -20,7 +20,7 @@ _FIRST_PAUSE = 0.01
 
 
 @frozen(kw_only=True)
-class Docket:
+class JobObject:
     """What the object holds."""
 
     state: JobState | None = None
@@ -39,7 +39,7 @@ class Docket:
 
 @frozen
 class Version:
-    docket: Docket = Docket()
+    stored: JobObject = JobObject()
     etag: str | None = None
     revision: int = 0
     writes: tuple[str, ...] = ()
@@ -47,76 +47,76 @@ class Version:
     unreadable: str | None = None
 
 
-class PlaceLocks:
+class KeyLocks:
     """Writers on one server take turns, so that only servers race each other."""
 
     def __init__(self) -> None:
         self._locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._lock = threading.Lock()
 
-    def __getitem__(self, place: str) -> threading.Lock:
+    def __getitem__(self, job_key: str) -> threading.Lock:
         with self._lock:
-            return self._locks.setdefault(place, threading.Lock())
+            return self._locks.setdefault(job_key, threading.Lock())
 
 
 class Records:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
-        self._locks = PlaceLocks()
+        self._locks = KeyLocks()
 
-    def read(self, place: str) -> Version:
-        if (found := self._bucket.get(f"{JOBS}/{place}")) is None:
-            if not self._had_record(place):
+    def read(self, job_key: str) -> Version:
+        if (found := self._bucket.get(f"{JOBS}/{job_key}")) is None:
+            if not self._had_record(job_key):
                 return Version()
             # Another server may have made the job since the first look.
-            if (found := self._bucket.get(f"{JOBS}/{place}")) is None:
+            if (found := self._bucket.get(f"{JOBS}/{job_key}")) is None:
                 return Version(unreadable="it is missing")
         try:
             return _parse(load_checksummed(found.content), found.etag)
         except (CheckpointError, ValueError, TypeError, AttributeError) as error:
             return Version(etag=found.etag, unreadable=str(error))
 
-    def _had_record(self, place: str) -> bool:
+    def _had_record(self, job_key: str) -> bool:
         """A history and a receipt are written only after a record, which is never deleted."""
-        return self._bucket.peek(f"{HISTORY}/{place}") is not None or any(
-            each.name.endswith(f"/{RECEIPT}") for each in self._bucket.objects(f"{DATA}/{place}")
+        return self._bucket.peek(f"{HISTORY}/{job_key}") is not None or any(
+            each.name.endswith(f"/{RECEIPT}") for each in self._bucket.objects(f"{DATA}/{job_key}")
         )
 
-    def change(self, place: str, edit: Callable[[Version], Docket]) -> Docket:
+    def change(self, job_key: str, edit: Callable[[Version], JobObject]) -> JobObject:
         """Returns when the result of `edit`, which may be called again, is in the bucket."""
-        with self._locks[place]:
-            old, write, pauses = self.read(place), new_id(), Pauses(_FIRST_PAUSE)
-            while (docket := edit(old)) != old.docket:
-                if self._bucket.swap(f"{JOBS}/{place}", _encode(docket, old, write), old.etag):
+        with self._locks[job_key]:
+            old, write, pauses = self.read(job_key), new_id(), Pauses(_FIRST_PAUSE)
+            while (stored := edit(old)) != old.stored:
+                if self._bucket.swap(f"{JOBS}/{job_key}", _encode(stored, old, write), old.etag):
                     break
                 patient = pauses.wait()
-                before, old = old, self.read(place)
+                before, old = old, self.read(job_key)
                 if write in old.writes:
                     break
                 # After so many writes ours may have been forgotten, and must not be done twice.
                 if not patient or old.revision - before.revision > len(old.writes):
                     raise failure("busy", "other servers keep changing this job; try again")
-            return docket
+            return stored
 
 
-def _encode(docket: Docket, old: Version, write: str) -> bytes:
-    remembered = 1 if docket == Docket() else _WRITES_REMEMBERED
+def _encode(stored: JobObject, old: Version, write: str) -> bytes:
+    remembered = 1 if stored == JobObject() else _WRITES_REMEMBERED
     fields: Fields = {"revision": old.revision + 1, "writes": (*old.writes, write)[-remembered:]}
-    if (state := docket.state) is not None:
+    if (state := stored.state) is not None:
         fields["record"] = record_fields(state.job, state.record)
         fields["checkpoints"] = [
-            {"number": number, "data": docket.data[number], "summary": each and each._asdict()}
+            {"number": number, "data": stored.data[number], "summary": each and each._asdict()}
             for number, each in state.checkpoints.items()
         ]
-    if docket.doomed:
-        fields["doomed"] = sorted(docket.doomed)
-    if docket.moved_from:
-        fields["moved_from"] = docket.moved_from
+    if stored.doomed:
+        fields["doomed"] = sorted(stored.doomed)
+    if stored.moved_from:
+        fields["moved_from"] = stored.moved_from
     return checksummed(fields)
 
 
 def _parse(fields: Fields, etag: str) -> Version:
-    docket = Docket(
+    stored = JobObject(
         doomed=frozenset(parse_ids(optional(fields, "doomed", list) or [])),
         moved_from=optional(fields, "moved_from", str),
     )
@@ -128,9 +128,9 @@ def _parse(fields: Fields, etag: str) -> Version:
             for number, each in listed.items()
         }
         data = {number: parse_ids(required(each, "data", list)) for number, each in listed.items()}
-        docket = evolve(docket, state=JobState(job, record, checkpoints, known=True), data=data)
+        stored = evolve(stored, state=JobState(job, record, checkpoints, known=True), data=data)
     writes = parse_ids(required(fields, "writes", list))
-    return Version(docket, etag, count(fields, "revision"), writes)
+    return Version(stored, etag, count(fields, "revision"), writes)
 
 
 def parse_ids(items: list[str]) -> tuple[str, ...]:
@@ -139,14 +139,16 @@ def parse_ids(items: list[str]) -> tuple[str, ...]:
     return tuple(items)
 
 
-def state_of(docket: Docket, job: Job) -> JobState:
-    return docket.state or JobState(job)
+def state_of(stored: JobObject, job: Job) -> JobState:
+    return stored.state or JobState(job)
 
 
-def with_state(docket: Docket, state: JobState, added: Mapping[int, tuple[str, ...]]) -> Docket:
+def with_state(
+    stored: JobObject, state: JobState, added: Mapping[int, tuple[str, ...]]
+) -> JobObject:
     """One write makes a removal whole, so no mark of a checkpoint that has gone is kept."""
-    if state == state_of(docket, state.job) and not added:
-        return docket
+    if state == state_of(stored, state.job) and not added:
+        return stored
     numbers, record = state.checkpoints.keys(), state.record
     record = evolve(
         record,
@@ -155,9 +157,9 @@ def with_state(docket: Docket, state: JobState, added: Mapping[int, tuple[str, .
         rejected=frozenset(record.rejected & numbers),
         removed=frozenset(),
     )
-    data = {**docket.data, **added}
-    return Docket(
+    data = {**stored.data, **added}
+    return JobObject(
         state=evolve(state, record=record) if state.known else None,
         data={number: data[number] for number in numbers},
-        doomed=docket.doomed,
+        doomed=stored.doomed,
     )
