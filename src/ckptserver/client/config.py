@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from ..config.address import DEFAULT_PORT, format_host_port, parse_host_port
-from ..config.textfile import decode_typed, parse_settings
+from ..config.textfile import decode_text_file, parse_settings
 from ..config.units import parse_time
 from ..model.errors import Denied, Invalid, reason
 from ..model.fields import check_number
@@ -125,7 +125,7 @@ def _find_token(token: str | None, file: StrPath | None, site_file: str | None) 
 def _read_token(path: str) -> Token:
     try:
         with open(path, "rb") as file:
-            return _token_in(decode_typed(file.read(1 << 16), path), path)
+            return _token_in(decode_text_file(file.read(1 << 16), path), path)
     except OSError as error:
         if re.search(r"ckpt1\.[\w-]+\.[0-9a-f]{64}", path):
             raise Denied("a token was given in place of a file; put it in CKPT_TOKEN") from None

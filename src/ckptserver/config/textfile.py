@@ -6,7 +6,7 @@ from typing import Any
 from ..model.errors import Invalid
 
 
-def decode_typed(raw: bytes, path: str) -> str:
+def decode_text_file(raw: bytes, path: str) -> str:
     encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
         return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
@@ -19,7 +19,7 @@ def parse_settings(raw: bytes, path: str, path_keys: Collection[str]) -> dict[st
     """A flat TOML file. Keys come back with `_` for `-`, and values as a flag would give them."""
     import tomllib
 
-    text = decode_typed(raw, path)
+    text = decode_text_file(raw, path)
     try:
         table: dict[str, Any] = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

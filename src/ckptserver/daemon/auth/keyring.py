@@ -12,7 +12,7 @@ from collections.abc import Callable
 import structlog
 from attrs import field, frozen
 
-from ...config.textfile import decode_typed
+from ...config.textfile import decode_text_file
 from ...model.errors import CheckpointError, Denied, Invalid, local_failure
 from ...protocol import tokens
 from ...protocol.tokens import Claims, Token
@@ -72,7 +72,7 @@ class Keyring:
 
 def read_keyring(path: str) -> Keyring:
     try:
-        text = decode_typed(durable.read_file(path), path)
+        text = decode_text_file(durable.read_file(path), path)
     except OSError as error:
         raise local_failure("read the key file", path, error) from None
     keys, revoked = {}, set()
