@@ -17,7 +17,6 @@ from .fields import (
     text_map,
 )
 
-PROGRESS_NOTE = "ckpt-run.before"
 """A key of `meta` that `ckpt run` writes and the doctor reads. Its first word is a run's number."""
 
 

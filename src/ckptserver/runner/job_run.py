@@ -11,6 +11,7 @@ from ..client.results import Restored, Run, Stored
 from ..config.units import format_size
 from ..model.errors import CheckpointError, Finished, NotFound
 from ..model.names import plural
+from ..system.process import raise_descriptor_limit
 from .commit_socket import Desk
 from .options import Plan, Voice
 from .program_loop import Attendant
@@ -19,7 +20,6 @@ from .schedulers import Scheduler
 from .signals import Evicted, Signals
 from .store_queue import Storer
 from .workdir.folder import Folder
-from .workdir.snapshot import raise_file_limit
 
 RESTART_STATUS = 85
 # A warning that comes this soon after the program's exit may have been its cause.
@@ -63,7 +63,7 @@ class Supervisor:
         self._resume(run)
         self._signals.check_warning()
         check_cancelled.set(self._signals.check_deadline)
-        raise_file_limit()
+        raise_descriptor_limit()
         storer = Storer(self._ledger, self._signals, self._voice)
         return self._compute(
             Attendant(self._plan, self._folder, desk, storer, self._signals, self._voice)

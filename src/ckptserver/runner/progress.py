@@ -19,9 +19,8 @@ from ..client.store.sender import Sender
 from ..client.store.sources import Source
 from ..model.blocks import Buffer
 from ..model.errors import CheckpointError, NotFound, Superseded
-from ..model.summary import PROGRESS_NOTE
+from ..model.progress import Content, last_progress, progress_note
 from ..model.tree import Entry
-from .content import Content
 from .options import Plan
 from .workdir.folder import Folder
 
@@ -120,12 +119,12 @@ class Ledger:
             receiver = opener()
             entries = [each for each in receiver.entries if not folder.leaves_alone(each.path)]
             receiver.entries = entries
-            self._content = Content.of(entries, plan.append_only)
-            self._progress_run = receiver.info.run or 0
-            match receiver.info.meta.get(PROGRESS_NOTE, "").split():
-                case [run, logs, state, times] if run.isdecimal():
-                    if not self._content.is_past(Content(logs, state, times)):
-                        self._progress_run = int(run)
+            self._content = Content.of(entries, plan.append_only.cover)
+            self._progress_run = last_progress(
+                receiver.info.meta,
+                receiver.info.run or 0,
+                lambda _, before: not self._content.is_past(before),
+            )
             return receiver
 
         self.resumed = restore_into(os.fsdecode(folder.path), open_receiver, on_stray, True)
@@ -143,7 +142,7 @@ class Ledger:
         request = client._sender(
             plan.job,
             label=label,
-            meta={**meta, PROGRESS_NOTE: " ".join((str(self._progress_run), *self._content))},
+            meta={**meta, **progress_note(self._progress_run, self._content)},
             run=self.run.number,
             require=plan.require,
             compress=plan.compress,
@@ -152,7 +151,7 @@ class Ledger:
         sender = _NotingSender(request, plan.compress)
         patience = client._patience(deadline, progress)
         self.stored = store_sources(client._servers, sender, list(sources), patience)
-        before, self._content = self._content, Content.of(sender.entries, plan.append_only)
+        before, self._content = self._content, Content.of(sender.entries, plan.append_only.cover)
         if self._content.is_past(before):
             self._progress_run, self.repeats = self.run.number, 0
         else:

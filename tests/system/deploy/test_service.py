@@ -92,7 +92,7 @@ def test_direct_io_and_calls_through_ctypes_work_under_the_units_restrictions(ma
 import mmap, os
 from ckptserver.system.disk.pagecache import is_cached
 from ckptserver.system.accounts import account_name
-from ckptserver.system.memory import give_back_memory
+from ckptserver.system.process import give_back_memory
 direct = os.open("{SPOOL}", os.O_TMPFILE | os.O_RDWR | os.O_DIRECT)
 assert os.write(direct, mmap.mmap(-1, 1 << 20)) == 1 << 20
 cached = os.open("{SPOOL}", os.O_TMPFILE | os.O_RDWR)

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from ckptserver.daemon.native.connections import raise_descriptor_limit
+from ckptserver.system.process import raise_descriptor_limit
 from tests.support.crowds import (
     crowd,
     descriptors,

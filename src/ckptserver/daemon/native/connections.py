@@ -1,15 +1,13 @@
 """The open sessions, and the limits on their number."""
 
-import resource
 import socket
-from contextlib import suppress
 from typing import Any
 
 import trio
 
 from ...model.errors import SHORTAGE_ERRNOS, CheckpointError, failure
 from ...service.coordinator import Service
-from ...system.memory import give_back_memory
+from ...system.process import give_back_memory, raise_descriptor_limit
 from ...system.users import peer_uid
 from ..auth.handshake import Greeter, Peer
 from .session import Session
@@ -17,13 +15,6 @@ from .session import Session
 _NOTICE_SECONDS = 1.0
 _SHED_AT_ONCE = 32
 _CROWD = 64
-
-
-def raise_descriptor_limit() -> int:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 class Connections:

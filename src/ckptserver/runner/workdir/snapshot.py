@@ -73,12 +73,6 @@ def changed_error(path: bytes) -> CheckpointError:
     )
 
 
-def raise_file_limit() -> None:
-    with suppress(OSError, ValueError):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
 class Snapshot:
     def __init__(self) -> None:
         self.sources: list[_Held] = []

@@ -14,7 +14,7 @@ from ...model.fields import Fields
 from ...model.job import JobState
 from ...model.manifest import read_digests
 from ...model.names import Job
-from ...model.summary import PROGRESS_NOTE
+from ...model.progress import last_progress
 from ...storage.interface import Storage
 from ..access import Identity
 from ..coordinator import Service
@@ -71,16 +71,16 @@ def _fruitless(storage: Storage, state: JobState) -> int:
 
 
 def _last_progress(storage: Storage, state: JobState) -> int:
-    """`ckpt run` stores unchanged content too, and notes which run made the last change before."""
+    def is_repeat(noted_run: int, _: object) -> bool:
+        # The server cannot tell which files are append-only, so it compares them all.
+        if len(state.good) > 1 and state.record.run - noted_run >= _FRUITLESS_STARTS:
+            with suppress(CheckpointError):
+                previous, latest = (_content(storage, state.job, n) for n in state.good[-2:])
+                return previous == latest
+        return False
+
     newest = state.summaries[state.good[-1]]
-    earlier = newest.meta.get(PROGRESS_NOTE, "").partition(" ")[0]
-    noted = earlier.isdecimal() and len(earlier) < 19 and len(state.good) > 1
-    if noted and state.record.run - int(earlier) >= _FRUITLESS_STARTS:
-        with suppress(CheckpointError):
-            previous, latest = (_content(storage, state.job, n) for n in state.good[-2:])
-            if previous == latest:
-                return int(earlier)
-    return newest.run
+    return last_progress(newest.meta, newest.run, is_repeat)
 
 
 def _content(storage: Storage, job: Job, number: int) -> dict[str, bytearray]:
