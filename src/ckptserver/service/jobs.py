@@ -11,6 +11,7 @@ from ..model.fields import Fields
 from ..model.job import JobState
 from ..model.names import Job
 from ..model.summary import Summary
+from ..storage.interface import ReadFault
 from .access import Caller, Identity
 from .context import Context
 from .reporting.timeline import runs_of
@@ -172,13 +173,17 @@ class Jobs:
         state = self._context.load(job)
         rules.check_exists(state, number)
         for each in state.checkpoints if number is None else [number]:
-            yield from self.examine(job, each)
+            io_error = yield from self.examine(job, each)
             if each in (state := self._storage.load(job)).checkpoints:
-                yield checkpoint_view(state, each)
+                cause = {"io_error": io_error} if state.damage(each) else {}
+                yield checkpoint_view(state, each) | cause
 
-    def examine(self, job: Job, number: int) -> Iterator[int]:
-        """Read a whole checkpoint, and set or clear its mark by what is found."""
-        damage, looked = None, time.monotonic()
+    def examine(self, job: Job, number: int) -> Generator[int, None, bool]:
+        """Read a whole checkpoint, and set or clear its mark by what is found.
+
+        Returns whether an I/O error ended the reading.
+        """
+        damage, io_error, looked = None, False, time.monotonic()
         try:
             with closing(verify_checkpoint(self._storage, job, number)) as steps:
                 for size in steps:
@@ -186,11 +191,12 @@ class Jobs:
                     # A pruned checkpoint keeps its room for as long as anyone reads it.
                     if time.monotonic() - looked >= _LOOK_AGAIN_SECONDS:
                         if number not in self._storage.load(job).checkpoints:
-                            return
+                            return False
                         looked = time.monotonic()
         except NotFound:
-            return
+            return False
         except Damaged as error:
-            damage = str(error)
+            damage, io_error = str(error), isinstance(error, ReadFault)
         if self._storage.load(job).record.damaged.get(number) != damage:
             self._context.set_damage(job, number, damage)
+        return io_error

@@ -35,6 +35,10 @@ _DAMAGE_ERRNOS = frozenset(
 )
 
 
+class ReadFault(Damaged):
+    """Damage by an I/O error. It may pass, as when a lost path to a disk comes back."""
+
+
 @contextmanager
 def as_damage(what: str) -> Iterator[None]:
     """Turn the errors that show stored data to be lost into Damaged."""
@@ -43,7 +47,8 @@ def as_damage(what: str) -> Iterator[None]:
     except OSError as error:
         if error.errno not in _DAMAGE_ERRNOS:
             raise
-        raise Damaged(f"{what} cannot be read: {reason(error)}") from None
+        kind = ReadFault if error.errno == errno.EIO else Damaged
+        raise kind(f"{what} cannot be read: {reason(error)}") from None
 
 
 class Space(NamedTuple):

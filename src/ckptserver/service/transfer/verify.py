@@ -21,7 +21,7 @@ def verify_checkpoint(storage: Storage, job: Job, number: int) -> Steps:
                 with closing(storage.open_checkpoint(job, number, part)) as part_reader:
                     yield from verify_all(part_reader)
             except Damaged as damage:
-                raise Damaged(f"in part {part}, {damage}") from None
+                raise type(damage)(f"in part {part}, {damage}") from None
 
 
 def verify_all(reader: Reader) -> Steps:
