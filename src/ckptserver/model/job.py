@@ -9,13 +9,10 @@ from collections.abc import Iterable, Mapping
 from attrs import evolve, field, frozen
 
 from .errors import Damaged, Finished, Invalid, NotFound, Superseded
-from .limits import KEYS_REMEMBERED, MAX_SIZE
+from .limits import KEYS_REMEMBERED
 from .names import Job, plural
 from .parts import Part
 from .summary import Summary
-
-# How many runs may have started since the last that left a trace.
-_UNTRACED_RUNS = 1000
 
 
 @frozen(kw_only=True)
@@ -86,20 +83,6 @@ class JobState:
 
     def number_of(self, upload: str) -> int | None:
         return next((n for n, each in self.summaries.items() if each.upload == upload), None)
-
-
-def with_guessed_record(
-    job: Job,
-    checkpoints: Mapping[int, Summary | None],
-    runs: Iterable[int],
-    why: str,
-    floor: int = 0,
-) -> JobState:
-    """The state of a job whose record is lost. The guess fences every earlier run."""
-    runs = [0, *runs, *(summary.run for summary in checkpoints.values() if summary)]
-    # A refused store leaves its run too, and that may be any number.
-    run = max(run for run in runs if run < MAX_SIZE // 2) + _UNTRACED_RUNS
-    return JobState(job, Record(run=run, floor=floor), checkpoints, known=True, unreadable=why)
 
 
 def _recorded(state: JobState, record: Record) -> JobState:

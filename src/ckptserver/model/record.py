@@ -1,6 +1,6 @@
 """A job's record as JSON, and rebuilding a lost one from the job's history."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from attrs import asdict, evolve
@@ -8,7 +8,12 @@ from attrs import asdict, evolve
 from .errors import CheckpointError, Damaged
 from .fields import Fields, count, optional, optional_count, optional_seconds, required, text_map
 from .job import JobState, Record
+from .limits import MAX_SIZE
 from .names import Job
+from .summary import Summary
+
+# How many runs may have started since the last that left a trace.
+_UNTRACED_RUNS = 1000
 
 
 def record_fields(job: Job, record: Record) -> Fields:
@@ -39,6 +44,25 @@ def parse_record(fields: Fields) -> tuple[Job, Record]:
         )
     except (CheckpointError, ValueError, TypeError) as error:
         raise Damaged(str(error)) from None
+
+
+def guess_state(
+    job: Job,
+    checkpoints: Mapping[int, Summary | None],
+    history: Sequence[Fields],
+    why: str,
+    untraced_numbers: int = 0,
+) -> JobState:
+    """The state of a job whose record is lost. The guess fences every earlier run."""
+    runs = _all_of("run", history) + [summary.run for summary in checkpoints.values() if summary]
+    # A refused store leaves its run too, and that may be any number.
+    run = max(run for run in runs if run < MAX_SIZE // 2) + _UNTRACED_RUNS
+    floor = max(_all_of("number", history)) + untraced_numbers
+    return JobState(job, Record(run=run, floor=floor), checkpoints, known=True, unreadable=why)
+
+
+def _all_of(field: str, history: Sequence[Fields]) -> list[int]:
+    return [0, *(value for event in history if type(value := event.get(field)) is int)]
 
 
 def rebuild_record(state: JobState, history: Iterable[Fields], now: float) -> JobState:

@@ -19,7 +19,7 @@ from .bucket.jobs.records import JobObject, Version, state_of, with_state
 from .bucket.layout import key_of
 from .bucket.leases import Leases
 from .bucket.s3 import Bucket
-from .local.layout import PARTS, number_name
+from .local.layout import number_name, part_folder
 from .spool.storage import Spool
 
 
@@ -123,8 +123,7 @@ class Mover:
         job, summary = state.job, state.checkpoints[number]
         folder, uploaded = f"{self._spool.layout.job(job)}/{number_name(number)}", []
         for part in (None, *range((summary and summary.parts) or 0)):
-            own = folder if part is None else f"{folder}/{PARTS}/{part}"
-            uploader = Uploader(self._bucket, self._workers, key_of(job), own)
+            uploader = Uploader(self._bucket, self._workers, key_of(job), part_folder(folder, part))
             held.callback(self._leases.hold(uploader.uploaded.data_id))
             with closing(self._spool.open_checkpoint(job, number, part)) as reader:
                 uploaded.append(uploader.send_all(reader))

@@ -8,7 +8,6 @@ condition that it is unchanged. So it meets the mark, or misses an object, or lo
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 
 from attrs import evolve
 
@@ -92,24 +91,15 @@ class Collector:
 
     def _delete(self, job_key: str, ids: set[str]) -> None:
         def mark(version: Version) -> JobObject:
-            stored = _readable(version)
+            stored = version.stored
+            if version.unreadable:  # nothing says which data is named, so all of it stays
+                return stored
             return evolve(stored, doomed=stored.doomed | (ids - stored.referenced))
 
         def unmark(version: Version) -> JobObject:
-            return evolve(_readable(version), doomed=version.stored.doomed - marked)
+            return evolve(version.stored, doomed=version.stored.doomed - marked)
 
-        with suppress(_Unreadable):
-            marked = self._records.change(job_key, mark).doomed & ids
-            for data_id in marked:
-                self._bucket.delete(self._keys(job_key, data_id))
-            self._records.change(job_key, unmark)
-
-
-class _Unreadable(Exception):
-    """Nothing says which data is named, so all of it stays."""
-
-
-def _readable(version: Version) -> JobObject:
-    if version.unreadable:
-        raise _Unreadable
-    return version.stored
+        marked = self._records.change(job_key, mark).doomed & ids
+        for data_id in marked:
+            self._bucket.delete(self._keys(job_key, data_id))
+        self._records.change(job_key, unmark)

@@ -5,9 +5,9 @@ import re
 from contextlib import suppress
 
 from ...model.errors import CheckpointError, Unavailable
-from ...model.fields import count, dump, load, required
+from ...model.fields import dump
 from ...model.names import Job
-from ..local.layout import component
+from ..local.layout import component, new_format, read_format
 from .s3 import Bucket, Object, Pauses
 
 FORMAT_VERSION = 1
@@ -65,8 +65,7 @@ def claim(bucket: Bucket, create: bool) -> str:
     _test_conditional_writes(bucket)
     pauses = Pauses()
     while found is None:
-        fields = {"format": FORMAT_VERSION, "store": os.urandom(16).hex()}
-        bucket.swap(FORMAT, dump(fields) + b"\n", None)
+        bucket.swap(FORMAT, new_format(FORMAT_VERSION), None)
         if (found := bucket.peek(FORMAT)) is None and not pauses.wait():
             raise Unavailable(f"the bucket {bucket.url} does not keep what is written to it")
     store_id = store_in(bucket, found)
@@ -87,19 +86,7 @@ def check_store(bucket: Bucket, found: Object | None, store_id: str) -> None:
 
 
 def store_in(bucket: Bucket, found: Object) -> str:
-    try:
-        fields = load(found.content)
-        if (version := count(fields, "format")) <= FORMAT_VERSION:
-            return required(fields, "store", str)
-    except CheckpointError as error:
-        raise CheckpointError(
-            f"{bucket.url}/{FORMAT} is not a ckptserver FORMAT object ({error}); "
-            "put back the right one, or choose another prefix"
-        ) from None
-    raise CheckpointError(
-        f"the store in {bucket.url} has format {version}, and this ckptserver knows formats up to "
-        f"{FORMAT_VERSION}; upgrade ckptserver"
-    )
+    return read_format(found.content, FORMAT_VERSION, bucket.url, in_bucket=True)
 
 
 def _test_conditional_writes(bucket: Bucket) -> None:

@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from ...model.errors import NotFound
 from ...model.job import JobState
 from ...model.names import Job
 from ...system.disk import durable
 from ..interface import Pending
 from ..local import pending
-from ..local.layout import PARTS, short_hash
+from ..local.layout import part_folder, short_hash
 from ..local.reader import SpoolReader, read_summary
 from ..spool.storage import Spool
 from .data.cache import Cache
@@ -59,13 +58,12 @@ class PendingGroups:
         return pending.members(self._job_folder(job), self._trash)
 
     def open(self, job: Job, group: str, part: int | None) -> SpoolReader:
-        if not os.path.lexists(_member(folder := self._folder(job, group), part)):
-            raise NotFound(f"{job} has no upload that waits for its commit")
+        folder = self._folder(job, group)
+        pending.require(job, part_folder(folder, part))
         return SpoolReader(folder, part, self._trash)
 
     def commit(self, job: Job, group: str, manifest: bytes | None, commit: Commit) -> JobState:
-        if not os.path.lexists(folder := self._folder(job, group)):
-            raise NotFound(f"{job} has no upload that waits for its commit")
+        pending.require(job, folder := self._folder(job, group))
         members: list[int | None] = [None]
         if manifest is not None:
             self._forget(folder, None)
@@ -83,7 +81,7 @@ class PendingGroups:
                 # One rename ends the group, so that no crash leaves a piece of it waiting.
                 left = self._cache.take_over(folder)
                 for part, uploaded in reversed(list(zip(members, data, strict=True))):
-                    self._cache.adopt(_member(left, part), uploaded.data_id)
+                    self._cache.adopt(part_folder(left, part), uploaded.data_id)
             with suppress(OSError):
                 self.drop(job, group)
         return state
@@ -103,7 +101,7 @@ class PendingGroups:
 
     def _uploaded(self, job: Job, folder: str, part: int | None) -> UploadedData:
         if part not in self._ahead.get(folder, ()):
-            uploader = self._uploader(job, _member(folder, part))
+            uploader = self._uploader(job, part_folder(folder, part))
             self._remember(folder, part, uploader.uploaded)
             try:
                 with closing(SpoolReader(folder, part, self._trash)) as reader:
@@ -121,7 +119,3 @@ class PendingGroups:
     def _forget(self, folder: str, part: int | None) -> None:
         if ahead := self._ahead.get(folder, {}).pop(part, None):
             ahead.release()
-
-
-def _member(folder: str, part: int | None) -> str:
-    return folder if part is None else f"{folder}/{PARTS}/{part}"

@@ -1,7 +1,6 @@
 """Requests to the bucket. Each blocks, is repeated while that may help, or raises Unavailable."""
 
 import os
-import random
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from obstore.store import MemoryStore, S3Store
 
 from ...model.blocks import Buffer
 from ...model.errors import CheckpointError, Invalid, NoSpace, Unavailable, local_failure
+from ...system import backoff
 from ...system.disk import durable
 
 T = TypeVar("T")
@@ -49,18 +49,17 @@ class Listed(NamedTuple):
 
 
 class Pauses:
-    """Exponential back-off with jitter, which S3 asks of a client that it throttles."""
+    """Back-off for a limited time. S3 asks for jitter of a client that it throttles."""
 
     def __init__(self, first: float = _FIRST_PAUSE) -> None:
-        self._pause = first
+        self._pauses = backoff.pauses(first, _LONGEST_PAUSE, jitter=True)
         self._until = time.monotonic() + _RETRY_SECONDS
 
     def wait(self) -> bool:
         """Whether there is time for another try."""
         if time.monotonic() >= self._until:
             return False
-        time.sleep(self._pause * random.uniform(0.5, 1))
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        time.sleep(next(self._pauses))
         return True
 
 

@@ -48,9 +48,36 @@ def parse_number(name: str) -> int | None:
     return int(name) if _NUMBER.fullmatch(name) else None
 
 
+def part_folder(checkpoint: str, part: int | None) -> str:
+    return checkpoint if part is None else f"{checkpoint}/{PARTS}/{part}"
+
+
 def scratch_names(folder: str) -> list[str]:
     """The daemon's own entries in `uploads/` or `trash/`. Anything else is left alone."""
     return [name for name in os.listdir(folder) if _SCRATCH.fullmatch(name)]
+
+
+def new_format(version: int) -> bytes:
+    """The FORMAT of a new spool or bucket."""
+    return dump({"format": version, "store": os.urandom(16).hex()}) + b"\n"
+
+
+def read_format(content: bytes, newest: int, root: str, in_bucket: bool = False) -> str:
+    """The id of the store at `root`, from its FORMAT. A version after `newest` is refused."""
+    try:
+        fields = load(content)
+        if (version := count(fields, "format")) <= newest:
+            return required(fields, "store", str)
+    except CheckpointError as error:
+        kind, other = ("object", "prefix") if in_bucket else ("file", "folder")
+        raise CheckpointError(
+            f"{root}/FORMAT is not a ckptserver FORMAT {kind} ({error}); "
+            f"put back the right one, or choose another {other}"
+        ) from None
+    raise CheckpointError(
+        f"the {'store in' if in_bucket else 'spool'} {root} has format {version}, "
+        f"and this ckptserver knows formats up to {newest}; upgrade ckptserver"
+    )
 
 
 class Layout:
@@ -82,9 +109,8 @@ class Layout:
         try:
             if not os.path.exists(self.format):
                 durable.sync_path(self.root)
-                fields = {"format": FORMAT_VERSION, "store": os.urandom(16).hex()}
-                durable.replace_file(self.format, dump(fields) + b"\n")
-            store_id = self._read_format()
+                durable.replace_file(self.format, new_format(FORMAT_VERSION))
+            store_id = read_format(durable.read_file(self.format), FORMAT_VERSION, self.root)
             self._check_jobs_remain()
             # Both syncs at every start, since an earlier daemon may have died before either.
             durable.sync_folder(self.root)
@@ -128,19 +154,3 @@ class Layout:
                 f"the spool {self.root} is in use by another ckptserver; stop that one first"
             ) from None
         return fd
-
-    def _read_format(self) -> str:
-        try:
-            fields = load(durable.read_file(self.format))
-            version = count(fields, "format")
-            if version <= FORMAT_VERSION:
-                return required(fields, "store", str)
-        except CheckpointError as error:
-            raise CheckpointError(
-                f"{self.format} is not a ckptserver FORMAT file ({error}); "
-                "put back the right one, or choose another folder"
-            ) from None
-        raise CheckpointError(
-            f"the spool {self.root} has format {version}, and this ckptserver knows formats up to "
-            f"{FORMAT_VERSION}; upgrade ckptserver"
-        )

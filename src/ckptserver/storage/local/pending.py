@@ -4,10 +4,11 @@ import os
 import re
 from contextlib import suppress
 
-from ...model.errors import Damaged
+from ...model.errors import Damaged, NotFound
+from ...model.names import Job
 from ...system.disk import durable
 from ..interface import Pending
-from .layout import MANIFEST, PARTS
+from .layout import MANIFEST, PARTS, part_folder
 from .reader import read_summary
 from .trash import Trash
 
@@ -20,20 +21,21 @@ def group_folder(job_folder: str, group: str) -> str:
     return f"{job_folder}/aside-{group}"
 
 
+def require(job: Job, folder: str) -> None:
+    if not os.path.lexists(folder):
+        raise NotFound(f"{job} has no upload that waits for its commit")
+
+
 def put(upload_folder: str, folder: str, part: int | None, trash: Trash) -> None:
     """Make a sealed upload a member of the group in `folder`, durably."""
-    target = _member(folder, part)
+    target = part_folder(folder, part)
     if part is not None:
         os.makedirs(os.path.dirname(target), 0o700, exist_ok=True)
     if os.path.lexists(target):
         trash.add(target)
     os.rename(upload_folder, target)
-    try:
+    with trash.on_failure(target):
         _sync_names(folder, in_parts=part is not None)
-    except OSError:
-        with suppress(OSError):
-            trash.add(target)
-        raise
 
 
 def members(job_folder: str, trash: Trash) -> list[Pending]:
@@ -44,7 +46,7 @@ def members(job_folder: str, trash: Trash) -> list[Pending]:
         parts = [int(name) for name in _names(f"{folder}/{PARTS}") if _PART.fullmatch(name)]
         for part in parts if os.path.lexists(f"{folder}/{PARTS}") else (None,):
             with suppress(Damaged):
-                found.append(Pending(group[1], part, read_summary(_member(folder, part))))
+                found.append(Pending(group[1], part, read_summary(part_folder(folder, part))))
         if len(found) == before:
             trash.add(folder)
         else:
@@ -54,10 +56,6 @@ def members(job_folder: str, trash: Trash) -> list[Pending]:
 
 def write_manifest(folder: str, manifest: bytes) -> None:
     durable.replace_file(f"{folder}/{MANIFEST}", manifest)
-
-
-def _member(folder: str, part: int | None) -> str:
-    return folder if part is None else f"{folder}/{PARTS}/{part}"
 
 
 def _sync_names(folder: str, in_parts: bool) -> None:

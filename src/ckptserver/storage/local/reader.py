@@ -14,7 +14,7 @@ from ...system.disk import durable
 from ...system.disk.blockfile import BlockFile, blocks_of
 from ...system.disk.buffers import aligned
 from ..interface import Steps, as_damage
-from .layout import FILES, MANIFEST, PARTS
+from .layout import FILES, MANIFEST, part_folder
 from .trash import Trash
 
 _USUAL_TAIL = 4096
@@ -38,7 +38,7 @@ class SpoolReader:
 
     def __init__(self, folder: str, part: int | None, trash: Trash) -> None:
         self._trash = trash
-        self._inside = "." if part is None else f"{PARTS}/{part}"
+        self._inside = part_folder(".", part)
         self._files: int | None = None
         with as_damage("its folder"):
             self._folder = os.open(folder, durable.FOLDER_FLAGS)

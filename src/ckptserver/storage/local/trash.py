@@ -3,7 +3,8 @@
 import os
 import threading
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from ...system.disk import durable, folders
 from .layout import scratch_names
@@ -29,6 +30,16 @@ class Trash:
                 del self._came_from[name]
             raise
         self.has_work = True
+
+    @contextmanager
+    def on_failure(self, path: str) -> Iterator[None]:
+        """For the syncs after a rename: a name that is not durable must not stay."""
+        try:
+            yield
+        except OSError:
+            with suppress(OSError):
+                self.add(path)
+            raise
 
     def hold(self, inode: int) -> None:
         with self._lock:

@@ -7,9 +7,9 @@ from functools import lru_cache
 from attrs import evolve
 
 from ...model.errors import CheckpointError, Damaged
-from ...model.job import JobState, Record, with_guessed_record
+from ...model.job import JobState, Record
 from ...model.names import Job
-from ...model.record import parse_record
+from ...model.record import guess_state, parse_record
 from ...model.summary import Summary, load_checksummed
 from ...system.disk import durable
 from .. import history
@@ -32,9 +32,7 @@ def load_state(folder: str, job: Job) -> JobState:
         _, record = _read_record(folder)
     except CheckpointError as error:
         events = history.read(f"{folder}/{HISTORY}")
-        runs = [run for event in events if type(run := event.get("run")) is int]
-        floor = max([0, *(n for event in events if type(n := event.get("number")) is int)])
-        return with_guessed_record(job, _summaries(folder, numbers), runs, str(error), floor)
+        return guess_state(job, _summaries(folder, numbers), events, str(error))
     present = set(numbers)
     if record.tombstone is not None:
         # A power cut can undo a prune that came before the removal, which then does not list it.

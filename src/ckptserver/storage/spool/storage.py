@@ -9,17 +9,17 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from weakref import WeakValueDictionary
 
 from ...model.errors import SHORTAGE_ERRNOS, NotFound, reason
 from ...model.fields import Fields
-from ...model.job import JobState, with_guessed_record
+from ...model.job import JobState
 from ...model.limits import MAX_SIZE
 from ...model.names import Job
-from ...model.record import record_fields
+from ...model.record import guess_state, record_fields
 from ...model.summary import checksummed
 from ...system.disk import durable
 from ...system.disk.buffers import BufferPool
+from ...system.locks import KeyedLocks
 from .. import history
 from ..interface import Pending, Space, Transition, Upload
 from ..local import pending
@@ -46,19 +46,14 @@ class Spool:
         self.ballast = Ballast(self.layout.ballast)
         self.trash = Trash(self.layout.trash)
         self._uploads = Uploads(self.layout.uploads, self.trash, pool)
-        self._locks: WeakValueDictionary[Job, threading.Lock] = WeakValueDictionary()
-        self._locks_lock = threading.Lock()
+        self._locks = KeyedLocks(threading.Lock)
         self._synced: set[Job] = set()
 
     def close(self) -> None:
         os.close(self._lock_fd)
 
-    def _lock(self, job: Job) -> threading.Lock:
-        with self._locks_lock:
-            return self._locks.setdefault(job, threading.Lock())
-
     def load(self, job: Job) -> JobState:
-        with self._lock(job):
+        with self._locks[job]:
             return load_state(self.layout.job(job), job)
 
     def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
@@ -71,7 +66,7 @@ class Spool:
 
     def _update(self, job: Job, transition: Transition, publish: _Publish) -> JobState:
         folder = self.layout.job(job)
-        with self._lock(job):
+        with self._locks[job]:
             old = load_state(folder, job)
             new = transition(old)
             if not new.known:
@@ -119,12 +114,8 @@ class Spool:
 
     def _publish(self, source: str, target: str) -> None:
         os.rename(source, target)
-        try:
+        with self.trash.on_failure(target):
             durable.sync_folder(os.path.dirname(target))
-        except OSError:
-            with suppress(OSError):
-                self.trash.add(target)
-            raise
 
     def _forget(self, folder: str, state: JobState) -> None:
         self._synced.discard(state.job)
@@ -167,7 +158,7 @@ class Spool:
             if error.errno in SHORTAGE_ERRNOS:
                 raise
             where = error.filename or self.layout.job(job)
-            return with_guessed_record(job, {}, [], f"{where}: {reason(error)}")
+            return guess_state(job, {}, [], f"{where}: {reason(error)}")
 
     def nameless(self) -> Iterator[str]:
         """The job folders that `jobs` cannot show, since nothing in them is readable."""
@@ -188,7 +179,7 @@ class Spool:
 
     def open_checkpoint(self, job: Job, number: int, part: int | None = None) -> SpoolReader:
         folder = f"{self.layout.job(job)}/{number_name(number)}"
-        with self._lock(job):
+        with self._locks[job]:
             try:
                 os.lstat(folder)
             except FileNotFoundError:
@@ -207,8 +198,7 @@ class Spool:
         return pending.members(self.layout.job(job), self.trash)
 
     def open_pending(self, job: Job, group: str, part: int | None = None) -> SpoolReader:
-        if not os.path.lexists(folder := self._group(job, group)):
-            raise NotFound(f"{job} has no upload that waits for its commit")
+        pending.require(job, folder := self._group(job, group))
         return SpoolReader(folder, part, self.trash)
 
     def commit_pending(
@@ -225,12 +215,12 @@ class Spool:
 
     def append_history(self, job: Job, event: Fields) -> None:
         folder = self.layout.job(job)
-        with self._lock(job):
+        with self._locks[job]:
             if os.path.exists(f"{folder}/{RECORD}"):
                 history.append(f"{folder}/{HISTORY}", event)
 
     def history(self, job: Job) -> list[Fields]:
-        with self._lock(job):
+        with self._locks[job]:
             return history.read(f"{self.layout.job(job)}/{HISTORY}")
 
     def space(self) -> Space:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from ....model.errors import failure
 from ....model.fields import Fields, dump
+from ....system.locks import KeyedLocks
 from ... import history
 from ..layout import HISTORY
 from ..s3 import Bucket, Pauses
-from .records import KeyLocks
 
 _FIRST_PAUSE = 0.01
 
@@ -16,7 +16,7 @@ _FIRST_PAUSE = 0.01
 class Histories:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
-        self._locks = KeyLocks()
+        self._locks = KeyedLocks(threading.Lock)
         self._waiting: dict[str, list[Fields]] = {}
         self._waiting_lock = threading.Lock()
 

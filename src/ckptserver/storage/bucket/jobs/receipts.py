@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ....model.errors import CheckpointError
 from ....model.fields import Fields, count, required
-from ....model.job import with_guessed_record
 from ....model.names import Job, plural
+from ....model.record import guess_state
 from ....model.summary import Summary, checksummed, load_checksummed, parse_summary
 from ..layout import DATA, RECEIPT, data_folder, is_id, key_of, manifest_name
 from ..s3 import Bucket
@@ -76,16 +76,12 @@ def job_at(bucket: Bucket, job_key: str) -> Job | None:
 
 def guess(bucket: Bucket, job: Job, history: list[Fields], why: str) -> JobObject:
     receipts = _read_all(bucket, key_of(job))
-    runs = [run for event in history if type(run := event.get("run")) is int]
-    runs += [each.summary.run for each in receipts]
-    numbers = [n for event in history if type(n := event.get("number")) is int]
-    floor = max([0, *numbers, *(each.number for each in receipts)])
+    traces = history + [{"run": each.summary.run, "number": each.number} for each in receipts]
     if unclaimed := _count_unclaimed(bucket, key_of(job), receipts):
-        floor += unclaimed
         why += f"; a repair leaves out {plural(unclaimed, 'upload')} without a receipt"
     kept = [each for each in receipts if not each.removed]
     summaries = {each.number: each.summary for each in kept}
     return JobObject(
-        state=with_guessed_record(job, summaries, runs, why, floor),
+        state=guess_state(job, summaries, traces, why, unclaimed),
         data={each.number: each.ids for each in kept},
     )

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from weakref import WeakValueDictionary
 
 from attrs import evolve, field, frozen
 
@@ -12,6 +11,7 @@ from ....model.job import JobState
 from ....model.names import Job
 from ....model.record import parse_record, record_fields
 from ....model.summary import checksummed, load_checksummed, parse_summary
+from ....system.locks import KeyedLocks
 from ..layout import DATA, HISTORY, JOBS, RECEIPT, is_id, new_id
 from ..s3 import Bucket, Pauses
 
@@ -47,22 +47,11 @@ class Version:
     unreadable: str | None = None
 
 
-class KeyLocks:
-    """Writers on one server take turns, so that only servers race each other."""
-
-    def __init__(self) -> None:
-        self._locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
-        self._lock = threading.Lock()
-
-    def __getitem__(self, job_key: str) -> threading.Lock:
-        with self._lock:
-            return self._locks.setdefault(job_key, threading.Lock())
-
-
 class Records:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
-        self._locks = KeyLocks()
+        # Writers on one server take turns, so that only servers race each other.
+        self._locks = KeyedLocks(threading.Lock)
 
     def read(self, job_key: str) -> Version:
         if (found := self._bucket.get(f"{JOBS}/{job_key}")) is None:
