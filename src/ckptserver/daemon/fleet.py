@@ -16,7 +16,7 @@ from ..storage.spool.storage import Spool
 
 def open_storage(stack: ExitStack, settings: Settings, spool: Spool, create: bool) -> BucketStorage:
     assert settings.remote is not None
-    if opening.holds_jobs(spool):
+    if any(spool.all_jobs()) or any(spool.nameless()):
         raise CheckpointError(
             f"the spool {spool.layout.root} holds jobs, which --remote would hide; "
             "put them into the bucket with `ckptserver move`"

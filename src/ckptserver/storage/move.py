@@ -61,15 +61,11 @@ class Mover:
         self._workers = workers
         self._catalog = Catalog(bucket)
 
-    def _states(self) -> Iterator[JobState]:
-        for owner in self._spool.owners():
-            yield from self._spool.jobs(owner)
-
     def check(self) -> None:
         """Raises, before anything is sent, if some job could not be moved."""
         for folder in self._spool.nameless():
             raise Damaged(f"no file in {folder} names its job; take that folder out of the spool")
-        for state in self._states():
+        for state in self._spool.all_jobs():
             rules.check_readable(state)
             self._check_free(state, self._catalog.records.read(key_of(state.job)))
 
@@ -83,7 +79,7 @@ class Mover:
             )
 
     def copy_jobs(self) -> Iterator[Moved]:
-        for state in self._states():
+        for state in self._spool.all_jobs():
             with ExitStack() as held:
                 yield self._copy(state, held)
 
@@ -124,7 +120,8 @@ class Mover:
         folder, uploaded = f"{self._spool.layout.job(job)}/{number_name(number)}", []
         for part in (None, *range((summary and summary.parts) or 0)):
             uploader = Uploader(self._bucket, self._workers, key_of(job), part_folder(folder, part))
-            held.callback(self._leases.hold(uploader.uploaded.data_id))
+            self._leases.hold(data_id := uploader.uploaded.data_id)
+            held.callback(self._leases.release, data_id)
             with closing(self._spool.open_checkpoint(job, number, part)) as reader:
                 uploaded.append(uploader.send_all(reader))
         return uploaded

@@ -7,7 +7,6 @@ No clocks are compared. A lease is dead when its watcher has seen it unchanged f
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 
 from ...model.errors import CheckpointError
@@ -28,18 +27,15 @@ class Leases:
         self._written = False
         self._seen: dict[tuple[str, str], float] = {}
 
-    def hold(self, data_id: str) -> Callable[[], None]:
-        """Returns what lets go of it."""
-
-        def release() -> None:
-            with self._lock:
-                self._held[data_id] -= 1
-                if not self._held[data_id]:
-                    del self._held[data_id]
-
+    def hold(self, data_id: str) -> None:
         with self._lock:
             self._held[data_id] += 1
-        return release
+
+    def release(self, data_id: str) -> None:
+        with self._lock:
+            self._held[data_id] -= 1
+            if not self._held[data_id]:
+                del self._held[data_id]
 
     def _own(self) -> list[str]:
         with self._lock:

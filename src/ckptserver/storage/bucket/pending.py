@@ -3,42 +3,37 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from typing import NamedTuple
 
 from ...model.job import JobState
 from ...model.names import Job
 from ...system.disk import durable
 from ..interface import Pending
 from ..local import pending
+from ..local.disk import LocalDisk
 from ..local.layout import part_folder, short_hash
 from ..local.reader import SpoolReader, read_summary
-from ..spool.storage import Spool
 from .data.cache import Cache
 from .data.upload import BucketUpload
 from .data.uploader import UploadedData, Uploader
 from .jobs.catalog import Collected
 from .leases import Leases
 
+NewUploader = Callable[[Job, str], Uploader]
 Commit = Callable[[Sequence[UploadedData]], tuple[JobState, bool]]
-
-
-class _Ahead(NamedTuple):
-    uploaded: UploadedData
-    release: Callable[[], None]
 
 
 class PendingGroups:
     """A member whose data is not known to be in the bucket, as after a restart, is sent again."""
 
     def __init__(
-        self, spool: Spool, cache: Cache, leases: Leases, uploader: Callable[[Job, str], Uploader]
+        self, disk: LocalDisk, cache: Cache, leases: Leases, uploader: NewUploader
     ) -> None:
-        self._root = spool.layout.pending
-        self._trash = spool.trash
+        self._root = disk.layout.pending
+        self._trash = disk.trash
         self._cache = cache
         self._leases = leases
         self._uploader = uploader
-        self._ahead: dict[str, dict[int | None, _Ahead]] = {}
+        self._ahead: dict[str, dict[int | None, UploadedData]] = {}
 
     def _job_folder(self, job: Job) -> str:
         return f"{self._root}/{short_hash(str(job))}"
@@ -50,8 +45,7 @@ class PendingGroups:
         folder = self._folder(job, group)
         durable.make_folders(self._job_folder(job))
         self._forget(folder, part)
-        pending.put(upload.local.folder, folder, part, self._trash)
-        upload.local.committed = True
+        pending.put(upload, folder, part, self._trash)
         self._remember(folder, part, upload.uploaded)
 
     def members(self, job: Job) -> list[Pending]:
@@ -91,7 +85,7 @@ class PendingGroups:
         folder = self._folder(job, group)
         ahead = self._ahead.pop(folder, {})
         for each in ahead.values():
-            each.release()
+            self._leases.release(each.data_id)
         with suppress(FileNotFoundError):
             self._trash.add(folder)
         with suppress(OSError):  # other groups may be in it
@@ -109,13 +103,12 @@ class PendingGroups:
             except BaseException:
                 self._forget(folder, part)
                 raise
-        return self._ahead[folder][part].uploaded
+        return self._ahead[folder][part]
 
     def _remember(self, folder: str, part: int | None, uploaded: UploadedData) -> None:
-        self._ahead.setdefault(folder, {})[part] = _Ahead(
-            uploaded, self._leases.hold(uploaded.data_id)
-        )
+        self._leases.hold(uploaded.data_id)
+        self._ahead.setdefault(folder, {})[part] = uploaded
 
     def _forget(self, folder: str, part: int | None) -> None:
         if ahead := self._ahead.get(folder, {}).pop(part, None):
-            ahead.release()
+            self._leases.release(ahead.data_id)

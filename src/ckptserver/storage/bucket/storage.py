@@ -1,16 +1,15 @@
 """The storage interface on a bucket. The spool holds only uploads and a cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
 from ...config.settings import Settings
 from ...model.errors import Damaged, NotFound
-from ...model.fields import Fields
 from ...model.job import JobState
 from ...model.names import Job
-from ..interface import Pending, Reader, Space, Transition, Upload
-from ..spool.storage import Spool
+from ..interface import Pending, Reader, Transition, Upload
+from ..local.disk import LocalDisk
 from .collector import Collector
 from .data.cache import Cache
 from .data.reader import BucketData, BucketReader
@@ -24,19 +23,22 @@ from .pending import PendingGroups
 from .s3 import Bucket
 
 
-class BucketStorage:
-    def __init__(self, bucket: Bucket, store_id: str, spool: Spool, settings: Settings) -> None:
+class BucketStorage(Catalog):
+    def __init__(self, bucket: Bucket, store_id: str, disk: LocalDisk, settings: Settings) -> None:
+        super().__init__(bucket)
         self.store_id = store_id
         self.bucket = bucket
         self.grace = settings.collect_after
-        limit = spool.space().total // 2 if settings.cache_size is None else settings.cache_size
-        self.cache = Cache(spool.layout.cache, spool.trash, limit, lambda: spool.space().free)
+        limit = disk.space().total // 2 if settings.cache_size is None else settings.cache_size
+        self.cache = Cache(disk.layout.cache, disk.trash, limit, lambda: disk.space().free)
         self.leases = Leases(bucket, self.grace)
-        self._spool = spool
-        self._catalog = Catalog(bucket)
+        self.space = disk.space
+        self.drop_uploads = disk.drop_uploads
+        self.kept_upload_bytes = disk.kept_upload_bytes
+        self._disk = disk
         self._workers = Workers()
-        self._pending = PendingGroups(spool, self.cache, self.leases, self._uploader)
-        self.collector = Collector(bucket, self._catalog.records, self.leases, self.grace)
+        self._pending = PendingGroups(disk, self.cache, self.leases, self._uploader)
+        self.collector = Collector(bucket, self.records, self.leases, self.grace)
 
     def close(self) -> None:
         self._workers.shutdown(wait=False)
@@ -45,9 +47,6 @@ class BucketStorage:
     def outage(self) -> str | None:
         return self.bucket.outage and "the bucket is unavailable"
 
-    def load(self, job: Job) -> JobState:
-        return state_of(self._catalog.read(job), job)
-
     def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
         if upload is None:
             return self._update(job, transition, ())[0]
@@ -55,47 +54,34 @@ class BucketStorage:
         state, taken = self._update(job, transition, [upload.uploaded])
         if taken:
             with suppress(OSError):  # a restore then reads the bucket
-                self.cache.adopt(upload.local.folder, upload.uploaded.data_id)
-                upload.local.committed = True
+                upload.hand_over(partial(self.cache.adopt, data_id=upload.uploaded.data_id))
         return state
 
     def _update(
         self, job: Job, transition: Transition, data: Sequence[UploadedData]
     ) -> tuple[JobState, bool]:
         """The new state, and whether it names `data`."""
-        before, after = self._catalog.update(job, transition, data)
+        before, after = self.change(job, transition, data)
         named = after.referenced
         for data_id in before.referenced - named:
             self.cache.drop(data_id)
             self.collector.notice(key_of(job))
         return state_of(after, job), bool(data) and data[0].data_id in named
 
-    def owners(self) -> list[str]:
-        return self._catalog.owners()
-
-    def jobs(self, owner: str) -> Iterator[JobState]:
-        return self._catalog.of_owner(owner)
-
     def open_upload(self, job: Job, upload_id: str) -> BucketUpload:
-        local = self._spool.open_upload(job, upload_id)
-        uploader = self._uploader(job, local.folder)
-        release = self.leases.hold(uploader.uploaded.data_id)
+        claim = self._disk.claim_upload(job, upload_id)
+        uploader = self._uploader(job, claim.folder)
+        self.leases.hold(uploader.uploaded.data_id)
 
-        def closed() -> None:
-            release()
-            if uploader.uploaded.sizes and not local.committed:
+        def closed(handed_over: bool) -> None:
+            self.leases.release(uploader.uploaded.data_id)
+            if uploader.uploaded.sizes and not handed_over:
                 self.collector.notice(key_of(job))
 
-        return BucketUpload(local, uploader, closed)
+        return BucketUpload(claim, uploader, closed)
 
     def _uploader(self, job: Job, folder: str) -> Uploader:
         return Uploader(self.bucket, self._workers, key_of(job), folder)
-
-    def drop_uploads(self, older_than: float, owner: str | None = None) -> int:
-        return self._spool.drop_uploads(older_than, owner)
-
-    def kept_upload_bytes(self, owner: str | None) -> int:
-        return self._spool.kept_upload_bytes(owner)
 
     def add_pending(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
         assert isinstance(upload, BucketUpload)
@@ -117,7 +103,7 @@ class BucketStorage:
             self.collector.notice(key_of(job))
 
     def open_checkpoint(self, job: Job, number: int, part: int | None = None) -> BucketReader:
-        ids = self._catalog.read(job).data.get(number)
+        ids = self.read(job).data.get(number)
         if ids is None:
             raise NotFound(f"{job} no longer has checkpoint {number}")
         if (index := 0 if part is None else part + 1) >= len(ids):
@@ -125,22 +111,14 @@ class BucketStorage:
         data_id = ids[index]
 
         def is_kept() -> bool:
-            return data_id in self._catalog.read(job).referenced
+            return data_id in self.read(job).referenced
 
         source = BucketData(self.bucket, data_id, data_folder(key_of(job), data_id), is_kept)
-        release = self.leases.hold(data_id)
-        return BucketReader(source, self.cache, self._spool.trash, self._workers, release)
-
-    def append_history(self, job: Job, event: Fields) -> None:
-        self._catalog.append_history(job, event)
-
-    def history(self, job: Job) -> list[Fields]:
-        return self._catalog.histories.read(key_of(job))
-
-    def space(self) -> Space:
-        return self._spool.space()
+        self.leases.hold(data_id)
+        release = partial(self.leases.release, data_id)
+        return BucketReader(source, self.cache, self._disk.trash, self._workers, release)
 
     def reclaim(self) -> None:
         """The cache gives way to uploads."""
         self.cache.clear()
-        self._spool.reclaim()
+        self._disk.reclaim()

@@ -11,6 +11,7 @@ from ..interface import Pending
 from .layout import MANIFEST, PARTS, part_folder
 from .reader import read_summary
 from .trash import Trash
+from .upload import SpoolUpload
 
 _GROUP = re.compile(r"aside-([a-z0-9]{1,32})")
 _PART = re.compile(r"0|[1-9][0-9]{0,8}")
@@ -26,14 +27,14 @@ def require(job: Job, folder: str) -> None:
         raise NotFound(f"{job} has no upload that waits for its commit")
 
 
-def put(upload_folder: str, folder: str, part: int | None, trash: Trash) -> None:
+def put(upload: SpoolUpload, folder: str, part: int | None, trash: Trash) -> None:
     """Make a sealed upload a member of the group in `folder`, durably."""
     target = part_folder(folder, part)
     if part is not None:
         os.makedirs(os.path.dirname(target), 0o700, exist_ok=True)
     if os.path.lexists(target):
         trash.add(target)
-    os.rename(upload_folder, target)
+    upload.hand_over(lambda source: os.rename(source, target))
     with trash.on_failure(target):
         _sync_names(folder, in_parts=part is not None)
 

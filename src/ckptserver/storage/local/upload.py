@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from ...model import paths
 from ...model.blocks import DIGEST_SIZE, ZEROS, Buffer, digest_at, digest_of, zero_digest
@@ -23,15 +24,18 @@ _EARLIER = "earlier"
 _HELD_BLOCKS_PER_LINE = 256
 
 
+class UploadClaim(NamedTuple):
+    folder: str
+    pool: BufferPool
+    release: Callable[[bool, bool], None]
+    """Is told whether to keep the folder, and whether it has been handed over."""
+
+
 class SpoolUpload:
-    def __init__(
-        self, folder: str, pool: BufferPool, on_close: Callable[["SpoolUpload", bool], None]
-    ) -> None:
-        self.folder = folder
-        self.committed = False
+    def __init__(self, claim: UploadClaim) -> None:
+        self.folder, self._pool, self._release = claim
         self.earlier_bytes = 0
-        self._pool = pool
-        self._on_close = on_close
+        self._handed_over = False
         self._batch = SyncBatch()
         self._folders = [b"."]
         self._earlier: dict[bytes, tuple[int, bytearray]] = {}
@@ -43,8 +47,13 @@ class SpoolUpload:
         self._base_file: BlockFile | None = None
         self._in_place = bytearray()
         self._needs_sizing = False
+        try:
+            self._create()
+        except BaseException:
+            self.close(keep=False)
+            raise
 
-    def create(self) -> None:
+    def _create(self) -> None:
         try:
             os.mkdir(self.folder, 0o700)
         except FileExistsError:
@@ -161,6 +170,11 @@ class SpoolUpload:
         self._batch.add(os.open(self.folder, durable.FOLDER_FLAGS))
         self._batch.sync()
 
+    def hand_over(self, move: Callable[[str], None]) -> None:
+        """Let `move` take the sealed folder away."""
+        move(self.folder)
+        self._handed_over = True
+
     def close(self, keep: bool) -> None:
         keep = self._batch.abandon() and keep
         self._give_back()
@@ -168,7 +182,7 @@ class SpoolUpload:
         self._file = self._base_file = None
         while self._fds:
             durable.let_go(self._fds.pop())
-        self._on_close(self, keep)
+        self._release(keep, self._handed_over)
 
     def _close_base_file(self) -> None:
         file, self._base_file = self._base_file, None

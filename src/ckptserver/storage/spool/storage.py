@@ -13,7 +13,6 @@ from functools import partial
 from ...model.errors import SHORTAGE_ERRNOS, NotFound, reason
 from ...model.fields import Fields
 from ...model.job import JobState
-from ...model.limits import MAX_SIZE
 from ...model.names import Job
 from ...model.record import guess_state, record_fields
 from ...model.summary import checksummed
@@ -21,14 +20,12 @@ from ...system.disk import durable
 from ...system.disk.buffers import BufferPool
 from ...system.locks import KeyedLocks
 from .. import history
-from ..interface import Pending, Space, Transition, Upload
+from ..interface import Pending, Transition, Upload
 from ..local import pending
-from ..local.ballast import Ballast
-from ..local.layout import HISTORY, RECORD, Layout, component, is_component, number_name
+from ..local.disk import LocalDisk
+from ..local.layout import HISTORY, RECORD, component, is_component, number_name
 from ..local.reader import SpoolReader
-from ..local.trash import Trash
 from ..local.upload import SpoolUpload
-from ..local.uploads import Uploads
 from .jobfolder import load_state, name_within
 
 _SYNCED_REMEMBERED = 10_000
@@ -37,20 +34,13 @@ _Publish = Callable[[str], None]
 """Makes a new checkpoint durable under the given path."""
 
 
-class Spool:
+class Spool(LocalDisk):
     outage = None
 
     def __init__(self, root: str, pool: BufferPool, create: bool = True) -> None:
-        self.layout = Layout(root)
-        self._lock_fd, self.store_id = self.layout.claim(create)
-        self.ballast = Ballast(self.layout.ballast)
-        self.trash = Trash(self.layout.trash)
-        self._uploads = Uploads(self.layout.uploads, self.trash, pool)
+        super().__init__(root, pool, create)
         self._locks = KeyedLocks(threading.Lock)
         self._synced: set[Job] = set()
-
-    def close(self) -> None:
-        os.close(self._lock_fd)
 
     def load(self, job: Job) -> JobState:
         with self._locks[job]:
@@ -59,8 +49,7 @@ class Spool:
     def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
         def publish(target: str) -> None:
             assert isinstance(upload, SpoolUpload)
-            self._publish(upload.folder, target)
-            upload.committed = True
+            upload.hand_over(lambda source: self._publish(source, target))
 
         return self._update(job, transition, publish)
 
@@ -150,6 +139,10 @@ class Spool:
                 if state.known:
                     yield state
 
+    def all_jobs(self) -> Iterator[JobState]:
+        for owner in self.owners():
+            yield from self.jobs(owner)
+
     def _load_or_guess(self, job: Job) -> JobState:
         """One job's bad folder must not end a walk over all the others."""
         try:
@@ -169,13 +162,7 @@ class Spool:
                     yield folder
 
     def open_upload(self, job: Job, upload_id: str) -> SpoolUpload:
-        return self._uploads.open(job, upload_id)
-
-    def drop_uploads(self, older_than: float, owner: str | None = None) -> int:
-        return self._uploads.drop(older_than, owner)
-
-    def kept_upload_bytes(self, owner: str | None) -> int:
-        return self._uploads.kept_bytes(owner)
+        return SpoolUpload(self.claim_upload(job, upload_id))
 
     def open_checkpoint(self, job: Job, number: int, part: int | None = None) -> SpoolReader:
         folder = f"{self.layout.job(job)}/{number_name(number)}"
@@ -191,8 +178,7 @@ class Spool:
 
     def add_pending(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
         assert isinstance(upload, SpoolUpload)
-        pending.put(upload.folder, self._group(job, group), part, self.trash)
-        upload.committed = True
+        pending.put(upload, self._group(job, group), part, self.trash)
 
     def list_pending(self, job: Job) -> list[Pending]:
         return pending.members(self.layout.job(job), self.trash)
@@ -222,15 +208,6 @@ class Spool:
     def history(self, job: Job) -> list[Fields]:
         with self._locks[job]:
             return history.read(f"{self.layout.job(job)}/{HISTORY}")
-
-    def space(self) -> Space:
-        status = os.statvfs(self.layout.root)
-        if not status.f_blocks:  # ramfs and some FUSE file systems tell no size
-            return Space(MAX_SIZE, MAX_SIZE)
-        return Space(status.f_bavail * status.f_frsize, status.f_blocks * status.f_frsize)
-
-    def reclaim(self) -> None:
-        self.trash.empty()
 
 
 def _subfolders(folder: str) -> list[str]:

@@ -6,68 +6,48 @@ from contextlib import contextmanager
 from ....model.blocks import Buffer
 from ....model.errors import Damaged, failure
 from ...interface import Reader
-from ...local.upload import SpoolUpload
+from ...local.upload import SpoolUpload, UploadClaim
 from .packs import Block
 from .uploader import Uploader
 
 
-class BucketUpload:
+class BucketUpload(SpoolUpload):
     """Only the spool's copy outlives a connection: the next one sends it under a new data id."""
 
     def __init__(
-        self, local: SpoolUpload, uploader: Uploader, on_close: Callable[[], None]
+        self, claim: UploadClaim, uploader: Uploader, on_close: Callable[[bool], None]
     ) -> None:
-        self.local = local
+        """`on_close` is told whether the upload was handed over."""
         self.uploaded = uploader.uploaded
-        self.earlier_bytes = local.earlier_bytes
         self._uploader = uploader
         self._on_close = on_close
-        self._path = b""
-
-    def resume(self) -> Iterator[bytes]:
-        return self.local.resume()
-
-    def add_folder(self, path: bytes) -> None:
-        self.local.add_folder(path)
-
-    def begin_file(self, path: bytes, size: int | None) -> None:
-        self.local.begin_file(path, size)
-        self._path = path
+        super().__init__(claim)
 
     def write(self, offset: int, block: Buffer, digest: bytes) -> None:
-        self.local.write(offset, block, digest)
+        super().write(offset, block, digest)
         self._uploader.add(Block(self._path, offset, len(block), digest))
 
-    def write_zeros(self, offset: int, size: int) -> None:
-        self.local.write_zeros(offset, size)
-
     def reuse(self, offset: int, size: int, digest: bytes, base: Reader | None) -> None:
-        self.local.reuse(offset, size, digest, base)
+        super().reuse(offset, size, digest, base)
         self._uploader.add(Block(self._path, offset, size, digest))
 
-    def end_file(self, size: int) -> None:
-        self.local.end_file(size)
-
-    def add_manifest(self, lines: Buffer) -> None:
-        self.local.add_manifest(lines)
-
     def flush(self) -> None:
-        self.local.flush()
+        super().flush()
         with _own_disk():
             self._uploader.send_full_packs()
 
     def seal(self) -> None:
         with _own_disk():
             self._uploader.send_rest()
-            self.local.seal()
+            super().seal()
             self._uploader.wait()
 
     def close(self, keep: bool) -> None:
         try:
             self._uploader.cancel()
-            self.local.close(keep)
+            super().close(keep)
         finally:
-            self._on_close()
+            self._on_close(self._handed_over)
 
 
 @contextmanager

@@ -31,6 +31,8 @@ class Collected(Unavailable):
 
 
 class Catalog:
+    """The part of a bucket's storage that needs no disk."""
+
     def __init__(self, bucket: Bucket) -> None:
         self.records = Records(bucket)
         self.histories = Histories(bucket)
@@ -40,13 +42,15 @@ class Catalog:
     def read(self, job: Job) -> JobObject:
         return self._read_or_guess(job, self.records.read(key_of(job)))
 
+    def load(self, job: Job) -> JobState:
+        return state_of(self.read(job), job)
+
     def _read_or_guess(self, job: Job, version: Version) -> JobObject:
         if version.unreadable is None:
             return version.stored
-        history = self.histories.read(key_of(job))
-        return receipts.guess(self._bucket, job, history, version.unreadable)
+        return receipts.guess(self._bucket, job, self.history(job), version.unreadable)
 
-    def update(
+    def change(
         self, job: Job, transition: Transition, data: Sequence[UploadedData] = ()
     ) -> tuple[JobObject, JobObject]:
         """The job before and after. If the transition adds a checkpoint, that is `data`."""
@@ -92,10 +96,10 @@ class Catalog:
             raise Collected(gone)
 
     def append_history(self, job: Job, event: Fields) -> None:
-        def is_known() -> bool:
-            return self.read(job).state is not None
+        self.histories.append(key_of(job), event, lambda: self.read(job).state is not None)
 
-        self.histories.append(key_of(job), event, is_known)
+    def history(self, job: Job) -> list[Fields]:
+        return self.histories.read(key_of(job))
 
     def owners(self) -> list[str]:
         owners, recorded = set(), self._bucket.folders(JOBS)
@@ -107,7 +111,7 @@ class Catalog:
                 owners.add(state.job.owner)
         return sorted(owners)
 
-    def of_owner(self, owner: str) -> Iterator[JobState]:
+    def jobs(self, owner: str) -> Iterator[JobState]:
         return self._states(component(owner))
 
     def _states(self, owner: str) -> Iterator[JobState]:

@@ -1,17 +1,22 @@
-"""The folder `uploads/`: which uploads are open, and which are kept for a later connection."""
+"""The spool's folder, locked by one server, and the uploads that are open or kept in it."""
 
+import os
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from ...model.errors import failure
+from ...model.limits import MAX_SIZE
 from ...model.names import Job
 from ...system.disk import folders
 from ...system.disk.buffers import BufferPool
-from .layout import scratch_names, short_hash
+from ..interface import Space
+from .ballast import Ballast
+from .layout import Layout, scratch_names, short_hash
 from .trash import Trash
-from .upload import SpoolUpload, disk_bytes
+from .upload import UploadClaim, disk_bytes
 
 
 class _Kept(NamedTuple):
@@ -20,56 +25,67 @@ class _Kept(NamedTuple):
     size: int = 0
 
 
-class Uploads:
-    def __init__(self, folder: str, trash: Trash, pool: BufferPool) -> None:
-        self._folder = folder
-        self._trash = trash
+class LocalDisk:
+    """All of a spool but its jobs. Either back end works on one."""
+
+    def __init__(self, root: str, pool: BufferPool, create: bool = True) -> None:
+        self.layout = Layout(root)
+        self._lock_fd, self.store_id = self.layout.claim(create)
+        self.ballast = Ballast(self.layout.ballast)
+        self.trash = Trash(self.layout.trash)
         self._pool = pool
-        self._lock = threading.Lock()
+        self._uploads_lock = threading.Lock()
         self._open: dict[str, str] = {}
+        folder = self.layout.uploads
         # A restart gives each upload its full time again, since no client could reach it.
         self._kept = {f"{folder}/{name}": _Kept(time.monotonic()) for name in scratch_names(folder)}
 
-    def open(self, job: Job, upload_id: str) -> SpoolUpload:
+    def close(self) -> None:
+        os.close(self._lock_fd)
+
+    def space(self) -> Space:
+        status = os.statvfs(self.layout.root)
+        if not status.f_blocks:  # ramfs and some FUSE file systems tell no size
+            return Space(MAX_SIZE, MAX_SIZE)
+        return Space(status.f_bavail * status.f_frsize, status.f_blocks * status.f_frsize)
+
+    def reclaim(self) -> None:
+        self.trash.empty()
+
+    def claim_upload(self, job: Job, upload_id: str) -> UploadClaim:
         # Hashed with the job, so that nobody can name another job's upload.
-        folder = f"{self._folder}/{short_hash(f'{upload_id}/{job}')}"
-        with self._lock:
+        folder = f"{self.layout.uploads}/{short_hash(f'{upload_id}/{job}')}"
+        with self._uploads_lock:
             if folder in self._open:
                 raise failure("busy", "this upload is still open on another connection")
             self._open[folder] = job.owner
             self._kept.pop(folder, None)
-        upload = SpoolUpload(folder, self._pool, self._closed)
-        try:
-            upload.create()
-        except BaseException:
-            upload.close(keep=False)
-            raise
-        return upload
+        return UploadClaim(folder, self._pool, partial(self._release_upload, folder))
 
-    def _closed(self, upload: SpoolUpload, keep: bool) -> None:
-        folder, size, gone = upload.folder, 0, upload.committed
+    def _release_upload(self, folder: str, keep: bool, gone: bool) -> None:
+        size = 0
         try:
             if keep and not gone:
                 size = disk_bytes(folder)
             if not size and not gone:
                 gone = self._discard(folder)
         finally:
-            with self._lock:
+            with self._uploads_lock:
                 owner = self._open.pop(folder)
                 if not gone:
                     self._kept[folder] = _Kept(time.monotonic() if size else 0.0, owner, size)
 
     def _discard(self, folder: str) -> bool:
         """Whether it is surely gone. What is left is tried again as an expired upload."""
-        for remove in (self._trash.add, folders.delete):
+        for remove in (self.trash.add, folders.delete):
             with suppress(OSError):
                 remove(folder)
                 return True
         return False
 
-    def drop(self, older_than: float, owner: str | None) -> int:
+    def drop_uploads(self, older_than: float, owner: str | None = None) -> int:
         before = time.monotonic() - older_than
-        with self._lock:
+        with self._uploads_lock:
             doomed = [
                 folder
                 for folder, kept in self._kept.items()
@@ -80,8 +96,8 @@ class Uploads:
                     del self._kept[folder]
         return len(doomed)
 
-    def kept_bytes(self, owner: str | None) -> int:
-        with self._lock:
+    def kept_upload_bytes(self, owner: str | None) -> int:
+        with self._uploads_lock:
             chosen = [item for item in self._kept.items() if owner in (None, item[1].owner)]
         # Those from before a restart have not been measured.
         return sum(kept.size or disk_bytes(folder) for folder, kept in chosen)
