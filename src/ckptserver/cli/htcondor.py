@@ -17,7 +17,7 @@ from ..integrations.htcondor.sandbox import (
     read_ad,
     use_own_home,
 )
-from ..integrations.htcondor.transfer import Transfer
+from ..integrations.htcondor.transfer import PluginCall
 from ..integrations.htcondor.urls import SCHEMES, parse_url
 from ..model.errors import Invalid
 from ..system.disk import durable
@@ -74,7 +74,7 @@ def _transfer() -> int:
         raise Invalid("give -classad, or both -infile and -outfile; see --help")
     requests = read_requests(options["-infile"])
     with durable.opened(options["-outfile"], os.O_WRONLY | os.O_CREAT) as out:
-        answers = Transfer(Sandbox(), "-upload" in options, partial(say, _PLUGIN)).run(requests)
+        answers = PluginCall(Sandbox(), "-upload" in options, partial(say, _PLUGIN)).run(requests)
         write_answers(out, answers)
     for text in dict.fromkeys(str(answer.error) for answer in answers if answer.error):
         say(_PLUGIN, text)

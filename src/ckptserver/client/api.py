@@ -13,7 +13,7 @@ from ..model.names import check_label, check_pairs, parse_job, printable
 from ..model.parts import PartName, check_storable, parse_part
 from .config import StrPath, load_config, run_number
 from .net.call import ask, ask_items
-from .net.retry import OnProgress, Patience
+from .net.retry import OnProgress, RetryPolicy
 from .net.servers import Servers
 from .requirements import compare_platforms, parse_requirements
 from .restore.checkpoint import Checkpoint
@@ -98,12 +98,12 @@ class Client:
         They are named as `cp -r` would name them: "state" as state/..., "state/." as its contents.
         With `part=(I, N)` they are one of N parts, and the last to arrive commits them all.
         """
-        patience = self._patience(deadline, progress)
+        policy = self._policy(deadline, progress)
         sender = self._sender(job, label, meta, run, require, compress, delta, part)
         several = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
         sources = scan(several, self._warn)
-        patience.progressed()
-        return store_sources(self._servers, sender, sources, patience)
+        policy.progressed()
+        return store_sources(self._servers, sender, sources, policy)
 
     def upload(
         self,
@@ -124,10 +124,10 @@ class Client:
 
         `size` is the exact sum of their sizes, if known: the server then reserves the room first.
         """
-        patience = self._patience(deadline, progress)
+        policy = self._policy(deadline, progress)
         sender = self._sender(job, label, meta, run, require, compress, delta, part)
-        patience.total = sender.request["size"] = check_number("size", size)
-        return Upload(self._servers, sender, patience)
+        policy.total = sender.request["size"] = check_number("size", size)
+        return Upload(self._servers, sender, policy)
 
     def restore(
         self,
@@ -151,8 +151,8 @@ class Client:
         """
         if not os.fspath(to):
             raise Invalid("the folder to restore into is empty text; write . for the current one")
-        patience = self._patience(deadline, progress)
-        opener = self._opener(job, number, label, require, force, compress, patience, part)
+        policy = self._policy(deadline, progress)
+        opener = self._opener(job, number, label, require, force, compress, policy, part)
         return restore_into(os.fspath(to), opener, delete_stray if exact else None, number is None)
 
     def checkpoint(
@@ -168,10 +168,8 @@ class Client:
         progress: OnProgress | None = None,
     ) -> Checkpoint:
         """The newest good checkpoint, to read files from in a `with` block."""
-        patience = self._patience(None, progress)
-        return Checkpoint(
-            self._opener(job, number, label, require, force, compress, patience, part)
-        )
+        policy = self._policy(None, progress)
+        return Checkpoint(self._opener(job, number, label, require, force, compress, policy, part))
 
     def list(self, job: str) -> builtins.list[CheckpointInfo]:
         """The job's checkpoints, oldest first. Raises NotFound if there is no such job."""
@@ -229,9 +227,9 @@ class Client:
             status | {"owners": ask_items(self._servers, {"type": "owners"})} if owners else status
         )
 
-    def _patience(self, deadline: Time | None, progress: OnProgress | None) -> Patience:
+    def _policy(self, deadline: Time | None, progress: OnProgress | None) -> RetryPolicy:
         seconds = None if deadline is None else parse_time(deadline)
-        return Patience(self._servers.config.timeout, seconds, progress)
+        return RetryPolicy(self._servers.config.timeout, seconds, progress)
 
     def _sender(
         self,
@@ -261,7 +259,7 @@ class Client:
         require: Iterable[str],
         force: bool,
         compress: bool,
-        patience: Patience,
+        policy: RetryPolicy,
         part: PartName | None = None,
     ) -> Callable[[], Receiver]:
         request = _about("restore", job, number=check_number("number", number))
@@ -271,14 +269,14 @@ class Client:
         stated = parse_requirements(require)
 
         def open_receiver() -> Receiver:
-            receiver = Receiver(self._servers, request, patience, compress)
+            receiver = Receiver(self._servers, request, policy, compress)
             try:
                 receiver.open()
                 differences = compare_platforms(receiver.info, stated, force)
                 for warning in filter(None, [*receiver.warnings, differences]):
                     self._warn(warning)
             except BaseException as error:
-                receiver.line.end(error)
+                receiver.call.end(error)
                 raise
             return receiver
 

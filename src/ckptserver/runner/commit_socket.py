@@ -22,7 +22,7 @@ _HANDOVER_SECONDS = 30
 _REQUEST_BYTES = 1 << 20
 
 
-class Caller(NamedTuple):
+class CommitRequest(NamedTuple):
     """A process that waits in `ckpt commit`."""
 
     sock: socket.socket
@@ -52,7 +52,7 @@ def _is_ours(sock: socket.socket) -> bool:
     return uid in (0, os.geteuid())
 
 
-class Desk:
+class CommitSocket:
     def __init__(self, identity: str, run: Run) -> None:
         self._name = f"ckpt-run-{os.geteuid()}-{identity}"
         self._run = run
@@ -107,7 +107,7 @@ class Desk:
     def sockets(self) -> list[socket.socket]:
         return [self._listener, *self._accepted]
 
-    def callers(self) -> Iterator[Caller]:
+    def requests(self) -> Iterator[CommitRequest]:
         """Those who have asked since the last call. Raises Superseded if a later run is here."""
         with suppress(OSError):
             while True:
@@ -128,7 +128,7 @@ class Desk:
                 case {"type": "commit", "run": run} if run != str(self._run.number):
                     _answer(sock, {"error": f"run {run} has been replaced", "code": "superseded"})
                 case {"type": "commit", "label": label, "meta": dict(meta)}:
-                    yield Caller(sock, label, meta)
+                    yield CommitRequest(sock, label, meta)
                 case {"type": "replace", "job": job, "run": int(number)}:
                     _answer(sock, {"job": self._run.job})
                     if job == self._run.job and number > self._run.number:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .workdir.patterns import Patterns
 
 
-class Plan(NamedTuple):
+class RunOptions(NamedTuple):
     job: str
     folder: str
     command: list[str]
@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     compress: bool
 
 
-class Voice(NamedTuple):
+class Reporter(NamedTuple):
     """Where sentences for the user go."""
 
     tell: Callable[[str], None]

@@ -1,4 +1,4 @@
-"""Attending the running program: its commits, its renames, and the signals meant for it."""
+"""The loop that serves the running program: its commits, its renames, and the signals meant for it."""
 
 import os
 import select
@@ -12,10 +12,10 @@ from ..config.units import format_time
 from ..model.errors import CheckpointError
 from .child import Child
 from .commit import SOCKET_VARIABLE
-from .commit_socket import Caller, Desk
-from .options import Plan, Voice
+from .commit_socket import CommitRequest, CommitSocket
+from .options import Reporter, RunOptions
 from .signals import WARNINGS, Signals
-from .store_queue import Order, Result, Storer
+from .store_queue import QueuedStore, Result, StoreQueue
 from .workdir.folder import Folder
 from .workdir.snapshot import Snapshot, changed_error
 from .workdir.watch import Watcher
@@ -25,37 +25,43 @@ _SPREAD_SECONDS = 0.25
 _TICK_SECONDS = 1.0
 
 
-class Attendant:
+class ProgramLoop:
     def __init__(
-        self, plan: Plan, folder: Folder, desk: Desk, storer: Storer, signals: Signals, voice: Voice
+        self,
+        options: RunOptions,
+        folder: Folder,
+        commit_socket: CommitSocket,
+        queue: StoreQueue,
+        signals: Signals,
+        reporter: Reporter,
     ) -> None:
-        self._plan = plan
+        self._options = options
         self._folder = folder
-        self._desk = desk
-        self._storer = storer
+        self._commit_socket = commit_socket
+        self._queue = queue
         self._signals = signals
-        self._voice = voice
-        self._warn_once = cache(voice.warn)
+        self._reporter = reporter
+        self._warn_once = cache(reporter.warn)
         self._watcher: Watcher | None = None
         self.warned = False
         """Whether the program may have ended because of a warning."""
 
     def run_program(self, fatal_warnings: tuple[int, ...]) -> int | None:
         """Its status, or None if it had to be killed at the deadline."""
-        plan, where = self._plan, os.fsdecode(self._folder.path)
-        env = os.environ | {SOCKET_VARIABLE: self._desk.address, "PWD": where}
+        options, where = self._options, os.fsdecode(self._folder.path)
+        env = os.environ | {SOCKET_VARIABLE: self._commit_socket.address, "PWD": where}
         # We may have inherited the evict signal as ignored, and a shell could then not trap it.
         actions = dict.fromkeys(fatal_warnings, signal.SIG_IGN) | {
-            plan.evict_signal: signal.SIG_DFL
+            options.evict_signal: signal.SIG_DFL
         }
         with ExitStack() as stack:
-            if plan.watch:
-                self._watcher = Watcher(self._folder, plan.watch, self._warn_once)
+            if options.watch:
+                self._watcher = Watcher(self._folder, options.watch, self._warn_once)
                 stack.callback(self._stop_watching)
-            child = Child(plan.command, where, env, actions)
+            child = Child(options.command, where, env, actions)
             stack.callback(child.kill)
             try:
-                self._attend(child)
+                self._supervise(child)
             except CheckpointError:
                 child.terminate()
                 raise
@@ -63,7 +69,7 @@ class Attendant:
             # The program may have had the scheduler's signal before us, and been quicker.
             self.warned = any(map(child.has_had, WARNINGS)) or self._signals.first is not None
             child.kill()
-            self._look()
+            self._check_watcher()
         return status
 
     def _stop_watching(self) -> None:
@@ -71,8 +77,8 @@ class Attendant:
         if watcher is not None:
             watcher.close()
 
-    def _attend(self, child: Child) -> None:
-        plan, signals = self._plan, self._signals
+    def _supervise(self, child: Child) -> None:
+        options, signals = self._options, self._signals
 
         def ended() -> bool:
             return child.poll() is not None
@@ -80,29 +86,29 @@ class Attendant:
         self._wait(lambda: ended() or signals.first is not None)
         if signals.first is None or ended():
             return
-        self._voice.tell(
-            f"got {signals.first.name}; {plan.command[0]} gets {plan.evict_signal.name}, and has "
+        self._reporter.tell(
+            f"got {signals.first.name}; {options.command[0]} gets {options.evict_signal.name}, and has "
             f"{format_time(signals.left or 0)} to stop and be stored"
         )
-        if signals.first == plan.evict_signal:
+        if signals.first == options.evict_signal:
             self._wait(ended, signals.first_at + min(_SPREAD_SECONDS, (signals.left or 0) / 4))
-        child.signal_once(plan.evict_signal)
+        child.signal_once(options.evict_signal)
         if not self._wait(ended):
-            self._voice.warn(
-                f"{plan.command[0]} had not stopped by the deadline, and is killed; check that it "
-                f"stops on {plan.evict_signal.name} (--evict-signal), or allow more with --deadline"
+            self._reporter.warn(
+                f"{options.command[0]} had not stopped by the deadline, and is killed; check that it "
+                f"stops on {options.evict_signal.name} (--evict-signal), or allow more with --deadline"
             )
 
     def store_now(self, meta: Mapping[str, str] | None = None) -> Result | None:
         """With the program ended. None means that the deadline came first."""
         results: list[Result] = []
         try:
-            order = Order(self._steady(self._take()), meta=meta)
+            store = QueuedStore(self._steady(self._take()), meta=meta)
         except CheckpointError as error:
-            self._voice.warn(f"a checkpoint was not stored: {error}")
+            self._reporter.warn(f"a checkpoint was not stored: {error}")
             return error
-        order.waiting.append(results.append)
-        self._storer.submit(order)
+        store.waiting.append(results.append)
+        self._queue.submit(store)
         self._wait(lambda: bool(results))
         return results[0] if results else None
 
@@ -110,9 +116,9 @@ class Attendant:
         self._wait(lambda: self._signals.first is not None, moment)
 
     def drain(self) -> None:
-        self._storer.drain()
-        if not self._wait(lambda: self._storer.idle):
-            self._voice.warn(
+        self._queue.drain()
+        if not self._wait(lambda: self._queue.idle):
+            self._reporter.warn(
                 "the deadline came before the last checkpoint was stored; have the warning sent "
                 "earlier, and allow more with --deadline"
             )
@@ -122,22 +128,24 @@ class Attendant:
         while True:
             self._signals.clear()
             is_done = done()
-            if self._storer.fatal is not None:
-                raise self._storer.fatal
+            if self._queue.fatal is not None:
+                raise self._queue.fatal
             rest = min(until, self._signals.ends) - time.monotonic()
             if is_done or rest <= 0:
                 return is_done
             poll = select.poll()
-            for source in filter(None, (self._signals, self._watcher, *self._desk.sockets)):
+            for source in filter(
+                None, (self._signals, self._watcher, *self._commit_socket.sockets)
+            ):
                 poll.register(source, select.POLLIN)
             if not (self._watcher and self._watcher.due):
                 poll.poll(min(rest, _TICK_SECONDS) * 1000)
-            self._look()
-            for caller in self._desk.callers():
-                self._commit(caller)
+            self._check_watcher()
+            for request in self._commit_socket.requests():
+                self._commit(request)
 
     def _take(self, moment_ns: int | None = None) -> Snapshot:
-        return Snapshot.take(self._folder, self._plan.append_only, self._warn_once, moment_ns)
+        return Snapshot.take(self._folder, self._options.append_only, self._warn_once, moment_ns)
 
     @staticmethod
     def _steady(snapshot: Snapshot) -> Snapshot:
@@ -146,22 +154,22 @@ class Attendant:
             raise changed_error(path)
         return snapshot
 
-    def _look(self) -> None:
+    def _check_watcher(self) -> None:
         try:
             if self._watcher and (snapshot := self._watcher.look(self._take)):
-                self._storer.submit(Order(self._steady(snapshot)))
+                self._queue.submit(QueuedStore(self._steady(snapshot)))
         except CheckpointError as error:
             self._warn_once(f"a checkpoint was not stored: {error}")
 
-    def _commit(self, caller: Caller) -> None:
+    def _commit(self, request: CommitRequest) -> None:
         try:
-            order = Order(self._steady(self._take()), caller.label, caller.meta)
+            store = QueuedStore(self._steady(self._take()), request.label, request.meta)
         except CheckpointError as error:
-            self._voice.warn(f"a checkpoint was not stored: {error}")
-            return caller.answer(error)
+            self._reporter.warn(f"a checkpoint was not stored: {error}")
+            return request.answer(error)
         # If the caller was killed, its program may have gone on writing before we looked.
-        if not caller.is_waiting():
-            order.snapshot.close()
-            return caller.sock.close()
-        order.waiting.append(caller.answer)
-        return self._storer.submit(order)
+        if not request.is_waiting():
+            store.snapshot.close()
+            return request.sock.close()
+        store.waiting.append(request.answer)
+        return self._queue.submit(store)

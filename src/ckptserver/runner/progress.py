@@ -7,8 +7,8 @@ from contextvars import Context
 from itertools import pairwise
 
 from ..client.api import Client
-from ..client.net.call import Line
-from ..client.net.retry import OnProgress, Patience
+from ..client.net.call import RetryingCall
+from ..client.net.retry import OnProgress, RetryPolicy
 from ..client.requirements import compare_platforms, parse_requirements
 from ..client.restore.folder import restore_into
 from ..client.restore.install import OnStray
@@ -21,7 +21,7 @@ from ..model.blocks import Buffer
 from ..model.errors import CheckpointError, NotFound, Superseded
 from ..model.progress import Content, last_progress, progress_note
 from ..model.tree import Entry
-from .options import Plan
+from .options import RunOptions
 from .workdir.folder import Folder
 
 # A key in a checkpoint's metadata.
@@ -50,12 +50,12 @@ class _NotingSender(Sender):
         super().block(size, digest, content)
 
 
-class Ledger:
+class JobProgress:
     run: Run
 
-    def __init__(self, client: Client, plan: Plan) -> None:
+    def __init__(self, client: Client, options: RunOptions) -> None:
         self._client = client
-        self._plan = plan
+        self._options = options
         self._content = Content()
         self._progress_run = 0
         self.resumed: Restored | None = None
@@ -73,11 +73,11 @@ class Ledger:
         """How many runs in a row, this one too, have stored nothing new."""
         return self.run.number - self._progress_run
 
-    def forgive_earlier_runs(self) -> None:
+    def discount_earlier_runs(self) -> None:
         """Run numbers go on past a removal, a reopening or a rejection, which each begin anew."""
         if self.idle_runs > 1:
             with suppress(CheckpointError):
-                for earlier, later in pairwise(self._client.history(self._plan.job)):
+                for earlier, later in pairwise(self._client.history(self._options.job)):
                     had = max([earlier.resumed_from or 0, *earlier.checkpoints])
                     closed = earlier.ending in ("finished", "removed", "expired")
                     if closed or had > (self.newest or 0):
@@ -88,38 +88,38 @@ class Ledger:
         os.environ.pop("CKPT_RUN", None)
         with suppress(NotFound):
             self._consider_newest()
-        self.run = self._client.start(self._plan.job, reopen=self._plan.reopen)
+        self.run = self._client.start(self._options.job, reopen=self._options.reopen)
         os.environ.update(CKPT_JOB=self.run.job, CKPT_RUN=str(self.run.number))
         return self.run
 
     def _consider_newest(self) -> None:
-        plan, client = self._plan, self._client
-        for newest in [each for each in client.list(plan.job) if each.state == "good"][-1:]:
-            if FINAL in newest.meta and not plan.reopen:
+        options, client = self._options, self._client
+        for newest in [each for each in client.list(options.job) if each.state == "good"][-1:]:
+            if FINAL in newest.meta and not options.reopen:
                 # A run that died between storing its results and saying so must not be repeated.
                 with suppress(Superseded):  # the job has been reopened since
-                    client.finish(plan.job, run=newest.run)
+                    client.finish(options.job, run=newest.run)
             else:
                 # Before the start, which would fence a healthy run for one that cannot resume.
-                compare_platforms(newest, parse_requirements(plan.require), plan.force)
+                compare_platforms(newest, parse_requirements(options.require), options.force)
 
     def restore(self, folder: Folder, on_stray: OnStray | None, force: bool) -> Restored:
-        plan, client = self._plan, self._client
+        options, client = self._options, self._client
         opener = client._opener(
-            plan.job,
+            options.job,
             number=None,
             label=None,
-            require=plan.require,
+            require=options.require,
             force=force,
-            compress=plan.compress,
-            patience=client._patience(None, None),
+            compress=options.compress,
+            policy=client._policy(None, None),
         )
 
         def open_receiver() -> Receiver:
             receiver = opener()
             entries = [each for each in receiver.entries if not folder.leaves_alone(each.path)]
             receiver.entries = entries
-            self._content = Content.of(entries, plan.append_only.cover)
+            self._content = Content.of(entries, options.append_only.cover)
             self._progress_run = last_progress(
                 receiver.info.meta,
                 receiver.info.run or 0,
@@ -138,20 +138,20 @@ class Ledger:
         deadline: float | None,
         progress: OnProgress,
     ) -> Stored:
-        plan, client = self._plan, self._client
+        options, client = self._options, self._client
         request = client._sender(
-            plan.job,
+            options.job,
             label=label,
             meta={**meta, **progress_note(self._progress_run, self._content)},
             run=self.run.number,
-            require=plan.require,
-            compress=plan.compress,
+            require=options.require,
+            compress=options.compress,
             delta=True,
         ).request
-        sender = _NotingSender(request, plan.compress)
-        patience = client._patience(deadline, progress)
-        self.stored = store_sources(client._servers, sender, list(sources), patience)
-        before, self._content = self._content, Content.of(sender.entries, plan.append_only.cover)
+        sender = _NotingSender(request, options.compress)
+        policy = client._policy(deadline, progress)
+        self.stored = store_sources(client._servers, sender, list(sources), policy)
+        before, self._content = self._content, Content.of(sender.entries, options.append_only.cover)
         if self._content.is_past(before):
             self._progress_run, self.repeats = self.run.number, 0
         else:
@@ -159,11 +159,14 @@ class Ledger:
         return self.stored
 
     def finish(self) -> None:
-        self._client.finish(self._plan.job, run=self.run.number)
+        self._client.finish(self._options.job, run=self.run.number)
 
     def leave(self, ending: str, detail: str | None = None) -> None:
         """Tell the job's history. It gets one brief try, even past the deadline."""
         about = {"job": self.run.job, "run": self.run.number, "ending": ending, "detail": detail}
         request = {"type": "leave", **about}
-        with suppress(CheckpointError), Line(self._client._servers, Patience(0), request) as line:
-            Context().run(line.run, lambda connection: connection.call(request))
+        with (
+            suppress(CheckpointError),
+            RetryingCall(self._client._servers, RetryPolicy(0), request) as call,
+        ):
+            Context().run(call.run, lambda connection: connection.call(request))

@@ -16,7 +16,7 @@ REQUEUE_STATUS = 99
 _SCONTROL_SECONDS = 20
 
 
-class Parting(NamedTuple):
+class RequeueOutcome(NamedTuple):
     status: int
     sentence: str
 
@@ -46,8 +46,8 @@ class Scheduler:
         """Whether the program may have had a warning that `ckpt run` has not."""
         return False
 
-    def requeue(self) -> Parting:
-        return Parting(REQUEUE_STATUS, "exit 99 asks to be run again")
+    def requeue(self) -> RequeueOutcome:
+        return RequeueOutcome(REQUEUE_STATUS, "exit 99 asks to be run again")
 
 
 def _name(kind: str, cluster: str, number: str, origin: str) -> str:
@@ -79,29 +79,29 @@ class Slurm(Scheduler):
     def is_evicting(self) -> bool:
         # During a preemption's grace, only the steps that srun started are told.
         try:
-            job = self._look()
+            job = self._show_job()
         except CheckpointError:
             return False
         return job.preempted or job.state == "COMPLETING"
 
-    def requeue(self) -> Parting:
+    def requeue(self) -> RequeueOutcome:
         try:
-            job = self._look()
+            job = self._show_job()
             if self._restarts.isdecimal() and job.restarts > int(self._restarts):
-                return Parting(REQUEUE_STATUS, f"Slurm has requeued job {self._id}")
+                return RequeueOutcome(REQUEUE_STATUS, f"Slurm has requeued job {self._id}")
             # A requeue would revive a cancelled job.
             if job.state != "RUNNING" and job.reason != "TimeLimit":
                 ended = f"Slurm job {self._id} was {'preempted' if job.preempted else 'cancelled'}"
-                return Parting(128 + signal.SIGTERM, f"{ended}, and is not requeued")
+                return RequeueOutcome(128 + signal.SIGTERM, f"{ended}, and is not requeued")
             _scontrol("requeue", self._id)
         except CheckpointError as error:
-            return Parting(
+            return RequeueOutcome(
                 REQUEUE_STATUS,
                 f"cannot requeue Slurm job {self._id} ({error}), so submit it again with --requeue",
             )
-        return Parting(REQUEUE_STATUS, f"requeued Slurm job {self._id}")
+        return RequeueOutcome(REQUEUE_STATUS, f"requeued Slurm job {self._id}")
 
-    def _look(self) -> _SlurmJob:
+    def _show_job(self) -> _SlurmJob:
         shown = _scontrol("show", "job", self._id)
         # The job's name comes first, and may hold any text.
         shown = shown[max(shown.find(" UserId="), 0) :]
@@ -141,8 +141,10 @@ class GridEngine(Scheduler):
         if (index := env.get("SGE_TASK_ID", "")).isdecimal():
             self.task = f".task{index}"
 
-    def requeue(self) -> Parting:
-        return Parting(REQUEUE_STATUS, "exit 99 has Grid Engine requeue it, unless it was deleted")
+    def requeue(self) -> RequeueOutcome:
+        return RequeueOutcome(
+            REQUEUE_STATUS, "exit 99 has Grid Engine requeue it, unless it was deleted"
+        )
 
 
 class HTCondor(Scheduler):

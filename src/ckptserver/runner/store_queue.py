@@ -8,8 +8,8 @@ from ..client.results import Progress, Stored
 from ..config.units import format_size, format_time
 from ..model.errors import CheckpointError, Finished, Invalid, Superseded
 from ..model.names import plural
-from .options import Voice
-from .progress import Ledger
+from .options import Reporter
+from .progress import JobProgress
 from .signals import Signals
 from .workdir.snapshot import CHANGED, Snapshot
 
@@ -18,7 +18,7 @@ _FIRST_PAUSE = 1.0
 _LONGEST_PAUSE = 300.0
 
 
-class Order:
+class QueuedStore:
     """A snapshot to store. `waiting` hear how its next attempt ends."""
 
     def __init__(
@@ -32,15 +32,15 @@ class Order:
         self.not_before = 0.0
 
 
-class Storer:
-    def __init__(self, ledger: Ledger, signals: Signals, voice: Voice) -> None:
+class StoreQueue:
+    def __init__(self, progress: JobProgress, signals: Signals, reporter: Reporter) -> None:
         self.fatal: BaseException | None = None
         """Why this run can never store again."""
-        self._ledger = ledger
+        self._progress = progress
         self._signals = signals
-        self._voice = voice
+        self._reporter = reporter
         self._changed = threading.Condition()
-        self._next: Order | None = None
+        self._next: QueuedStore | None = None
         self._busy = False
         self._draining = False
         self._said_retrying = False
@@ -51,12 +51,12 @@ class Storer:
         with self._changed:
             return not self._busy and self._next is None
 
-    def submit(self, order: Order) -> None:
+    def submit(self, store: QueuedStore) -> None:
         with self._changed:
             if self._next is not None:
-                order.waiting += self._next.waiting
+                store.waiting += self._next.waiting
                 self._next.snapshot.close()
-            self._next = order
+            self._next = store
             self._changed.notify()
 
     def drain(self) -> None:
@@ -65,42 +65,42 @@ class Storer:
             self._draining = True
             self._changed.notify()
 
-    def _take(self) -> Order:
+    def _take(self) -> QueuedStore:
         with self._changed:
             while True:
                 rest = self._next.not_before - time.monotonic() if self._next else None
                 if self._next and (self._draining or (rest or 0) <= 0):
-                    order, self._next, self._busy = self._next, None, True
-                    return order
+                    store, self._next, self._busy = self._next, None, True
+                    return store
                 self._changed.wait(rest)
 
     def _work(self) -> None:
         try:
             while self.fatal is None:
-                order = self._take()
-                self._settle(order, self._attempt(order))
+                store = self._take()
+                self._settle(store, self._attempt(store))
                 self._signals.wake()
         except BaseException as error:
             self.fatal = error
             self._signals.wake()
 
-    def _attempt(self, order: Order) -> Result:
+    def _attempt(self, store: QueuedStore) -> Result:
         self._said_retrying = False
-        sources, left = order.snapshot.sources, self._signals.left
+        sources, left = store.snapshot.sources, self._signals.left
         try:
-            stored = self._ledger.store(sources, order.label, order.meta, left, self._progress)
+            stored = self._progress.store(sources, store.label, store.meta, left, self._on_progress)
         except CheckpointError as error:
             return error
         size = f"{plural(stored.files, 'file')}, {format_size(stored.bytes)}"
-        self._voice.tell(f"stored checkpoint {stored.number} of {stored.job}: {size}")
+        self._reporter.tell(f"stored checkpoint {stored.number} of {stored.job}: {size}")
         return stored
 
-    def _progress(self, progress: Progress) -> None:
+    def _on_progress(self, progress: Progress) -> None:
         if progress.phase == "retrying" and not self._said_retrying:
             self._said_retrying = True
-            self._voice.warn(f"a store has failed and is being retried: {progress.error}")
+            self._reporter.warn(f"a store has failed and is being retried: {progress.error}")
 
-    def _settle(self, order: Order, result: Result) -> None:
+    def _settle(self, store: QueuedStore, result: Result) -> None:
         with self._changed:
             again = False
             if isinstance(result, Superseded | Finished):
@@ -108,13 +108,13 @@ class Storer:
             elif isinstance(result, CheckpointError):
                 hopeless = isinstance(result, Invalid) or result.code in (CHANGED, "limit")
                 again = not (hopeless or self._draining or self._next)
-                order.pause = min(max(order.pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
-                retry = f" (it is tried again in {format_time(order.pause)})" if again else ""
-                self._voice.warn(f"a checkpoint was not stored{retry}: {result}")
-            while order.waiting:
-                order.waiting.pop()(result)
+                store.pause = min(max(store.pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
+                retry = f" (it is tried again in {format_time(store.pause)})" if again else ""
+                self._reporter.warn(f"a checkpoint was not stored{retry}: {result}")
+            while store.waiting:
+                store.waiting.pop()(result)
             if again:
-                order.not_before, self._next = time.monotonic() + order.pause, order
+                store.not_before, self._next = time.monotonic() + store.pause, store
             else:
-                order.snapshot.close()
+                store.snapshot.close()
             self._busy = False

@@ -7,7 +7,7 @@ from functools import partial
 from ...client.config import Config, Endpoint, load_config
 from ...client.net.call import ask, ask_items
 from ...client.net.probe import throughput
-from ...client.net.retry import Patience
+from ...client.net.retry import RetryPolicy
 from ...client.net.servers import Servers
 from ...config.units import format_size, format_time
 from ...model.errors import CheckpointError, Denied, NoSpace
@@ -38,17 +38,21 @@ def doctor(arguments: list[str]) -> None:
     flags = parser.parse_args(arguments)
     timeout = _TIMEOUT_SECONDS if flags.timeout is None else flags.timeout
     config = load_config(flags.server, None, None, None, timeout)
-    visit = _Visit(flags.since)
+    examiner = Doctor(flags.since)
     for endpoint in config.endpoints:
-        visit.examine(config, endpoint)
-    result = {"checks": visit.checks, "suspects": visit.suspects, "stuck": [*visit.stuck.values()]}
-    lines = (f"{each['state']:<9}{each['check']:<12}{each['detail']}" for each in visit.checks)
+        examiner.examine(config, endpoint)
+    result = {
+        "checks": examiner.checks,
+        "suspects": examiner.suspects,
+        "stuck": [*examiner.stuck.values()],
+    }
+    lines = (f"{each['state']:<9}{each['check']:<12}{each['detail']}" for each in examiner.checks)
     show(flags, result, lines, is_data=True)
-    if visit.error is not None:
-        raise visit.error
+    if examiner.error is not None:
+        raise examiner.error
 
 
-class _Visit:
+class Doctor:
     def __init__(self, since: float) -> None:
         self.checks: list[Fields] = []
         self.suspects: list[Fields] = []
@@ -70,7 +74,7 @@ class _Visit:
         self._server = str(endpoint)
         with closing(Servers(config._replace(endpoints=[endpoint]))) as servers:
             try:
-                status = self._greet(servers)
+                status = self._check_status(servers)
             except Denied as error:
                 self._note("reach", _OK, f"{endpoint} answers")
                 self._fail("token", error)
@@ -80,14 +84,14 @@ class _Visit:
                 return
             for check, step in (
                 ("throughput", partial(self._probe, servers)),
-                ("transfers", partial(self._look_back, servers, status)),
+                ("transfers", partial(self._check_transfers, servers, status)),
             ):
                 try:
                     step()
                 except CheckpointError as error:
                     self._fail(check, error)
 
-    def _greet(self, servers: Servers) -> Fields:
+    def _check_status(self, servers: Servers) -> Fields:
         ask(servers, {"type": "status"})  # so that connecting is no part of the round trip
         sent = time.time()
         status = ask(servers, {"type": "status"})
@@ -107,17 +111,17 @@ class _Visit:
 
     def _probe(self, servers: Servers) -> None:
         # With no retry, since a link that breaks is what the doctor looks for.
-        with closing(servers.acquire(Patience(servers.config.timeout), {})) as connection:
+        with closing(servers.acquire(RetryPolicy(servers.config.timeout), {})) as connection:
             up, down = (format_size(throughput(connection, up)) for up in (True, False))
         self._note("throughput", _OK, f"{up}/s to the server and {down}/s back, without its disk")
 
-    def _look_back(self, servers: Servers, status: Fields) -> None:
+    def _check_transfers(self, servers: Servers, status: Fields) -> None:
         (report,) = ask_items(servers, {"type": "diagnose", "since": self._since})
         self._check_space(status, report)
         self.suspects += report["suspects"]
         self._note("transfers", *_judge_transfers(report, self._since))
         for suspect in report["suspects"]:
-            self._note("suspect", _WARNING, _accusation(suspect))
+            self._note("suspect", _WARNING, _describe_suspect(suspect))
         for job in report["stuck"]:
             if self.stuck.setdefault(job["job"], job) is job:  # servers may share their jobs
                 fault = f"{job['job']} has started {job['starts']} times without a new checkpoint"
@@ -158,7 +162,7 @@ def _judge_transfers(report: Fields, since: float) -> tuple[str, str]:
     return _WARNING if 2 * failed > total else _OK, detail + "; nothing stands out" * bool(failed)
 
 
-def _accusation(suspect: Fields) -> str:
+def _describe_suspect(suspect: Fields) -> str:
     kind = f"{suspect['among'] or 'transfer'}s"
     return (
         f"{suspect['kind']} {suspect['value']}: {suspect['failed']:,} of {suspect['transfers']:,} "

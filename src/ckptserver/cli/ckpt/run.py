@@ -7,8 +7,8 @@ from argparse import Namespace
 from ...client.requirements import parse_requirements
 from ...model.errors import Invalid
 from ...runner import schedulers
-from ...runner.job_run import Supervisor
-from ...runner.options import Plan, Voice
+from ...runner.job_run import JobRun
+from ...runner.options import Reporter, RunOptions
 from ...runner.workdir.patterns import Patterns
 from ..common import Parser, argument, say
 from . import options
@@ -93,7 +93,7 @@ def _parse(arguments: list[str]) -> Namespace:
 def run(arguments: list[str]) -> int:
     flags = _parse(arguments)
     scheduler = schedulers.detect(os.environ)
-    plan = Plan(
+    run_options = RunOptions(
         job=scheduler.job_name(flags.job),
         folder=flags.dir,
         command=flags.command,
@@ -109,8 +109,8 @@ def run(arguments: list[str]) -> int:
         force=flags.force,
         compress=flags.compress,
     )
-    voice = Voice(lambda text: None if flags.quiet else say("ckpt", text), warn)
+    reporter = Reporter(lambda text: None if flags.quiet else say("ckpt", text), warn)
     with options.connect(flags) as client:
         if flags.server:
             os.environ["CKPT_SERVER"] = flags.server
-        return Supervisor(client, plan, scheduler, voice).run()
+        return JobRun(client, run_options, scheduler, reporter).run()

@@ -130,7 +130,7 @@ def _store_stream(client: Client, flags: Namespace, common: dict[str, Any]) -> S
     paths.check_path(os.fsencode(flags.name))
     size = flags.size if isinstance(flags.size, int) else None
     upload = client.upload(flags.job, size=size, **common)
-    with upload, upload.open(flags.name, size=size) as file, _alarm(upload._line.patience.deadline):
+    with upload, upload.open(flags.name, size=size) as file, _alarm(upload._call.policy.deadline):
         if flags.from_command:
             _copy_output(flags.paths, file)
         else:

@@ -10,13 +10,13 @@ from ...model.errors import CheckpointError, Invalid, NotFound, Unavailable
 from ...model.fields import Fields, optional_seconds, required
 from ...protocol.messages import expect
 from .connection import Connection
-from .retry import Patience
+from .retry import RetryPolicy
 from .servers import Servers
 
 T = TypeVar("T")
 
 
-class Line:
+class RetryingCall:
     """`on_connect` brings each new connection to where the operation stands.
 
     Leave its block normally only between requests: the connection is then used again.
@@ -25,11 +25,11 @@ class Line:
     def __init__(
         self,
         servers: Servers,
-        patience: Patience,
+        policy: RetryPolicy,
         request: Fields,
         on_connect: Callable[[Connection], object] = lambda _: None,
     ) -> None:
-        self.patience = patience
+        self.policy = policy
         self._servers = servers
         self._request = request
         self._on_connect = on_connect
@@ -43,11 +43,11 @@ class Line:
         if self._pid != os.getpid():
             raise Invalid("this was opened before a fork; open it again in the child process")
         with self._lock:
-            self.patience.progressed()  # the time between calls was the caller's own
+            self.policy.progressed()  # the time between calls was the caller's own
             while True:
                 try:
                     if self._connection is None:
-                        self._connection = self._servers.acquire(self.patience, self._request)
+                        self._connection = self._servers.acquire(self.policy, self._request)
                         self._on_connect(self._connection)
                     return action(self._connection)
                 except CheckpointError as error:
@@ -63,7 +63,7 @@ class Line:
             self._servers.check_agreement()
         elif isinstance(error, Unavailable) and connected:
             self._servers.prefer_next()
-        self.patience.back_off(error)
+        self.policy.back_off(error)
 
     def drop(self, error: BaseException) -> None:
         with self._lock:
@@ -114,7 +114,7 @@ class Line:
             return
         with self._lock:
             if self._connection is not None:
-                self.patience.progressed()
+                self.policy.progressed()
                 try:
                     action(self._connection)
                 except CheckpointError as error:
@@ -133,8 +133,8 @@ def ask(servers: Servers, request: Fields, items: list[Fields] | None = None) ->
             items[:] = gathered
         return {key: value for key, value in expect(message, "ok").items() if key != "type"}
 
-    with Line(servers, Patience(servers.config.timeout), request) as line:
-        return line.run(attempt)
+    with RetryingCall(servers, RetryPolicy(servers.config.timeout), request) as call:
+        return call.run(attempt)
 
 
 def ask_items(servers: Servers, request: Fields) -> list[Fields]:

@@ -14,7 +14,7 @@ from ...model.limits import BLOCK_SIZE
 from ...protocol import frames
 from ...protocol.frames import Decoder, Header
 from ...protocol.messages import NOTICES, expect, parse_error
-from .retry import WAIT_SLICE, Patience
+from .retry import WAIT_SLICE, RetryPolicy
 
 _READ_AHEAD = 64 << 10
 _SEND_AT = 128 << 10
@@ -27,11 +27,11 @@ _PING = frames.message_frame({"type": "ping"})
 class Connection:
     """Raises Unavailable when the link fails, and the server's error when it sends one."""
 
-    def __init__(self, sock: socket.socket, server: str, patience: Patience) -> None:
+    def __init__(self, sock: socket.socket, server: str, policy: RetryPolicy) -> None:
         sock.setblocking(False)
         self.socket = sock
         self.server = server
-        self.patience = patience
+        self.policy = policy
         self.hello: Fields = {}
         self.written = 0
         """How much of the current store the server has written."""
@@ -63,7 +63,7 @@ class Connection:
     def wait(self, events: int, silence: float = _SILENCE_SECONDS) -> int:
         began = time.monotonic()
         while not (ready := self._ready(events, WAIT_SLICE)):
-            self.patience.check_waiting(self.server)
+            self.policy.check_waiting(self.server)
             if time.monotonic() - began > silence:
                 raise self._lost("it does not answer")
         return ready
@@ -96,7 +96,7 @@ class Connection:
         while rest:
             try:
                 rest = rest[self.socket.send(rest, flags) :]
-                self.patience.active()
+                self.policy.active()
             except self.would_block:
                 if self.wait(select.POLLIN | select.POLLOUT) & select.POLLIN:
                     self.take_notices()
@@ -128,14 +128,14 @@ class Connection:
         if message["type"] not in NOTICES:
             return False
         if message["type"] == "queued":
-            self.patience.report("queued", optional_count(message, "position"))
+            self.policy.report("queued", optional_count(message, "position"))
         if message != self._notice:
             # A place in a queue that is being served is as good as moving data.
             served = message["type"] == "queued" and self._notice.get("type") == "queued"
-            (self.patience.progressed if served else self.patience.active)()
+            (self.policy.progressed if served else self.policy.active)()
         self._notice = message
         self.written = optional_count(message, "written") or self.written
-        self.patience.check_waiting(self.server)
+        self.policy.check_waiting(self.server)
         return True
 
     def _receive(self, call: Callable[[], int], wait: bool = True) -> int:
@@ -178,7 +178,7 @@ class Connection:
         filled = self._decoder.drain_into(target)
         while filled < len(target):
             filled += self._receive(partial(self.socket.recv_into, target[filled:]))
-            self.patience.active()
+            self.policy.active()
 
     def frame(self) -> tuple[Header, bytes]:
         """The next frame that is no notice. Only a message comes with its payload read."""
@@ -192,7 +192,7 @@ class Connection:
                 return header, b""
             payload = self._payload(header.length)
             if not self._heed(frames.parse_message(header, payload)):
-                self.patience.active()
+                self.policy.active()
                 return header, payload
 
     def message(self) -> Fields:

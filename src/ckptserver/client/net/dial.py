@@ -14,7 +14,7 @@ from ...system.platform import this_platform
 from ...system.users import is_somebody, peer_uid, user_name
 from ..config import Config, Endpoint
 from .connection import Connection
-from .retry import Patience
+from .retry import RetryPolicy
 
 _CONNECT_SECONDS = 5.0
 _WILDCARDS = ("0.0.0.0", "::")
@@ -22,12 +22,12 @@ _WILDCARDS = ("0.0.0.0", "::")
 _Address = tuple[socket.AddressFamily, Any]
 
 
-def dial(config: Config, endpoint: Endpoint, patience: Patience, purpose: Fields) -> Connection:
+def dial(config: Config, endpoint: Endpoint, policy: RetryPolicy, purpose: Fields) -> Connection:
     """`purpose` is the request to come, so that the server can record it if it denies us."""
     addresses = _resolve(endpoint)
     connection, doubt = None, None
     if config.token is None:
-        connection, doubt = _connect_local(config, endpoint, addresses, patience)
+        connection, doubt = _connect_local(config, endpoint, addresses, policy)
     try:
         if connection is not None:
             transcript = _greet(connection, b"")
@@ -37,7 +37,7 @@ def dial(config: Config, endpoint: Endpoint, patience: Patience, purpose: Fields
                 connection.close()
                 connection = None
         if connection is None:
-            connection = _connect_tcp(endpoint, addresses, patience)
+            connection = _connect_tcp(endpoint, addresses, policy)
             certificate = _start_tls(connection, config, endpoint) if endpoint.tls else b""
             transcript = _greet(connection, certificate)
         _authenticate(connection, config, transcript, purpose)
@@ -78,7 +78,7 @@ def _is_this_host(family: socket.AddressFamily, address: Any) -> bool:
 
 
 def _connect_local(
-    config: Config, endpoint: Endpoint, addresses: list[_Address], patience: Patience
+    config: Config, endpoint: Endpoint, addresses: list[_Address], policy: RetryPolicy
 ) -> tuple[Connection | None, str | None]:
     """The connection, or else why the socket that is there cannot be trusted."""
     if not any(_is_this_host(*address) for address in addresses):
@@ -96,7 +96,7 @@ def _connect_local(
             raise _unreachable(endpoint, "it has too many connections waiting") from None
         return None, None
     if is_somebody(uid) and (uid in (0, os.geteuid()) or user_name(uid) == config.server_user):
-        return Connection(sock, str(endpoint), patience), None
+        return Connection(sock, str(endpoint), policy), None
     sock.close()
     return None, (
         f"the local socket of port {endpoint.port} belongs to the user {user_name(uid)}; "
@@ -104,11 +104,11 @@ def _connect_local(
     )
 
 
-def _connect_tcp(endpoint: Endpoint, addresses: list[_Address], patience: Patience) -> Connection:
+def _connect_tcp(endpoint: Endpoint, addresses: list[_Address], policy: RetryPolicy) -> Connection:
     causes = []
     for family, address in addresses:
         try:
-            connection = Connection(socket.socket(family), str(endpoint), patience)
+            connection = Connection(socket.socket(family), str(endpoint), policy)
         except OSError as error:
             causes.append(reason(error))
             continue

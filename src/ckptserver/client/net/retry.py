@@ -27,7 +27,7 @@ _REPORT_EVERY = 0.1
 _FEW_TRIES = 3
 
 
-class Patience:
+class RetryPolicy:
     """The timeout runs from the last progress. The deadline is for the whole call."""
 
     def __init__(

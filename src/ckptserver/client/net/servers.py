@@ -10,7 +10,7 @@ from ...model.fields import Fields
 from ..config import Config
 from .connection import Connection
 from .dial import dial
-from .retry import Patience
+from .retry import RetryPolicy
 
 _MAX_IDLE = 8
 
@@ -24,19 +24,19 @@ class Servers:
         self._first = 0
         self._store: tuple[object, str] | None = None
 
-    def acquire(self, patience: Patience, purpose: Fields) -> Connection:
+    def acquire(self, policy: RetryPolicy, purpose: Fields) -> Connection:
         if self._pid != os.getpid():  # after a fork, the connections are the parent's
             self._lock, self._pid = threading.Lock(), os.getpid()
             self.close()
         count = len(self.config.endpoints)
         if count > 1 and purpose.get("type") == "store" and "parts" in purpose:
-            return self._dial_any(self._meeting_order(purpose["job"]), patience, purpose)
+            return self._dial_any(self._meeting_order(purpose["job"]), policy, purpose)
         while (connection := self._take_idle()) is not None:
             if connection.is_quiet():
-                connection.patience, connection.written = patience, 0
+                connection.policy, connection.written = policy, 0
                 return connection
             connection.close()
-        return self._dial_any([*range(self._first, count), *range(self._first)], patience, purpose)
+        return self._dial_any([*range(self._first, count), *range(self._first)], policy, purpose)
 
     def _meeting_order(self, job: str) -> list[int]:
         """The same for every rank, however its list is ordered: parts join only on one server."""
@@ -49,21 +49,21 @@ class Servers:
         with self._lock:
             return self._idle.pop() if self._idle else None
 
-    def _dial_any(self, order: list[int], patience: Patience, purpose: Fields) -> Connection:
+    def _dial_any(self, order: list[int], policy: RetryPolicy, purpose: Fields) -> Connection:
         errors = []
         for index in order:
             try:
-                connection = self._dial(index, patience, purpose)
+                connection = self._dial(index, policy, purpose)
             except Unavailable as error:
                 errors.append(error)
-                patience.check()
+                policy.check()
             else:
                 self._first = index
                 return connection
         raise next((error for error in errors if error.retry), errors[0])
 
-    def _dial(self, index: int, patience: Patience, purpose: Fields) -> Connection:
-        connection = dial(self.config, self.config.endpoints[index], patience, purpose)
+    def _dial(self, index: int, policy: RetryPolicy, purpose: Fields) -> Connection:
+        connection = dial(self.config, self.config.endpoints[index], policy, purpose)
         store = connection.hello.get("store")
         self._store = self._store or (store, connection.server)
         if len(self.config.endpoints) > 1 and store != self._store[0]:
@@ -78,7 +78,7 @@ class Servers:
         """Before "none" is believed, every other server that answers must be of the same store."""
         for index in range(len(self.config.endpoints)):
             if index != self._first:
-                with suppress(Unavailable), closing(self._dial(index, Patience(0), {})):
+                with suppress(Unavailable), closing(self._dial(index, RetryPolicy(0), {})):
                     pass
 
     def prefer_next(self) -> None:

@@ -16,7 +16,7 @@ from ...model.limits import BLOCK_SIZE
 from ...model.tree import FILE, Entry
 from ...system.disk.buffers import BufferPool
 from ..config import StrPath
-from .receiver import Blocks, Gone, Receiver, add_block
+from .receiver import BlockRun, Gone, Receiver, add_block
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -58,10 +58,10 @@ class Checkpoint:
         receiver, self._receiver = self._held(), None
         self._cache.clear()
         if error is None:
-            with receiver.line:
+            with receiver.call:
                 receiver.confirm()
             return
-        receiver.line.end(error)
+        receiver.call.end(error)
         # torch.load and its kind wrap our error in one of their own, which hides its type.
         if self._failure and isinstance(error, Exception) and error is not self._failure:
             raise self._failure
@@ -99,7 +99,7 @@ class Checkpoint:
         return len(content)
 
     def _fetch(self, entry: Entry, indexes: range) -> None:
-        receiver, wanted = self._held(), deque[Blocks]()
+        receiver, wanted = self._held(), deque[BlockRun]()
         while self._cache and len(self._cache) + len(indexes) > _MOST_READ_AHEAD:
             self._pool.give(self._cache.pop(next(iter(self._cache))))
         for index in indexes:
@@ -116,8 +116,8 @@ class Checkpoint:
 
     def _keep(self, entry: Entry, index: int, block: memoryview) -> None:
         self._cache[entry.path, index] = block
-        patience = self._held().line.patience
-        patience.reached(patience.done + len(block))
+        policy = self._held().call.policy
+        policy.reached(policy.done + len(block))
 
 
 class _RemoteFile(io.RawIOBase):

@@ -15,10 +15,10 @@ from ...system.disk import durable
 from ...system.disk.blockfile import read_into
 from ...system.disk.buffers import BufferPool
 from ...system.disk.writequeue import WriteQueue
-from ..net.retry import Patience
+from ..net.retry import RetryPolicy
 from ..results import Restored
 from .install import OnStray, check_fits, install
-from .receiver import Blocks, Gone, Receiver, add_block
+from .receiver import BlockRun, Gone, Receiver, add_block
 from .staging import Staging
 
 _POOL_BLOCKS = 16
@@ -32,7 +32,7 @@ def restore_into(
     while True:
         receiver = open_receiver()
         try:
-            with receiver.line:
+            with receiver.call:
                 _restore(target, receiver, on_stray)
                 receiver.confirm()
         except Gone as gone:
@@ -55,8 +55,8 @@ def _restore(target: str, receiver: Receiver, on_stray: OnStray | None) -> None:
             root = stack.enter_context(_target_folder(target))
             if on_stray is None:
                 check_fits(root, receiver.entries, target)
-            staging = stack.enter_context(closing(_stage(root, key, receiver.line.patience)))
-            _Gatherer(root, staging, receiver).gather()
+            staging = stack.enter_context(closing(_stage(root, key, receiver.call.policy)))
+            _Stager(root, staging, receiver).fill()
             install(root, key, staging, receiver.entries, on_stray)
     except OSError as error:
         raise local_failure("restore into", target, error) from None
@@ -80,28 +80,28 @@ def _target_folder(target: str) -> Iterator[int]:
         raise
 
 
-def _stage(root: int, key: bytes, patience: Patience) -> Staging:
+def _stage(root: int, key: bytes, policy: RetryPolicy) -> Staging:
     while True:
         try:
             return Staging(root, key)
         except Unavailable as error:
-            patience.back_off(error)
+            policy.back_off(error)
 
 
-class _Gatherer:
+class _Stager:
     """Fills the staging: from the target's own files where they match, else from the server."""
 
     def __init__(self, root: int, staging: Staging, receiver: Receiver) -> None:
         self._root = root
         self._staging = staging
         self._receiver = receiver
-        self._patience = receiver.line.patience
+        self._policy = receiver.call.policy
         self._pool = BufferPool(_POOL_BLOCKS)
         self._queue = WriteQueue(self._pool, staging.flush, lambda: None)
-        self._wanted: deque[Blocks] = deque()
+        self._wanted: deque[BlockRun] = deque()
 
-    def gather(self) -> None:
-        self._patience.start_over(self._receiver.info.bytes)
+    def fill(self) -> None:
+        self._policy.start_over(self._receiver.info.bytes)
         try:
             for entry in self._receiver.entries:
                 if entry.kind == FILE:
@@ -153,7 +153,7 @@ class _Gatherer:
             self._write(entry, index, block)
         else:
             self._pool.give(block)
-            self._patience.check()
+            self._policy.check()
         return same
 
     def _deliver(self, entry: Entry, index: int, block: memoryview) -> None:
@@ -171,4 +171,4 @@ class _Gatherer:
         self._queue.wait_for_room()
 
     def _advance(self, size: int) -> None:
-        self._patience.reached(self._patience.done + size)
+        self._policy.reached(self._policy.done + size)

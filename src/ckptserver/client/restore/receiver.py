@@ -14,9 +14,9 @@ from ...model.manifest import checked_chunks, read_entries
 from ...model.tree import Entry
 from ...protocol import compression, frames
 from ...system.disk.buffers import BufferPool
-from ..net.call import Line
+from ..net.call import RetryingCall
 from ..net.connection import Connection
-from ..net.retry import Patience
+from ..net.retry import RetryPolicy
 from ..net.servers import Servers
 from ..results import CheckpointInfo
 
@@ -29,7 +29,7 @@ _READS_AHEAD = 3
 Deliver = Callable[[Entry, int, memoryview], None]
 
 
-class Blocks(NamedTuple):
+class BlockRun(NamedTuple):
     """A run of blocks of one file."""
 
     entry: Entry
@@ -44,11 +44,11 @@ class Blocks(NamedTuple):
         return paths.to_text(self.entry.path), self.first * BLOCK_SIZE, self.size
 
 
-def add_block(wanted: deque[Blocks], entry: Entry, index: int) -> None:
+def add_block(wanted: deque[BlockRun], entry: Entry, index: int) -> None:
     if wanted and wanted[-1].entry is entry and wanted[-1].end == index:
-        wanted[-1] = Blocks(entry, wanted[-1].first, index + 1)
+        wanted[-1] = BlockRun(entry, wanted[-1].first, index + 1)
     else:
-        wanted.append(Blocks(entry, index, index + 1))
+        wanted.append(BlockRun(entry, index, index + 1))
 
 
 class Gone(CheckpointError):
@@ -60,15 +60,15 @@ class Gone(CheckpointError):
 
 
 class Receiver:
-    """One checkpoint, held open. Its `line` must be ended."""
+    """One checkpoint, held open. Its `call` must be ended."""
 
     info: CheckpointInfo
     entries: list[Entry]
     finished: bool
     warnings: list[str]
 
-    def __init__(self, servers: Servers, request: Fields, patience: Patience, pack: bool) -> None:
-        self.line = Line(servers, patience, request, self._open)
+    def __init__(self, servers: Servers, request: Fields, policy: RetryPolicy, pack: bool) -> None:
+        self.call = RetryingCall(servers, policy, request, self._open)
         self.transferred = 0
         self.part: int | None = request.get("part")
         self._request = request
@@ -77,11 +77,11 @@ class Receiver:
         self._upload: str | None = None
 
     def open(self) -> None:
-        self.line.run(lambda _: None)
-        self.line.keep_alive()
+        self.call.run(lambda _: None)
+        self.call.keep_alive()
 
     def _open(self, connection: Connection) -> None:
-        request = self._request | {"deadline": connection.patience.deadline, "retry": self._retry}
+        request = self._request | {"deadline": connection.policy.deadline, "retry": self._retry}
         self._retry = True
         if self.part is not None:
             connection.check_feature("parts")
@@ -102,14 +102,14 @@ class Receiver:
         else:
             raise NotFound(f"{self.info.job} no longer has checkpoint {self.info.number}")
 
-    def fetch(self, wanted: deque[Blocks], pool: BufferPool, deliver: Deliver) -> None:
+    def fetch(self, wanted: deque[BlockRun], pool: BufferPool, deliver: Deliver) -> None:
         """Hand over each block, checked and in order. A whole block is a buffer of `pool`.
 
         `wanted` shrinks as they arrive, so a new connection asks only for the rest.
         """
         try:
             if wanted:
-                self.line.run(lambda connection: self._fetch(connection, wanted, pool, deliver))
+                self.call.run(lambda connection: self._fetch(connection, wanted, pool, deliver))
         except Damaged as error:
             raise Gone(error) from None
         except NotFound as error:
@@ -119,13 +119,13 @@ class Receiver:
     def _fetch(
         self,
         connection: Connection,
-        wanted: deque[Blocks],
+        wanted: deque[BlockRun],
         pool: BufferPool,
         deliver: Deliver,
     ) -> None:
         pack = self._compress and "zstd" in connection.hello.get("features", ())
         reads = _reads(list(wanted))
-        ahead: deque[list[Blocks]] = deque()
+        ahead: deque[list[BlockRun]] = deque()
         while wanted:
             for read in islice(reads, _READS_AHEAD - len(ahead)):
                 ranges = [blocks.as_range() for blocks in read]
@@ -135,7 +135,7 @@ class Receiver:
                 for index in range(first, end):
                     block = self._receive(connection, entry, index, pool)
                     if index + 1 < (run_end := wanted.popleft().end):
-                        wanted.appendleft(Blocks(entry, index + 1, run_end))
+                        wanted.appendleft(BlockRun(entry, index + 1, run_end))
                     deliver(entry, index, block)
 
     def _receive(
@@ -172,15 +172,15 @@ class Receiver:
 
     def confirm(self) -> None:
         """The data is good whether or not this arrives; without it the server logs a failure."""
-        self.line.once(lambda connection: connection.call({"type": "confirm"}))
+        self.call.once(lambda connection: connection.call({"type": "confirm"}))
 
 
-def _reads(wanted: list[Blocks]) -> Iterator[list[Blocks]]:
-    read: list[Blocks] = []
+def _reads(wanted: list[BlockRun]) -> Iterator[list[BlockRun]]:
+    read: list[BlockRun] = []
     path_bytes = size = 0
     for entry, first, end in wanted:
         for start in range(first, end, _BLOCKS_PER_READ):
-            read.append(blocks := Blocks(entry, start, min(start + _BLOCKS_PER_READ, end)))
+            read.append(blocks := BlockRun(entry, start, min(start + _BLOCKS_PER_READ, end)))
             path_bytes += len(entry.path)
             size += blocks.size
             if (

@@ -7,9 +7,9 @@ from ...model.blocks import digest_of, zero_digest
 from ...model.limits import BLOCK_SIZE
 from ...model.tree import FILE
 from ...system.disk.blockfile import blocks_of, read_into
-from ..net.call import Line
+from ..net.call import RetryingCall
 from ..net.connection import Connection
-from ..net.retry import Patience
+from ..net.retry import RetryPolicy
 from ..net.servers import Servers
 from ..results import Stored
 from .sender import Sender
@@ -20,12 +20,12 @@ _SMALL_ENTRIES = 64
 
 
 def store_sources(
-    servers: Servers, sender: Sender, sources: list[Source], patience: Patience
+    servers: Servers, sender: Sender, sources: list[Source], policy: RetryPolicy
 ) -> Stored:
     size = sum(source.entry.size for source in sources)
     stored_size = sum(source.allocated for source in sources)
     sender.request |= {"size": size, "stored_size": stored_size, "entries": len(sources)}
-    patience.total = size
+    policy.total = size
     buffer = memoryview(bytearray(min(size, BLOCK_SIZE)))
 
     def attempt(connection: Connection) -> Stored:
@@ -36,8 +36,8 @@ def store_sources(
                 _send_file(sender, source, buffer)
         return sender.commit()
 
-    with Line(servers, patience, sender.request) as line:
-        return line.run(attempt)
+    with RetryingCall(servers, policy, sender.request) as call:
+        return call.run(attempt)
 
 
 def _send_file(sender: Sender, source: Source, buffer: memoryview) -> None:

@@ -52,7 +52,7 @@ class Sender:
         self._attempts += 1
         self._compress &= "zstd" in connection.hello.get("features", ())
         pipelined = small and self._attempts == 1
-        options = {"deadline": connection.patience.deadline, "retry": self._attempts > 1 or None}
+        options = {"deadline": connection.policy.deadline, "retry": self._attempts > 1 or None}
         connection.queue_message(self.request | options | ({"delta": False} if small else {}))
         if not pipelined:
             self._await_ready()
@@ -100,12 +100,12 @@ class Sender:
             # Frames without data would gather for long, and leave the server's disk idle.
             connection.flush()
             connection.take_notices()
-        connection.patience.reached(self.size)
+        connection.policy.reached(self.size)
 
     def commit(self) -> Stored:
         connection = self._connection
         if self._answer is None:
-            connection.patience.check()
+            connection.policy.check()
             connection.queue_message({"type": "commit", "files": self._files, "bytes": self.size})
             if not self._ready:
                 self._await_ready()

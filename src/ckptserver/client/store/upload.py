@@ -21,9 +21,9 @@ from ...model.limits import BLOCK_SIZE
 from ...model.tree import FILE, FOLDER, Entry, TreeRules
 from ...system.disk.buffers import BufferPool
 from ..config import StrPath
-from ..net.call import Line
+from ..net.call import RetryingCall
 from ..net.connection import Connection
-from ..net.retry import Patience
+from ..net.retry import RetryPolicy
 from ..net.servers import Servers
 from ..results import Stored
 from .sender import Sender
@@ -47,10 +47,10 @@ class Upload:
     Afterwards `result` says what was stored.
     """
 
-    def __init__(self, servers: Servers, sender: Sender, patience: Patience) -> None:
+    def __init__(self, servers: Servers, sender: Sender, policy: RetryPolicy) -> None:
         self.result: Stored | None = None
         self._sender = sender
-        self._line = Line(servers, patience, sender.request, self._catch_up)
+        self._call = RetryingCall(servers, policy, sender.request, self._catch_up)
         self._pool = BufferPool(_WINDOW_BLOCKS + 2, for_disk=False)
         self._rules = TreeRules()
         self._written: list[_Written] = []
@@ -67,8 +67,8 @@ class Upload:
         if self._entered:
             raise Invalid("an upload can be used only once")
         self._entered, self._failure = True, None
-        self._guarded(lambda: self._line.run(lambda _: None))
-        self._line.keep_alive()
+        self._guarded(lambda: self._call.run(lambda _: None))
+        self._call.keep_alive()
         return self
 
     def __exit__(
@@ -80,11 +80,11 @@ class Upload:
                 if self._file is not None:
                     # A wrapper around it, such as a text or gzip file, may still hold its end.
                     raise Invalid(f"nothing was stored: close {self._file.name} before the upload")
-                with self._line:
-                    self.result = self._line.run(lambda _: self._sender.commit())
+                with self._call:
+                    self.result = self._call.run(lambda _: self._sender.commit())
         finally:
             self._failure = Invalid("this upload has ended")
-            self._line.end(error or self._failure)
+            self._call.end(error or self._failure)
             self._unsafe.clear()
         # torch.save and its kind wrap our error in one of their own, which hides its type.
         if self._cause and isinstance(error, Exception) and error is not self._cause:
@@ -123,7 +123,7 @@ class Upload:
             self._cause = error if isinstance(error, CheckpointError) else None
             broke = CheckpointError(f"nothing was stored, since writing a file failed: {error!r}")
             self._failure = self._cause or broke
-            self._line.end(error)
+            self._call.end(error)
 
     def _send(self, step: Callable[[], None]) -> None:
         """`step` sends what was just noted, unless a new connection's catching up has sent it."""
@@ -138,7 +138,7 @@ class Upload:
                 self._forget_safe(connection)
 
         self._caught_up = False
-        self._guarded(partial(self._line.run, action))
+        self._guarded(partial(self._call.run, action))
 
     def _add_entry(self, entry: Entry) -> None:
         self._rules.add(entry)

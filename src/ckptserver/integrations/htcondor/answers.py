@@ -18,20 +18,20 @@ _ERROR_TYPES = {
 }
 
 
-class Request(NamedTuple):
+class FileRequest(NamedTuple):
     url: bytes
     local: bytes
 
 
-class Answer(NamedTuple):
-    request: Request
+class FileAnswer(NamedTuple):
+    request: FileRequest
     size: int = 0
     error: CheckpointError | None = None
     status: int = 0
     """The exit status that it calls for, which may be 0 for an error too."""
 
 
-def read_requests(path: str) -> list[Request]:
+def read_requests(path: str) -> list[FileRequest]:
     try:
         ads = parse_ads(durable.read_file(path))
     except OSError as error:
@@ -39,10 +39,12 @@ def read_requests(path: str) -> list[Request]:
     except Invalid as error:
         raise Invalid(f"cannot read {path}: {error}") from None
     # An ad without a URL only carries the job's PluginData.
-    return [Request(text_of(ad, "Url"), text_of(ad, "LocalFileName")) for ad in ads if "url" in ad]
+    return [
+        FileRequest(text_of(ad, "Url"), text_of(ad, "LocalFileName")) for ad in ads if "url" in ad
+    ]
 
 
-def write_answers(fd: int, answers: Iterable[Answer]) -> None:
+def write_answers(fd: int, answers: Iterable[FileAnswer]) -> None:
     """Over the spaces with which HTCondor has reserved room, and on a full disk as many as fit.
 
     A checkpoint's files all have the same fate, so any of their ads tells the truth about it.
@@ -63,7 +65,7 @@ def write_answers(fd: int, answers: Iterable[Answer]) -> None:
         os.pwrite(fd, b" " * (os.fstat(fd).st_size - end), end)
 
 
-def _ad(answer: Answer) -> dict[str, object]:
+def _ad(answer: FileAnswer) -> dict[str, object]:
     (url, local), error = answer.request, answer.error
     scheme, _, rest = url.partition(b"://")
     ad: dict[str, object] = {

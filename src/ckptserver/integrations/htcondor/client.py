@@ -35,7 +35,7 @@ class PluginClient(Client):
         """Store a checkpoint that is exempt from --keep."""
         sender = self._sender(job, label, meta, run, require=(), compress=False, delta=True)
         sender.request["retain"] = True
-        return store_sources(self._servers, sender, sources, self._patience(None, None))
+        return store_sources(self._servers, sender, sources, self._policy(None, None))
 
     def remove_empty(self, job: str) -> None:
         ask(self._servers, {"type": "remove_empty", "job": job})
@@ -48,7 +48,7 @@ class PluginClient(Client):
         request = {"type": "restore", "job": job, "number": number}
 
         def open_receiver() -> Receiver:
-            receiver = Receiver(self._servers, request, self._patience(None, None), pack=False)
+            receiver = Receiver(self._servers, request, self._policy(None, None), pack=False)
             try:
                 receiver.open()
                 receiver.entries = _only(receiver, [path for path, _ in files])

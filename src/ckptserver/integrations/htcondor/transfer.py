@@ -8,10 +8,10 @@ from typing import NamedTuple
 from ...model.errors import CheckpointError, Damaged, Denied, Invalid, NotFound, Unavailable, reason
 from ...model.paths import check_path
 from . import checkpoints
-from .answers import Answer, Request
+from .answers import FileAnswer, FileRequest
 from .client import PluginClient, describe
 from .sandbox import Sandbox
-from .urls import Place, Url, parse_url
+from .urls import RemotePath, Url, parse_url
 
 # Waiting mends none of these, and a job that ran on would never have a checkpoint.
 _HOLDING_CODES = frozenset({"denied", "invalid", "finished", "limit", "unsupported"})
@@ -28,12 +28,12 @@ class _Batch(NamedTuple):
 
 
 class _File(NamedTuple):
-    request: Request
+    request: FileRequest
     path: bytes
     local: bytes
 
 
-class Transfer:
+class PluginCall:
     def __init__(self, sandbox: Sandbox, upload: bool, warn: Callable[[str], object]) -> None:
         self._sandbox = sandbox
         self._upload = upload
@@ -41,18 +41,18 @@ class Transfer:
         self._outages: dict[str, Unavailable] = {}
         self._input_numbers: dict[tuple[str, str], int] = {}
 
-    def run(self, requests: list[Request]) -> list[Answer]:
+    def run(self, requests: list[FileRequest]) -> list[FileAnswer]:
         """One answer for each request, in their order."""
-        answers: dict[Request, Answer] = {}
+        answers: dict[FileRequest, FileAnswer] = {}
         batches: dict[_Batch, list[_File]] = defaultdict(list)
         for request in dict.fromkeys(requests):
             try:
-                place = self._place(request)
+                remote = self._remote_path(request)
             except CheckpointError as error:
-                answers[request] = Answer(request, 0, error, error.exit_status)
+                answers[request] = FileAnswer(request, 0, error, error.exit_status)
             else:
-                file = _File(request, place.path, self._local_name(request, place))
-                batches[_Batch(place.server, place.job, place.label)].append(file)
+                file = _File(request, remote.path, self._local_name(request, remote))
+                batches[_Batch(remote.server, remote.job, remote.label)].append(file)
         # Without the file that cannot be placed, a checkpoint would not be whole.
         if answers and self._upload:
             first = next(iter(answers.values()))
@@ -61,25 +61,27 @@ class Transfer:
             answers |= {answer.request: answer for answer in self._move(batch, files)}
         return [answers[request] for request in requests]
 
-    def _place(self, request: Request) -> Place:
+    def _remote_path(self, request: FileRequest) -> RemotePath:
         url = parse_url(request.url)
         if not request.local or b"\0" in request.local:
             raise Invalid(f"HTCondor gave no usable LocalFileName for {url}")
-        place = url.in_checkpoint(self._sandbox.job_id)
-        if place is None:
-            place = _output_place(url, request.local) if self._upload else url.splits()[0]
-        check_path(place.path)
-        return place
+        remote = url.in_checkpoint(self._sandbox.job_id)
+        if remote is None:
+            remote = _output_path(url, request.local) if self._upload else url.splits()[0]
+        check_path(remote.path)
+        return remote
 
-    def _is_own(self, place: Place | _Batch) -> bool:
-        return place.label is not None and self._sandbox.owns(place.job)
+    def _is_own(self, remote: RemotePath | _Batch) -> bool:
+        return remote.label is not None and self._sandbox.owns(remote.job)
 
-    def _local_name(self, request: Request, place: Place) -> bytes:
+    def _local_name(self, request: FileRequest, remote: RemotePath) -> bytes:
         # On the way back HTCondor cuts the local name off at a ?, and garbles a backslash.
         garbled = b"?" in request.url or b"\\" in request.url
-        return place.path if garbled and not self._upload and self._is_own(place) else request.local
+        return (
+            remote.path if garbled and not self._upload and self._is_own(remote) else request.local
+        )
 
-    def _move(self, batch: _Batch, files: list[_File]) -> Iterator[Answer]:
+    def _move(self, batch: _Batch, files: list[_File]) -> Iterator[FileAnswer]:
         try:
             if batch.server in self._outages:  # the timeout is spent once
                 raise self._outages[batch.server]
@@ -91,8 +93,8 @@ class Transfer:
             if isinstance(error, Unavailable):
                 self._outages[batch.server] = error
             cause, status = self._verdict(batch, error)
-            return (Answer(file.request, 0, cause, status) for file in files)
-        return (Answer(file.request, sizes[file.path]) for file in files)
+            return (FileAnswer(file.request, 0, cause, status) for file in files)
+        return (FileAnswer(file.request, sizes[file.path]) for file in files)
 
     def _store(self, client: PluginClient, batch: _Batch, files: list[_File]) -> dict[bytes, int]:
         sources = describe({file.path: file.local for file in files})
@@ -138,10 +140,10 @@ def _as_checkpoint_error(error: Exception) -> CheckpointError:
     return CheckpointError(f"the plug-in failed: {error!r}", "internal")
 
 
-def _output_place(url: Url, local: bytes) -> Place:
+def _output_path(url: Url, local: bytes) -> RemotePath:
     """The job is the output_destination: what stands before the file's name in the sandbox."""
     splits, name = url.splits(), os.path.relpath(local)
-    return next((place for place in splits if place.path == name), splits[0])
+    return next((remote for remote in splits if remote.path == name), splits[0])
 
 
 def _fetch_inputs(
@@ -153,15 +155,15 @@ def _fetch_inputs(
     """
     url = parse_url(files[0].request.url)
     errors: list[CheckpointError] = []
-    for place in url.splits():
+    for remote in url.splits():
         try:
-            client.list(place.job)
+            client.list(remote.job)
         except (NotFound, Denied) as error:  # a token for one job is denied the other readings
             errors.append(error)
         else:
-            folder = place.path.removesuffix(files[0].path)
-            names, key = [(folder + f.path, f.local) for f in files], (place.server, place.job)
-            numbers[key] = client.fetch(place.job, numbers.get(key), names)
+            folder = remote.path.removesuffix(files[0].path)
+            names, key = [(folder + f.path, f.local) for f in files], (remote.server, remote.job)
+            numbers[key] = client.fetch(remote.job, numbers.get(key), names)
             return
     if all(isinstance(error, Denied) for error in errors):
         raise errors[-1]

@@ -13,7 +13,7 @@ _JOB_ID = re.compile(rb".*_[0-9]+\.[0-9]+_[0-9]+", re.DOTALL)
 _LABEL = re.compile(rb"[0-9]{4,}")
 
 
-class Place(NamedTuple):
+class RemotePath(NamedTuple):
     """A path in a checkpoint of a job."""
 
     server: str
@@ -37,7 +37,7 @@ class Url(NamedTuple):
             raise Invalid(f"{self} is no checkpoint: it must end in /OWNER/.../JOBID/NNNN")
         return shown(b"/".join(self.names[:-1])), self.names[-1].decode()
 
-    def in_checkpoint(self, own_id: bytes) -> Place | None:
+    def in_checkpoint(self, own_id: bytes) -> RemotePath | None:
         """For DESTINATION/JOBID/NNNN/PATH. The first JOBID counts, since PATH may hold anything."""
         names = self.names
         labels = [index for index in range(2, len(names)) if _LABEL.fullmatch(names[index])]
@@ -45,16 +45,16 @@ class Url(NamedTuple):
             for index in labels:
                 if is_job_id(names[index - 1]):
                     job, path = b"/".join(names[:index]), b"/".join(names[index + 1 :])
-                    return Place(self.server, shown(job), names[index].decode(), path)
+                    return RemotePath(self.server, shown(job), names[index].decode(), path)
         return None
 
-    def splits(self) -> list[Place]:
+    def splits(self) -> list[RemotePath]:
         """Each way to read it as OWNER/JOB/PATH, the longest job first. Both may hold slashes."""
         names = self.names
         if len(names) < 3:
             raise Invalid(f"{self} names no file; write {self.server}/OWNER/JOB/FILE")
         return [
-            Place(self.server, shown(b"/".join(names[:index])), None, b"/".join(names[index:]))
+            RemotePath(self.server, shown(b"/".join(names[:index])), None, b"/".join(names[index:]))
             for index in range(len(names) - 1, 1, -1)
         ]
 

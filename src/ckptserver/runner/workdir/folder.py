@@ -38,7 +38,7 @@ class Folder:
         return os.path.join(self.path, path)
 
     def leaves_alone(self, path: bytes) -> bool:
-        """Whether this is neither stored, restored nor moved aside."""
+        """Whether this is neither stored, restored nor moved as a stray."""
         return self._exclude.cover(path) or any(
             each in self._outputs
             or each in (_STRAYS, _STAMP_FILE)
@@ -88,7 +88,7 @@ class Folder:
             return durable.read_file(self.locate(_STAMP_FILE)) == self._stamp_of(job)
         return False
 
-    def place_for_strays(self, run: int) -> bytes:
+    def new_strays_folder(self, run: int) -> bytes:
         """A new one, since another job may have had a run of this number here."""
         name = b"%s/run-%d" % (_STRAYS, run)
         while os.path.lexists(self.locate(name)):
@@ -98,7 +98,7 @@ class Folder:
     def holds(self, location: bytes) -> bool:
         return os.path.commonpath([self.path, os.path.realpath(location)]) == self.path
 
-    def move_aside(self, stray: bytes, to: bytes) -> int:
+    def move_stray(self, stray: bytes, to: bytes) -> int:
         """All of `stray` but what is left alone. Returns how many files that was."""
         if self.leaves_alone(stray):
             return 0

@@ -22,7 +22,7 @@ _SPARE_DESCRIPTORS = 64
 _AT_ONCE = 3  # one being stored, one waiting, one being taken
 
 
-class _Held(Source):
+class _HeldSource(Source):
     """A file that may be renamed over or deleted meanwhile, and may grow if it is append-only."""
 
     fd: int | None = None
@@ -75,7 +75,7 @@ def changed_error(path: bytes) -> CheckpointError:
 
 class Snapshot:
     def __init__(self) -> None:
-        self.sources: list[_Held] = []
+        self.sources: list[_HeldSource] = []
         self.unsteady: list[bytes] = []
         """What changed while it was being taken, or after the moment that it stands for."""
 
@@ -115,7 +115,7 @@ class Snapshot:
                 if (source := describe(location, path)) is None:
                     warn(f"skipped {paths.shown(path)}: it is a FIFO, a socket or a device")
                 elif paths.parent(path) in known:
-                    held = _Held(*source)
+                    held = _HeldSource(*source)
                     held.may_grow = append_only.cover(path)
                     settled = moment_ns is None or is_folder or held.may_grow
                     if not settled and os.lstat(location).st_ctime_ns > (moment_ns or 0):
