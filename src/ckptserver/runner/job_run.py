@@ -16,7 +16,7 @@ from .commit_socket import CommitSocket
 from .options import Reporter, RunOptions
 from .program_loop import ProgramLoop
 from .progress import FINAL, JobProgress
-from .schedulers import Scheduler
+from .schedulers.base import Scheduler
 from .signals import Evicted, Signals
 from .store_queue import StoreQueue
 from .workdir.folder import Folder
