@@ -3,13 +3,15 @@
 import os
 import sys
 from collections.abc import Callable, Collection
+from contextlib import closing
 from functools import partial
 
 from .._version import __version__
+from ..client.config import load_config
+from ..client.operations import Operations
 from ..config.classad import text_of, unparse
 from ..integrations.htcondor import checkpoints
 from ..integrations.htcondor.answers import read_requests, write_answers
-from ..integrations.htcondor.client import PluginClient
 from ..integrations.htcondor.sandbox import (
     TOKEN_FILE,
     Sandbox,
@@ -93,9 +95,10 @@ def _clean_up() -> int:
     folder = os.fsdecode(text_of(read_ad(options.get("-jobad")), "Iwd"))
     named = os.path.expanduser(options.get("-token-file", ""))
     token_file = first_present([named, os.path.join(folder, TOKEN_FILE)])
-    with PluginClient(url.server, token_file=token_file) as client:
-        client.limit_timeout(_CLEANUP_SECONDS)
-        checkpoints.discard(client, job, label)
+    config = load_config(url.server, token_file=token_file)
+    timeout = min(config.timeout, _CLEANUP_SECONDS)
+    with closing(Operations(config._replace(timeout=timeout))) as ops:
+        checkpoints.discard(ops, job, label)
     return 0
 
 

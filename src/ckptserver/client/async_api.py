@@ -13,9 +13,10 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import trio
 
-from .api import Client, Time
+from .api import Client
 from .config import StrPath
 from .net.retry import check_cancelled
+from .operations import Time
 from .restore.checkpoint import Checkpoint
 from .results import Stored
 from .store.upload import Upload

@@ -9,7 +9,6 @@ from ..config.address import DEFAULT_PORT, format_host_port, parse_host_port
 from ..config.textfile import decode_text_file, parse_settings
 from ..config.units import parse_time
 from ..model.errors import Denied, Invalid, reason
-from ..model.fields import check_number
 from ..protocol.tokens import Token, parse_token
 from ..system.disk import durable
 
@@ -56,10 +55,10 @@ def parse_servers(text: str) -> list[Endpoint]:
 
 def load_config(
     server: str | None,
-    token: str | None,
-    token_file: StrPath | None,
-    ca_file: StrPath | None,
-    timeout: str | float | None,
+    token: str | None = None,
+    token_file: StrPath | None = None,
+    ca_file: StrPath | None = None,
+    timeout: str | float | None = None,
 ) -> Config:
     site = _site_settings()
 
@@ -144,8 +143,8 @@ def _token_in(text: str, source: str) -> Token:
 def run_number(job: str, run: int | None) -> int | None:
     """`run`, else CKPT_RUN, unless CKPT_JOB shows that to be the run of another job."""
     text, its_job = os.environ.get("CKPT_RUN", "").strip(), os.environ.get("CKPT_JOB")
-    if run is not None or not text or (its_job and not _may_be_same(job, its_job)):
-        return check_number("run", run)
+    if run is not None or not text or (its_job and not _may_be_same(str(job), its_job)):
+        return run
     if not (text.isascii() and text.isdigit() and len(text) < 19):
         raise Invalid(f"CKPT_RUN is {text!r}; it must be the number that `ckpt start` printed")
     return int(text)

@@ -4,14 +4,18 @@ These are namespaces, since importing attrs or dataclasses would slow every run 
 """
 
 from types import SimpleNamespace
-from typing import Any, Self, dataclass_transform
+from typing import Any, TypeVar, dataclass_transform
 
 
 @dataclass_transform(kw_only_default=True)
-class _Result(SimpleNamespace):
-    @classmethod
-    def _from(cls, fields: dict[str, Any], **more: Any) -> Self:
-        return cls(**{name: fields.get(name) for name in cls.__annotations__} | more)
+class _Result(SimpleNamespace): ...
+
+
+R = TypeVar("R", bound=_Result)
+
+
+def read_result(kind: type[R], fields: dict[str, Any], **more: Any) -> R:
+    return kind(**{name: fields.get(name) for name in kind.__annotations__} | more)
 
 
 class Stored(_Result):

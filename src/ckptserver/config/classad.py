@@ -33,13 +33,17 @@ def parse_ads(text: bytes) -> list[Ad]:
     return ads
 
 
+def split_lines(text: bytes) -> dict[str, bytes]:
+    """The older form of a job's or a machine's ad, an attribute a line: each value as written."""
+    return {name.decode().lower(): value.strip() for name, value in _LINE.findall(text)}
+
+
 def parse_lines(text: bytes) -> Ad:
-    """The older form of a job's or a machine's ad: an attribute a line, and only \\" escaped."""
+    """In the older form only \\" is escaped."""
     ad: Ad = {}
-    for name, value in _LINE.findall(text):
-        value = value.strip()
+    for name, value in split_lines(text).items():
         quoted = re.fullmatch(rb'"((?:\\"|[^"])*)"', value)
-        ad[name.decode().lower()] = quoted[1].replace(b'\\"', b'"') if quoted else _word(value)
+        ad[name] = quoted[1].replace(b'\\"', b'"') if quoted else _word(value)
     return ad
 
 

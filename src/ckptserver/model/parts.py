@@ -14,9 +14,6 @@ class Part(NamedTuple):
     of: int | None
     """The count of parts. A store must give it, and a restore may."""
 
-    def to_fields(self) -> Fields:
-        return {"part": self.rank, "parts": self.of}
-
 
 def read_part(message: Fields) -> Part | None:
     return check_part(optional_count(message, "part"), optional_count(message, "parts"))

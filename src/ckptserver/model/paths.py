@@ -1,6 +1,7 @@
 """Paths inside a checkpoint: bytes, written as text without loss."""
 
 import re
+from collections.abc import Iterator
 
 from . import limits
 from .errors import Invalid, failure
@@ -33,6 +34,13 @@ def shown(path: bytes) -> str:
 
 def parent(path: bytes) -> bytes:
     return path.rpartition(b"/")[0]
+
+
+def lineage(path: bytes) -> Iterator[bytes]:
+    """The path, and each folder on the way to it."""
+    while path:
+        yield path
+        path = parent(path)
 
 
 def is_reserved(name: bytes) -> bool:

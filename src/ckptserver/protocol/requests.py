@@ -55,6 +55,9 @@ class Request(SimpleNamespace):
             **{name: _READERS[of](message, name) for name, of in cls.__annotations__.items()}
         )
 
+    def replace(self, **changes: object) -> Self:
+        return type(self)(**vars(self) | changes)
+
     def to_message(self, **changes: object) -> Fields:
         return {"type": self.kind, **vars(self), **changes}
 

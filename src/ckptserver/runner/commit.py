@@ -6,7 +6,7 @@ import socket
 from collections.abc import Mapping
 from typing import Any
 
-from ..client.results import Stored
+from ..client.results import Stored, read_result
 from ..model import limits
 from ..model.errors import Invalid, Unavailable, failure, reason
 from ..model.names import check_label, check_pairs
@@ -29,7 +29,7 @@ def commit(*, label: str | None = None, meta: Mapping[str, str] | None = None) -
         ) from None
     if "error" in answer:
         raise failure(answer["code"], answer["error"])
-    return Stored._from(answer)
+    return read_result(Stored, answer)
 
 
 def call(name: str, request: dict[str, Any], timeout: float | None = None) -> dict[str, Any]:

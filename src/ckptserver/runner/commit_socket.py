@@ -8,7 +8,6 @@ import json
 import os
 import select
 import socket
-import struct
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 
 from ..client.results import Run, Stored
 from ..model.errors import CheckpointError, Superseded
+from ..system.users import peer_uid
 from .commit import call
 
 _HANDOVER_SECONDS = 30
@@ -48,8 +48,7 @@ def _answer(sock: socket.socket, fields: dict[str, Any]) -> None:
 
 
 def _is_ours(sock: socket.socket) -> bool:
-    _, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return uid in (0, os.geteuid())
+    return peer_uid(sock) in (0, os.geteuid())
 
 
 class CommitSocket:

@@ -5,12 +5,13 @@ import shlex
 import signal
 import time
 
-from ..client.api import Client
 from ..client.net.retry import check_cancelled
+from ..client.operations import Operations
 from ..client.results import Restored, Run, Stored
 from ..config.units import format_size
 from ..model.errors import CheckpointError, Finished, NotFound
 from ..model.names import plural
+from ..system.backoff import pauses
 from ..system.process import raise_descriptor_limit
 from .commit_socket import CommitSocket
 from .options import Reporter, RunOptions
@@ -24,6 +25,7 @@ from .workdir.folder import Folder
 RESTART_STATUS = 85
 # A warning that comes this soon after the program's exit may have been its cause.
 _DOUBT_SECONDS = 0.05
+_FIRST_PAUSE = 1.0
 _LONGEST_PAUSE = 60.0
 
 
@@ -35,13 +37,14 @@ def _described(restored: Restored) -> str:
 
 class JobRun:
     def __init__(
-        self, client: Client, options: RunOptions, scheduler: Scheduler, reporter: Reporter
+        self, ops: Operations, options: RunOptions, scheduler: Scheduler, reporter: Reporter
     ) -> None:
+        self._ops = ops
         self._options = options
         self._scheduler = scheduler
         self._reporter = reporter
         self._program = options.command[0]
-        self._progress = JobProgress(client, options)
+        self._progress = JobProgress(ops, options)
         self._folder = Folder(options.folder, options.exclude)
         self._signals = Signals(options.deadline)
 
@@ -116,24 +119,24 @@ class JobRun:
         return os.path.exists(self._folder.locate(os.fsencode(self._options.done_if or "")))
 
     def _compute(self, loop: ProgramLoop) -> int:
-        options, pause = self._options, 0.0
+        options, back_off = self._options, pauses(_FIRST_PAUSE, _LONGEST_PAUSE)
         while True:
             began = time.monotonic()
             status = loop.run_program(self._scheduler.fatal_warnings)
             if status != RESTART_STATUS:
                 break
             if isinstance(loop.store_now(), Stored):
-                pause = 0.0
+                back_off = pauses(_FIRST_PAUSE, _LONGEST_PAUSE)
             else:  # progress cannot be judged, so at least keep an idle program from spinning
-                pause = min(max(pause * 2, 1), _LONGEST_PAUSE)
-                loop.pause_until(began + pause)
+                loop.pause_until(began + next(back_off))
             if loop.warned or self._signals.first:
                 loop.drain()
                 return self._leave()
             if self._progress.repeats > options.max_restarts:
+                times = plural(self._progress.repeats, "time")
                 raise CheckpointError(
-                    f"{self._program} has exited 85 {plural(self._progress.repeats, 'time')} without "
-                    f"progress, so it is not started again; have it save its state in {options.folder}"
+                    f"{self._program} has exited 85 {times} without progress, so it is not "
+                    f"started again; have it save its state in {options.folder}"
                 )
         if status == 0 and (self._is_done() if options.done_if else not self._was_warned(loop)):
             return self._finish(loop)
@@ -160,26 +163,24 @@ class JobRun:
                 loop.drain()
                 return self._leave()
             self._reporter.warn(
-                f"{self._program} has finished, but its results are only in {self._options.folder}; "
-                "copy them from there, or run the job again"
+                f"{self._program} has finished, but its results are only in "
+                f"{self._options.folder}; copy them from there, or run the job again"
             )
             return result.exit_status
-        self._progress.finish()
+        self._ops.finish(self._options.job, self._progress.run.number)
         self._reporter.tell(
             f"{result.job} has finished; checkpoint {result.number} holds its results"
         )
         return 0
 
     def _fail(self, status: int) -> int:
-        progress = self._progress
+        progress, number = self._progress, self._progress.newest
         how = f"exited {status}" if status > 0 else f"was killed ({signal.strsignal(-status)})"
-        kept = (
-            f"; the next run resumes from checkpoint {progress.newest}" if progress.newest else ""
-        )
+        kept = f"; the next run resumes from checkpoint {number}" if number else ""
         self._reporter.tell(f"{self._program} {how}{kept}")
-        progress.leave("failed", f"{self._program} {how}")
+        self._ops.leave(progress.run, "failed", f"{self._program} {how}")
         self._warn_if_unsaved()
-        if (number := progress.newest) and progress.idle_runs > 1:
+        if number and progress.idle_runs > 1:
             self._reporter.warn(
                 f"{progress.idle_runs} runs in a row have got no further than checkpoint {number}; "
                 "if that is what they crash on, set it aside with "
@@ -200,7 +201,7 @@ class JobRun:
         progress, began = self._progress, hasattr(self._progress, "run")
         job = progress.run.job if began else self._options.job
         if began:
-            progress.leave("interrupted" if self._signals.interrupt else "evicted")
+            self._ops.leave(progress.run, "interrupted" if self._signals.interrupt else "evicted")
             self._warn_if_unsaved()
         resume = f"`ckpt run {shlex.quote(job)} ...` resumes it"
         if began and progress.newest:
@@ -210,8 +211,8 @@ class JobRun:
             return 128 + self._signals.interrupt
         if began and progress.idle_runs > self._options.max_restarts:
             raise CheckpointError(
-                f"{job} has had {plural(progress.idle_runs, 'run')} without progress, so it asks for "
-                f"no requeue; give it longer runs, earlier checkpoints or more --max-restarts"
+                f"{job} has had {plural(progress.idle_runs, 'run')} without progress, so it asks "
+                "for no requeue; give it longer runs, earlier checkpoints or more --max-restarts"
             )
         outcome = self._scheduler.requeue()
         self._reporter.tell(f"the job is unfinished: {outcome.sentence}; {resume}")

@@ -1,4 +1,4 @@
-"""The loop that serves the running program: its commits, its renames, and the signals meant for it."""
+"""Serving the running program: its commits, its renames, and the signals meant for it."""
 
 import os
 import select
@@ -78,7 +78,8 @@ class ProgramLoop:
             watcher.close()
 
     def _supervise(self, child: Child) -> None:
-        options, signals = self._options, self._signals
+        program, evict = self._options.command[0], self._options.evict_signal
+        signals = self._signals
 
         def ended() -> bool:
             return child.poll() is not None
@@ -87,16 +88,16 @@ class ProgramLoop:
         if signals.first is None or ended():
             return
         self._reporter.tell(
-            f"got {signals.first.name}; {options.command[0]} gets {options.evict_signal.name}, and has "
+            f"got {signals.first.name}; {program} gets {evict.name}, and has "
             f"{format_time(signals.left or 0)} to stop and be stored"
         )
-        if signals.first == options.evict_signal:
+        if signals.first == evict:
             self._wait(ended, signals.first_at + min(_SPREAD_SECONDS, (signals.left or 0) / 4))
-        child.signal_once(options.evict_signal)
+        child.signal_once(evict)
         if not self._wait(ended):
             self._reporter.warn(
-                f"{options.command[0]} had not stopped by the deadline, and is killed; check that it "
-                f"stops on {options.evict_signal.name} (--evict-signal), or allow more with --deadline"
+                f"{program} had not stopped by the deadline, and is killed; check that it "
+                f"stops on {evict.name} (--evict-signal), or allow more with --deadline"
             )
 
     def store_now(self, meta: Mapping[str, str] | None = None) -> Result | None:

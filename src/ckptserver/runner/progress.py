@@ -3,24 +3,19 @@
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from contextvars import Context
 from itertools import pairwise
 
-from ..client.api import Client
-from ..client.net.call import RetryingCall
-from ..client.net.retry import OnProgress, RetryPolicy
+from ..client.net.retry import OnProgress
+from ..client.operations import Operations, restore_request, store_request
 from ..client.requirements import compare_platforms, parse_requirements
 from ..client.restore.folder import restore_into
 from ..client.restore.install import OnStray
-from ..client.restore.receiver import Receiver
-from ..client.results import Restored, Run, Stored
-from ..client.store.files import store_sources
-from ..client.store.sender import Sender
+from ..client.results import CheckpointInfo, Restored, Run, RunInfo, Stored
 from ..client.store.sources import Source
-from ..model.blocks import Buffer
 from ..model.errors import CheckpointError, NotFound, Superseded
 from ..model.progress import Content, last_progress, progress_note
 from ..model.tree import Entry
+from ..protocol.requests import History
 from .options import RunOptions
 from .workdir.folder import Folder
 
@@ -28,33 +23,11 @@ from .workdir.folder import Folder
 FINAL = "ckpt-run.final"
 
 
-class _NotingSender(Sender):
-    """Keeps the digests that it sends, so that judging progress needs no second reading."""
-
-    def __init__(self, request: dict[str, object], compress: bool) -> None:
-        super().__init__(request, compress)
-        self._sent: dict[bytes, tuple[Entry, bytearray]] = {}
-        self._current = bytearray()
-
-    @property
-    def entries(self) -> list[Entry]:
-        return [entry._replace(digests=bytes(digests)) for entry, digests in self._sent.values()]
-
-    def entry(self, entry: Entry) -> None:
-        self._current = bytearray()
-        self._sent[entry.path] = entry, self._current
-        super().entry(entry)
-
-    def block(self, size: int, digest: bytes, content: Buffer | None) -> None:
-        self._current += digest
-        super().block(size, digest, content)
-
-
 class JobProgress:
     run: Run
 
-    def __init__(self, client: Client, options: RunOptions) -> None:
-        self._client = client
+    def __init__(self, ops: Operations, options: RunOptions) -> None:
+        self._ops = ops
         self._options = options
         self._content = Content()
         self._progress_run = 0
@@ -77,7 +50,8 @@ class JobProgress:
         """Run numbers go on past a removal, a reopening or a rejection, which each begin anew."""
         if self.idle_runs > 1:
             with suppress(CheckpointError):
-                for earlier, later in pairwise(self._client.history(self._options.job)):
+                runs = self._ops.results(RunInfo, History(job=self._options.job))
+                for earlier, later in pairwise(runs):
                     had = max([earlier.resumed_from or 0, *earlier.checkpoints])
                     closed = earlier.ending in ("finished", "removed", "expired")
                     if closed or had > (self.newest or 0):
@@ -88,46 +62,35 @@ class JobProgress:
         os.environ.pop("CKPT_RUN", None)
         with suppress(NotFound):
             self._consider_newest()
-        self.run = self._client.start(self._options.job, reopen=self._options.reopen)
+        self.run = self._ops.start(self._options.job, reopen=self._options.reopen)
         os.environ.update(CKPT_JOB=self.run.job, CKPT_RUN=str(self.run.number))
         return self.run
 
     def _consider_newest(self) -> None:
-        options, client = self._options, self._client
-        for newest in [each for each in client.list(options.job) if each.state == "good"][-1:]:
+        options, ops = self._options, self._ops
+        for newest in [each for each in ops.list(options.job) if each.state == "good"][-1:]:
             if FINAL in newest.meta and not options.reopen:
                 # A run that died between storing its results and saying so must not be repeated.
                 with suppress(Superseded):  # the job has been reopened since
-                    client.finish(options.job, run=newest.run)
+                    ops.finish(options.job, run=newest.run)
             else:
                 # Before the start, which would fence a healthy run for one that cannot resume.
                 compare_platforms(newest, parse_requirements(options.require), options.force)
 
     def restore(self, folder: Folder, on_stray: OnStray | None, force: bool) -> Restored:
-        options, client = self._options, self._client
-        opener = client._opener(
-            options.job,
-            number=None,
-            label=None,
-            require=options.require,
-            force=force,
-            compress=options.compress,
-            policy=client._policy(None, None),
-        )
+        options, ops = self._options, self._ops
 
-        def open_receiver() -> Receiver:
-            receiver = opener()
-            entries = [each for each in receiver.entries if not folder.leaves_alone(each.path)]
-            receiver.entries = entries
+        def select(info: CheckpointInfo, entries: list[Entry]) -> list[Entry]:
+            entries = [each for each in entries if not folder.leaves_alone(each.path)]
             self._content = Content.of(entries, options.append_only.cover)
             self._progress_run = last_progress(
-                receiver.info.meta,
-                receiver.info.run or 0,
-                lambda _, before: not self._content.is_past(before),
+                info.meta, info.run or 0, lambda _, before: not self._content.is_past(before)
             )
-            return receiver
+            return entries
 
-        self.resumed = restore_into(os.fsdecode(folder.path), open_receiver, on_stray, True)
+        request = restore_request(options.job)
+        opener = ops.opener(request, ops.policy(), options.require, force, options.compress, select)
+        self.resumed = restore_into(os.fsdecode(folder.path), opener, on_stray, True)
         return self.resumed
 
     def store(
@@ -138,35 +101,16 @@ class JobProgress:
         deadline: float | None,
         progress: OnProgress,
     ) -> Stored:
-        options, client = self._options, self._client
-        request = client._sender(
-            options.job,
-            label=label,
-            meta={**meta, **progress_note(self._progress_run, self._content)},
-            run=self.run.number,
-            require=options.require,
-            compress=options.compress,
-            delta=True,
-        ).request
-        sender = _NotingSender(request, options.compress)
-        policy = client._policy(deadline, progress)
-        self.stored = store_sources(client._servers, sender, list(sources), policy)
-        before, self._content = self._content, Content.of(sender.entries, options.append_only.cover)
+        options, policy, before = self._options, self._ops.policy(deadline, progress), self._content
+        meta = {**meta, **progress_note(self._progress_run, before)}
+        request = store_request(options.job, label, meta, self.run.number, options.require)
+        # With the digests that were sent, judging progress needs no second reading.
+        sent: list[Entry] = []
+        self.stored = self._ops.store(request, list(sources), policy, options.compress, sent.append)
+        latest = {entry.path: entry for entry in sent}
+        self._content = Content.of(latest.values(), options.append_only.cover)
         if self._content.is_past(before):
             self._progress_run, self.repeats = self.run.number, 0
         else:
             self.repeats += 1
         return self.stored
-
-    def finish(self) -> None:
-        self._client.finish(self._options.job, run=self.run.number)
-
-    def leave(self, ending: str, detail: str | None = None) -> None:
-        """Tell the job's history. It gets one brief try, even past the deadline."""
-        about = {"job": self.run.job, "run": self.run.number, "ending": ending, "detail": detail}
-        request = {"type": "leave", **about}
-        with (
-            suppress(CheckpointError),
-            RetryingCall(self._client._servers, RetryPolicy(0), request) as call,
-        ):
-            Context().run(call.run, lambda connection: connection.call(request))

@@ -8,6 +8,7 @@ from ..client.results import Progress, Stored
 from ..config.units import format_size, format_time
 from ..model.errors import CheckpointError, Finished, Invalid, Superseded
 from ..model.names import plural
+from ..system.backoff import pauses
 from .options import Reporter
 from .progress import JobProgress
 from .signals import Signals
@@ -28,8 +29,13 @@ class QueuedStore:
         self.label = label
         self.meta = meta or {}
         self.waiting: list[Callable[[Result], None]] = []
-        self.pause = 0.0
         self.not_before = 0.0
+        self._pauses = pauses(_FIRST_PAUSE, _LONGEST_PAUSE)
+
+    def postpone(self) -> float:
+        pause = next(self._pauses)
+        self.not_before = time.monotonic() + pause
+        return pause
 
 
 class StoreQueue:
@@ -54,7 +60,7 @@ class StoreQueue:
     def submit(self, store: QueuedStore) -> None:
         with self._changed:
             if self._next is not None:
-                store.waiting += self._next.waiting
+                store.waiting.extend(self._next.waiting)
                 self._next.snapshot.close()
             self._next = store
             self._changed.notify()
@@ -108,13 +114,12 @@ class StoreQueue:
             elif isinstance(result, CheckpointError):
                 hopeless = isinstance(result, Invalid) or result.code in (CHANGED, "limit")
                 again = not (hopeless or self._draining or self._next)
-                store.pause = min(max(store.pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
-                retry = f" (it is tried again in {format_time(store.pause)})" if again else ""
+                retry = f" (it is tried again in {format_time(store.postpone())})" if again else ""
                 self._reporter.warn(f"a checkpoint was not stored{retry}: {result}")
             while store.waiting:
                 store.waiting.pop()(result)
             if again:
-                store.not_before, self._next = time.monotonic() + store.pause, store
+                self._next = store
             else:
                 store.snapshot.close()
             self._busy = False

@@ -177,7 +177,7 @@ def test_the_signature_never_travels_nor_is_recorded(spawn, proxy, tree, target)
     for seen in (*tap.recorded.values(), server.log_file.read_bytes()):
         assert signature.encode() not in seen
         assert bytes.fromhex(signature) not in seen
-    assert signature not in repr(client._servers.config)
+    assert signature not in repr(client._ops.config)
 
 
 def test_a_recorded_login_does_not_work_twice(server, proxy):

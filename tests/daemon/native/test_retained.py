@@ -3,7 +3,7 @@
 import pytest
 
 from ckptserver import Denied, NoSpace, NotFound, Superseded
-from ckptserver.client.net.call import ask
+from ckptserver.protocol.requests import RemoveEmpty
 from tests.support import wire
 from tests.support.trees import noise
 
@@ -24,7 +24,7 @@ def numbers(client):
 
 
 def remove_empty(client):
-    return ask(client._servers, {"type": "remove_empty", "job": "alice/sim"})["removed"]
+    return client._ops.ask(RemoveEmpty(job="alice/sim"))["removed"]
 
 
 def test_retained_checkpoints_outlast_keep_and_a_restart_and_do_not_count_toward_it(serve, tree):

@@ -3,13 +3,15 @@
 import os
 import pwd
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
 from ckptserver.cli import htcondor
+from ckptserver.client.config import load_config
+from ckptserver.client.operations import Operations
 from ckptserver.integrations.htcondor import checkpoints
-from ckptserver.integrations.htcondor.client import PluginClient
 from tests.integrations.htcondor.calls import JOB, JOB_ID, call, labels, stored_file
 from tests.support.trees import make_tree
 
@@ -64,18 +66,20 @@ def test_a_job_stores_again_after_all_its_checkpoints_were_removed(slot, client)
 
 
 def test_overlapping_passes_all_succeed_and_leave_nothing(slot, server, client):
-    with PluginClient(server.address, token=server.token()) as shared, ThreadPoolExecutor() as pool:
+    shared = Operations(load_config(server.address, server.token()))
+    with closing(shared), ThreadPoolExecutor() as pool:
         list(pool.map(lambda label: checkpoints.discard(shared, JOB, label), ["0000", "0001"] * 3))
     assert client.jobs() == []
 
 
 def test_a_checkpoint_that_commits_during_a_call_stays(slot, client, tree, monkeypatch):
-    def commit_first(self, job, remove_empty=PluginClient.remove_empty):
-        client.store(JOB, tree({"a": ""}), label="0002")
-        remove_empty(self, job)
+    def commit_first(self, request, ask=Operations.ask):
+        if request.kind == "remove_empty":
+            client.store(JOB, tree({"a": ""}), label="0002")
+        return ask(self, request)
 
     slot.clean_up("0000")
-    monkeypatch.setattr(PluginClient, "remove_empty", commit_first)
+    monkeypatch.setattr(Operations, "ask", commit_first)
     assert slot.clean_up("0001") == 0
     assert labels(client) == ["0002"]
 

@@ -7,9 +7,9 @@ import os
 import pytest
 
 from ckptserver.cli import htcondor
+from ckptserver.client.operations import Operations
 from ckptserver.daemon.auth import handshake
 from ckptserver.integrations.htcondor import answers, transfer
-from ckptserver.integrations.htcondor.client import PluginClient
 from ckptserver.storage.local import reader
 from tests.integrations.htcondor.calls import JOB, NEW, OLD, Starter, call, labels, stored_file
 from tests.support.commands import running
@@ -151,7 +151,7 @@ def test_a_job_whose_only_checkpoint_is_unusable_can_store_again(starter, client
 
 @pytest.mark.parametrize(("flags", "status"), [(["-upload"], 0), ([], 1)])
 def test_a_fault_of_the_plug_in_still_answers_for_every_file(starter, monkeypatch, flags, status):
-    monkeypatch.setattr(transfer, "PluginClient", None)
+    monkeypatch.setattr(transfer, "Operations", None)
     slot = starter()
     assert_failed(slot.transfer(slot.checkpoint_files("0000", FILES), *flags), status, "TypeError")
 
@@ -230,13 +230,13 @@ def test_a_passing_io_error_costs_no_checkpoint(starter, monkeypatch, name):
 
 
 def test_the_timeout_is_spent_once_for_all_inputs(starter, server, monkeypatch):
-    def counted(self, job, real=PluginClient.list):
+    def counted(self, job, real=Operations.list):
         asked.append(job)
         return real(self, job)
 
     asked, slot = [], starter().impatient()
     server.stop()
-    monkeypatch.setattr(PluginClient, "list", counted)
+    monkeypatch.setattr(Operations, "list", counted)
     assert_failed(slot.transfer([(f"{slot.destination}/data/{n}/f", n) for n in "ab"]), 4)
     assert len(asked) == 1
 

@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from ckptserver.config.classad import parse_lines
-from ckptserver.integrations.htcondor.client import PluginClient
+from ckptserver.integrations.htcondor import transfer
 from tests.integrations.htcondor.calls import JOB, JOB_ID, RESERVED, Starter, labels
 from tests.support.commands import succeeded
 from tests.support.servers import BIN
@@ -151,13 +151,13 @@ def test_a_restore_call_brings_ordinary_inputs_too(starter, client, tree):
 
 
 def test_the_inputs_of_one_job_come_from_one_checkpoint(starter, client, tree, monkeypatch):
-    def fetch_and_store(self, *arguments, fetch=PluginClient.fetch):
-        number = fetch(self, *arguments)
+    def fetch_and_store(*arguments, fetch=transfer.fetch):
+        number = fetch(*arguments)
         client.store("data", tree({"a/f": "2", "b/f": "2"}))
         return number
 
     client.store("data", tree({"a/f": "1", "b/f": "1"}))
-    monkeypatch.setattr(PluginClient, "fetch", fetch_and_store)
+    monkeypatch.setattr(transfer, "fetch", fetch_and_store)
     slot = starter()
     assert slot.transfer([(f"{slot.destination}/data/{n}/f", n) for n in "ab"]).status == 0
     assert contents(slot.sandbox) == {"a": b"1", "b": b"1"}

@@ -31,7 +31,7 @@ def test_a_part_that_a_killed_daemon_left_unsynced_is_synced_before_its_answer(
     def die(*_, **__):
         raise CheckpointError("killed")
 
-    monkeypatch.setattr("ckptserver.client.api._new_id", lambda: "u" * 32)
+    monkeypatch.setattr("ckptserver.client.operations._new_id", lambda: "u" * 32)
     rig = Rig(tmp_path)
     with rig.disk.watching(), rig.server:
         with monkeypatch.context() as patch:

@@ -96,7 +96,7 @@ def test_a_resumed_store_syncs_what_the_earlier_connection_wrote(tmp_path):
             peer.send("folder", path="a", mode=0o755, mtime_ns=0)
             peer.send_file("a/model", files["a/model"])
         rig.server.transfers(1)
-        patch.setattr("ckptserver.client.api._new_id", lambda: "u" * 32)
+        patch.setattr("ckptserver.client.operations._new_id", lambda: "u" * 32)
         rig.perform("store", "large")
         assert rig.server.transfers(2)[1]["bytes"] < MIB
     rig.check_images()

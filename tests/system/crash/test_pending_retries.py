@@ -10,7 +10,7 @@ from tests.support.crash.pending import Rig
 
 @pytest.mark.slow
 def test_a_retry_completes_the_checkpoint_wherever_the_daemon_was_killed(tmp_path, monkeypatch):
-    monkeypatch.setattr("ckptserver.client.api._new_id", lambda: "u" * 32)
+    monkeypatch.setattr("ckptserver.client.operations._new_id", lambda: "u" * 32)
     for syncs in itertools.count():
         rig = Rig(tmp_path / str(syncs))
         with rig.disk.watching(), rig.server:

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from ...client.restore.checkpoint import Checkpoint
+from ...client.restore.checkpoint import Checkpoint, some_names
 from ...model.errors import Damaged, Invalid
 from ...model.limits import BLOCK_SIZE
 from ...system.disk import durable
@@ -92,5 +92,5 @@ def cat(arguments: list[str]) -> None:
 
 def _only_file(saved: Checkpoint) -> str:
     if len(saved.names) != 1:
-        raise Invalid(f"name a FILE: checkpoint {saved.number} has {saved._some_names()}")
+        raise Invalid(f"name a FILE: checkpoint {saved.number} has {some_names(saved.names)}")
     return saved.names[0]

@@ -3,7 +3,10 @@
 import os
 import signal
 from argparse import Namespace
+from contextlib import closing
 
+from ...client.config import load_config
+from ...client.operations import Operations
 from ...client.requirements import parse_requirements
 from ...model.errors import Invalid
 from ...runner import schedulers
@@ -110,7 +113,7 @@ def run(arguments: list[str]) -> int:
         compress=flags.compress,
     )
     reporter = Reporter(lambda text: None if flags.quiet else say("ckpt", text), warn)
-    with options.connect(flags) as client:
+    with closing(Operations(load_config(flags.server, timeout=flags.timeout), warn)) as ops:
         if flags.server:
             os.environ["CKPT_SERVER"] = flags.server
-        return JobRun(client, run_options, scheduler, reporter).run()
+        return JobRun(ops, run_options, scheduler, reporter).run()

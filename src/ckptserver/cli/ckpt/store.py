@@ -4,6 +4,7 @@ import fcntl
 import io
 import os
 import signal
+import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,8 +25,8 @@ _USAGE = """\
 ckpt store JOB PATH... [options]
        ckpt store JOB --name FILE --from-command [options] -- CMD...
        ckpt store JOB --name FILE --size N|unknown [options] -"""
-# What a command gets to clear up in, when its output is no longer wanted.
 _LONGEST_ALARM = 2.0**30
+# What a command gets to clear up in, when its output is no longer wanted.
 _GRACE_SECONDS = 2
 
 
@@ -129,8 +130,9 @@ def _what(stored: Stored, part: str | None) -> str:
 def _store_stream(client: Client, flags: Namespace, common: dict[str, Any]) -> Stored:
     paths.check_path(os.fsencode(flags.name))
     size = flags.size if isinstance(flags.size, int) else None
+    ends = None if flags.deadline is None else time.monotonic() + flags.deadline
     upload = client.upload(flags.job, size=size, **common)
-    with upload, upload.open(flags.name, size=size) as file, _alarm(upload._call.policy.deadline):
+    with upload, upload.open(flags.name, size=size) as file, _alarm(ends):
         if flags.from_command:
             _copy_output(flags.paths, file)
         else:
@@ -140,15 +142,17 @@ def _store_stream(client: Client, flags: Namespace, common: dict[str, Any]) -> S
 
 
 @contextmanager
-def _alarm(seconds: float | None) -> Iterator[None]:
+def _alarm(ends: float | None) -> Iterator[None]:
     """Holds the deadline while we wait for the stream's source, and not for the server."""
 
     def ring(number: int, frame: object) -> None:
         raise Unavailable(DEADLINE_PASSED, retry=False)
 
-    if seconds is not None:
+    if ends is not None:
         signal.signal(signal.SIGALRM, ring)
-        signal.setitimer(signal.ITIMER_REAL, min(max(seconds, 0.001), _LONGEST_ALARM))
+        signal.setitimer(
+            signal.ITIMER_REAL, min(max(ends - time.monotonic(), 0.001), _LONGEST_ALARM)
+        )
     try:
         yield
     finally:

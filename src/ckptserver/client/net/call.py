@@ -3,12 +3,11 @@
 import os
 import threading
 from collections.abc import Callable
-from types import TracebackType
 from typing import Self, TypeVar
 
 from ...model.errors import CheckpointError, Invalid, NotFound, Unavailable
-from ...model.fields import Fields, optional_seconds, required
-from ...protocol.messages import expect
+from ...model.fields import optional_seconds
+from ...protocol.requests import Request, Restore, Store
 from .connection import Connection
 from .retry import RetryPolicy
 from .servers import Servers
@@ -26,7 +25,7 @@ class RetryingCall:
         self,
         servers: Servers,
         policy: RetryPolicy,
-        request: Fields,
+        request: Request,
         on_connect: Callable[[Connection], object] = lambda _: None,
     ) -> None:
         self.policy = policy
@@ -71,7 +70,7 @@ class RetryingCall:
         if connection is None:
             return
         # After an abort the server deletes an upload; after a plain close it keeps it for us.
-        if self._request["type"] in ("store", "restore") and not getattr(error, "retry", False):
+        if isinstance(self._request, Store | Restore) and not getattr(error, "retry", False):
             connection.abort(error)
         else:
             connection.close()
@@ -92,9 +91,7 @@ class RetryingCall:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.end(error)
 
     def end(self, error: BaseException | None) -> None:
@@ -119,25 +116,3 @@ class RetryingCall:
                     action(self._connection)
                 except CheckpointError as error:
                     self.drop(error)
-
-
-def ask(servers: Servers, request: Fields, items: list[Fields] | None = None) -> Fields:
-    """One whole request. Its `item` messages are gathered in `items`."""
-
-    def attempt(connection: Connection) -> Fields:
-        connection.queue_message(request)
-        gathered = []
-        while (message := connection.message())["type"] == "item":
-            gathered.append(required(message, "item", dict))
-        if items is not None:
-            items[:] = gathered
-        return {key: value for key, value in expect(message, "ok").items() if key != "type"}
-
-    with RetryingCall(servers, RetryPolicy(servers.config.timeout), request) as call:
-        return call.run(attempt)
-
-
-def ask_items(servers: Servers, request: Fields) -> list[Fields]:
-    items: list[Fields] = []
-    ask(servers, request, items)
-    return items

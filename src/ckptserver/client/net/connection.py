@@ -37,8 +37,8 @@ class Connection:
         """How much of the current store the server has written."""
         self.run: int | None = None
         """The run that the server has named for the current store, if it has."""
-        self.would_block: tuple[type[OSError], ...] = (BlockingIOError,)
-        self.encrypted = False
+        self._would_block: tuple[type[OSError], ...] = (BlockingIOError,)
+        self._encrypted = False
         self._decoder = Decoder()
         self._out = bytearray()
         self._poll = select.poll()
@@ -46,6 +46,13 @@ class Connection:
         self._notice: Fields = {}
         self._read_ahead = _READ_AHEAD
         self._usable = True
+
+    def reuse(self, policy: RetryPolicy) -> None:
+        """Hand it to another call."""
+        self.policy, self.written, self.run = policy, 0, None
+
+    def use_tls(self, secured: socket.socket, would_block: tuple[type[OSError], ...]) -> None:
+        self.socket, self._would_block, self._encrypted = secured, would_block, True
 
     def close(self) -> None:
         self._usable = False
@@ -88,7 +95,7 @@ class Connection:
     def flush(self, more: bool = False) -> None:
         if self._out:
             data, self._out = self._out, bytearray()
-            self._send(data, socket.MSG_MORE if more and not self.encrypted else 0)
+            self._send(data, socket.MSG_MORE if more and not self._encrypted else 0)
 
     def _send(self, data: Buffer, flags: int) -> None:
         rest = memoryview(data)
@@ -97,7 +104,7 @@ class Connection:
             try:
                 rest = rest[self.socket.send(rest, flags) :]
                 self.policy.active()
-            except self.would_block:
+            except self._would_block:
                 if self.wait(select.POLLIN | select.POLLOUT) & select.POLLIN:
                     self.take_notices()
             except OSError as error:
@@ -128,7 +135,7 @@ class Connection:
         if message["type"] not in NOTICES:
             return False
         if message["type"] == "queued":
-            self.policy.report("queued", optional_count(message, "position"))
+            self.policy.meter.report("queued", optional_count(message, "position"))
         if message != self._notice:
             # A place in a queue that is being served is as good as moving data.
             served = message["type"] == "queued" and self._notice.get("type") == "queued"
@@ -142,7 +149,7 @@ class Connection:
         while True:
             try:
                 got = call()
-            except self.would_block:
+            except self._would_block:
                 if not wait:
                     return 0
                 self.wait(select.POLLIN)
@@ -160,10 +167,22 @@ class Connection:
 
         self._receive(receive, wait)
 
-    def magic(self) -> None:
+    def greet(self, hello: bytes) -> bytes:
+        """Exchange the magic and the hellos. Returns the server's hello as it was sent."""
+        self.queue(frames.MAGIC + frames.data_frame(hello, frames.MESSAGE))
         self.flush()
-        while not self._decoder.take_magic():
-            self._receive_more(_READ_AHEAD)
+        try:
+            while not self._decoder.take_magic():
+                self._receive_more(_READ_AHEAD)
+        except CheckpointError as error:
+            if error.code != "protocol":
+                raise
+            raise Unavailable(
+                f"what answers at {self.server} is not a ckptserver; check the port", retry=False
+            ) from None
+        header, theirs = self.frame()
+        self.hello = expect(frames.parse_message(header, theirs), "hello")
+        return theirs
 
     def _payload(self, length: int) -> bytes:
         while (payload := self._decoder.take(length)) is None:
@@ -198,9 +217,12 @@ class Connection:
     def message(self) -> Fields:
         return frames.parse_message(*self.frame())
 
+    def offers(self, feature: str) -> bool:
+        return feature in self.hello.get("features", ())
+
     def check_feature(self, feature: str) -> None:
         """For a field that an older server would ignore, and so do something else."""
-        if feature not in self.hello.get("features", ()):
+        if not self.offers(feature):
             raise failure("unsupported", f"the server {self.server} lacks {feature}; upgrade it")
 
     def call(self, request: Fields, answer: str = "ok") -> Fields:

@@ -6,10 +6,10 @@ import socket
 from typing import Any
 
 from ...config.address import local_socket_name
-from ...model.errors import CheckpointError, Denied, Unavailable, reason
+from ...model.errors import Denied, Unavailable, reason
 from ...model.fields import Fields, dump, optional
 from ...protocol import frames, tokens
-from ...protocol.messages import expect
+from ...protocol.requests import Request
 from ...system.platform import this_platform
 from ...system.users import is_somebody, peer_uid, user_name
 from ..config import Config, Endpoint
@@ -19,11 +19,13 @@ from .retry import RetryPolicy
 _CONNECT_SECONDS = 5.0
 _WILDCARDS = ("0.0.0.0", "::")
 
+Purpose = Request | None
+"""The request to come, so that the server can record it if it denies us."""
 _Address = tuple[socket.AddressFamily, Any]
+_Transcript = tuple[bytes, bytes, bytes]
 
 
-def dial(config: Config, endpoint: Endpoint, policy: RetryPolicy, purpose: Fields) -> Connection:
-    """`purpose` is the request to come, so that the server can record it if it denies us."""
+def dial(config: Config, endpoint: Endpoint, policy: RetryPolicy, purpose: Purpose) -> Connection:
     addresses = _resolve(endpoint)
     connection, doubt = None, None
     if config.token is None:
@@ -38,7 +40,11 @@ def dial(config: Config, endpoint: Endpoint, policy: RetryPolicy, purpose: Field
                 connection = None
         if connection is None:
             connection = _connect_tcp(endpoint, addresses, policy)
-            certificate = _start_tls(connection, config, endpoint) if endpoint.tls else b""
+            certificate = b""
+            if endpoint.tls:
+                from .tls import start_tls  # ssl is slow to import
+
+                certificate = start_tls(connection, endpoint, config.ca_file)
             transcript = _greet(connection, certificate)
         _authenticate(connection, config, transcript, purpose)
     except BaseException as error:
@@ -138,13 +144,7 @@ def _connect(connection: Connection, address: Any) -> None:
             raise OSError(code, os.strerror(code)) from None
 
 
-def _start_tls(connection: Connection, config: Config, endpoint: Endpoint) -> bytes:
-    from .tls import start_tls  # ssl is slow to import
-
-    return start_tls(connection, endpoint, config.ca_file)
-
-
-def _greet(connection: Connection, certificate: bytes) -> tuple[bytes, bytes, bytes]:
+def _greet(connection: Connection, certificate: bytes) -> _Transcript:
     hello = {
         "type": "hello",
         "versions": [frames.VERSION],
@@ -152,26 +152,16 @@ def _greet(connection: Connection, certificate: bytes) -> tuple[bytes, bytes, by
         "platform": this_platform(),
     }
     ours = dump(hello)
-    connection.queue(frames.MAGIC + frames.data_frame(ours, frames.MESSAGE))
-    try:
-        connection.magic()
-    except CheckpointError as error:
-        if error.code != "protocol":
-            raise
-        raise Unavailable(
-            f"what answers at {connection.server} is not a ckptserver; check the port", retry=False
-        ) from None
-    header, theirs = connection.frame()
-    connection.hello = expect(frames.parse_message(header, theirs), "hello")
-    return ours, theirs, certificate
+    return ours, connection.greet(ours), certificate
 
 
 def _authenticate(
-    connection: Connection, config: Config, transcript: tuple[bytes, bytes, bytes], purpose: Fields
+    connection: Connection, config: Config, transcript: _Transcript, purpose: Purpose
 ) -> None:
     token = config.token
-    auth: Fields = {"type": "auth", "purpose": {key: purpose.get(key) for key in ("type", "job")}}
-    if token is None and "munge" in connection.hello.get("features", ()):
+    about = {"type": purpose and purpose.kind, "job": getattr(purpose, "job", None)}
+    auth: Fields = {"type": "auth", "purpose": about}
+    if token is None and connection.offers("munge"):
         from .munge import log_in  # ctypes is slow to import
 
         log_in(connection, config, transcript, auth)

@@ -7,6 +7,7 @@ from functools import partial
 from ...model.limits import BLOCK_SIZE, MAX_PROBE_BLOCKS
 from ...protocol import frames
 from ...protocol.messages import expect
+from ...protocol.requests import Probe
 from .connection import Connection
 
 _LONG_ENOUGH_SECONDS = 0.25
@@ -28,13 +29,13 @@ def throughput(connection: Connection, up: bool) -> float:
 
 
 def _send(connection: Connection, frame: bytes, blocks: int) -> None:
-    connection.queue_message({"type": "probe", "up": blocks})
+    connection.queue_message(Probe(up=blocks).to_message())
     for _ in range(blocks):
         connection.queue(frame)
 
 
 def _receive(connection: Connection, blocks: int) -> None:
-    connection.queue_message({"type": "probe", "down": blocks})
+    connection.queue_message(Probe(down=blocks).to_message())
     buffer = memoryview(bytearray(BLOCK_SIZE))
     for _ in range(blocks):
         header, _ = connection.frame()

@@ -1,13 +1,13 @@
 """How long one call goes on waiting and retrying, and what it reports meanwhile."""
 
 import math
-import os
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
 
 from ...config.units import format_time
 from ...model.errors import CheckpointError, Unavailable
+from ...system.backoff import pauses
 from ..results import Progress
 
 OnProgress = Callable[[Progress], object]
@@ -27,23 +27,49 @@ _REPORT_EVERY = 0.1
 _FEW_TRIES = 3
 
 
+class ProgressMeter:
+    """How far a transfer has come. It reports to the caller's `on_progress`."""
+
+    def __init__(self, on_progress: OnProgress | None = None) -> None:
+        self._on_progress = on_progress
+        self._reported = 0.0
+        self.start_over(None)
+
+    def start_over(self, total: int | None) -> None:
+        self.done = self._furthest = 0
+        self._total = total
+
+    def move_to(self, done: int) -> bool:
+        """Whether that is further than any attempt has come."""
+        further = done > self._furthest
+        self.done, self._furthest = done, max(done, self._furthest)
+        return further
+
+    def report_if_due(self) -> None:
+        if self.done == self._total or time.monotonic() - self._reported >= _REPORT_EVERY:
+            self.report("moving")
+
+    def report(self, phase: str, position: int | None = None, error: str | None = None) -> None:
+        self._reported = time.monotonic() if phase == "moving" else 0.0
+        if self._on_progress is not None:
+            done, total = self.done, self._total
+            self._on_progress(
+                Progress(phase=phase, done=done, total=total, position=position, error=error)
+            )
+
+
 class RetryPolicy:
     """The timeout runs from the last progress. The deadline is for the whole call."""
 
     def __init__(
         self, timeout: float, deadline: float | None = None, on_progress: OnProgress | None = None
     ) -> None:
-        self.total: int | None = None
-        self.done = 0
+        self.meter = ProgressMeter(on_progress)
         self._timeout = timeout
-        self._progressed = self._active = time.monotonic()
-        self._ends = math.inf if deadline is None else self._progressed + deadline
-        self._on_progress = on_progress
-        self._furthest = 0
-        self._reported = 0.0
-        self._pause = _FIRST_PAUSE
+        self._ends = math.inf if deadline is None else time.monotonic() + deadline
         self._odd_faults = 0
-        self._checked: float | None = None
+        self._checked: float | None
+        self.progressed()
 
     @property
     def deadline(self) -> float | None:
@@ -55,7 +81,7 @@ class RetryPolicy:
 
     def progressed(self) -> None:
         self._progressed = self._active = self._checked = time.monotonic()
-        self._pause = _FIRST_PAUSE
+        self._pauses = pauses(_FIRST_PAUSE, _LONGEST_PAUSE, jitter=True)
 
     def _excuse_suspension(self) -> None:
         """Schedulers suspend jobs. Once for each progress, since a slow resolver looks the same."""
@@ -66,24 +92,13 @@ class RetryPolicy:
             self._checked = now
 
     def reached(self, done: int) -> None:
-        self.done = done
-        if done > self._furthest:
-            self._furthest = done
+        if self.meter.move_to(done):
             self.progressed()
         self.check()
-        if done == self.total or time.monotonic() - self._reported >= _REPORT_EVERY:
-            self.report("moving")
+        self.meter.report_if_due()
 
-    def start_over(self, total: int | None) -> None:
-        self.total, self.done, self._furthest = total, 0, 0
-
-    def report(self, phase: str, position: int | None = None, error: str | None = None) -> None:
-        self._reported = time.monotonic() if phase == "moving" else 0.0
-        if self._on_progress is not None:
-            done, total = self.done, self.total
-            self._on_progress(
-                Progress(phase=phase, done=done, total=total, position=position, error=error)
-            )
+    def advance(self, size: int) -> None:
+        self.reached(self.meter.done + size)
 
     def check(self) -> None:
         check_cancelled.get()()
@@ -114,10 +129,8 @@ class RetryPolicy:
                 raise error
             tried = format_time(now - self._progressed)
             raise Unavailable(f"{error} (gave up after {tried})", error.code) from None
-        self.report("retrying", error=str(error))
-        # Jitter, so that the jobs of a whole cluster do not all come back at once.
-        until = now + min(self._pause * (0.5 + os.urandom(1)[0] / 512), left)
-        self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+        self.meter.report("retrying", error=str(error))
+        until = now + min(next(self._pauses), left)
         while (rest := until - time.monotonic()) > 0:
             check_cancelled.get()()
             self._excuse_suspension()

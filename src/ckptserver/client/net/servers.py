@@ -2,14 +2,14 @@
 
 import os
 import threading
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from ...model.blocks import digest_of
 from ...model.errors import Invalid, Unavailable
-from ...model.fields import Fields
+from ...protocol.requests import Store
 from ..config import Config
 from .connection import Connection
-from .dial import dial
+from .dial import Purpose, dial
 from .retry import RetryPolicy
 
 _MAX_IDLE = 8
@@ -24,16 +24,16 @@ class Servers:
         self._first = 0
         self._store: tuple[object, str] | None = None
 
-    def acquire(self, policy: RetryPolicy, purpose: Fields) -> Connection:
+    def acquire(self, policy: RetryPolicy, purpose: Purpose) -> Connection:
         if self._pid != os.getpid():  # after a fork, the connections are the parent's
             self._lock, self._pid = threading.Lock(), os.getpid()
             self.close()
         count = len(self.config.endpoints)
-        if count > 1 and purpose.get("type") == "store" and "parts" in purpose:
-            return self._dial_any(self._meeting_order(purpose["job"]), policy, purpose)
+        if count > 1 and isinstance(purpose, Store) and purpose.parts:
+            return self._dial_any(self._meeting_order(purpose.job), policy, purpose)
         while (connection := self._take_idle()) is not None:
             if connection.is_quiet():
-                connection.policy, connection.written = policy, 0
+                connection.reuse(policy)
                 return connection
             connection.close()
         return self._dial_any([*range(self._first, count), *range(self._first)], policy, purpose)
@@ -49,7 +49,7 @@ class Servers:
         with self._lock:
             return self._idle.pop() if self._idle else None
 
-    def _dial_any(self, order: list[int], policy: RetryPolicy, purpose: Fields) -> Connection:
+    def _dial_any(self, order: list[int], policy: RetryPolicy, purpose: Purpose) -> Connection:
         errors = []
         for index in order:
             try:
@@ -62,7 +62,7 @@ class Servers:
                 return connection
         raise next((error for error in errors if error.retry), errors[0])
 
-    def _dial(self, index: int, policy: RetryPolicy, purpose: Fields) -> Connection:
+    def _dial(self, index: int, policy: RetryPolicy, purpose: Purpose) -> Connection:
         connection = dial(self.config, self.config.endpoints[index], policy, purpose)
         store = connection.hello.get("store")
         self._store = self._store or (store, connection.server)
@@ -78,8 +78,8 @@ class Servers:
         """Before "none" is believed, every other server that answers must be of the same store."""
         for index in range(len(self.config.endpoints)):
             if index != self._first:
-                with suppress(Unavailable), closing(self._dial(index, RetryPolicy(0), {})):
-                    pass
+                with suppress(Unavailable):
+                    self._dial(index, RetryPolicy(0), None).close()
 
     def prefer_next(self) -> None:
         self._first = (self._first + 1) % len(self.config.endpoints)

@@ -31,8 +31,7 @@ def start_tls(connection: Connection, endpoint: Endpoint, ca_file: str | None) -
         secured = context.wrap_socket(
             connection.socket, server_hostname=endpoint.host, do_handshake_on_connect=False
         )
-        connection.socket, connection.encrypted = secured, True
-        connection.would_block = (ssl.SSLWantReadError, ssl.SSLWantWriteError)
+        connection.use_tls(secured, (ssl.SSLWantReadError, ssl.SSLWantWriteError))
         while True:
             try:
                 secured.do_handshake()

@@ -6,7 +6,6 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
 from ...model import paths
@@ -22,6 +21,11 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 _MOST_READ_AHEAD = 16
+
+
+def some_names(names: list[str]) -> str:
+    more = len(names) - 5
+    return (", ".join(names[:5]) or "no files") + (f" and {more} more" if more > 0 else "")
 
 
 class Checkpoint:
@@ -52,9 +56,7 @@ class Checkpoint:
         self.names = [os.fsdecode(path) for path in self._files]
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         receiver, self._receiver = self._held(), None
         self._cache.clear()
         if error is None:
@@ -79,14 +81,10 @@ class Checkpoint:
             # Not NotFound, which a job would take as leave to start from zero.
             raise CheckpointError(
                 f"checkpoint {self.number} of {self.job} has no file {os.fspath(name)}; "
-                f"it has {self._some_names()}",
+                f"it has {some_names(self.names)}",
                 "no-such-file",
             )
         return io.BufferedReader(_RemoteFile(self, entry), 64 << 10)
-
-    def _some_names(self) -> str:
-        more = len(self.names) - 5
-        return (", ".join(self.names[:5]) or "no files") + (f" and {more} more" if more > 0 else "")
 
     def _copy(self, entry: Entry, position: int, target: memoryview, ahead: int) -> int:
         """Fill `target` from one block, fetching it and up to `ahead` in all if need be."""
@@ -116,8 +114,7 @@ class Checkpoint:
 
     def _keep(self, entry: Entry, index: int, block: memoryview) -> None:
         self._cache[entry.path, index] = block
-        policy = self._held().call.policy
-        policy.reached(policy.done + len(block))
+        self._held().call.policy.advance(len(block))
 
 
 class _RemoteFile(io.RawIOBase):

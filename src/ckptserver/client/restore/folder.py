@@ -16,7 +16,7 @@ from ...system.disk.blockfile import read_into
 from ...system.disk.buffers import BufferPool
 from ...system.disk.writequeue import WriteQueue
 from ..net.retry import RetryPolicy
-from ..results import Restored
+from ..results import Restored, read_result
 from .install import OnStray, check_fits, install
 from .receiver import BlockRun, Gone, Receiver, add_block
 from .staging import Staging
@@ -43,7 +43,7 @@ def restore_into(
         else:
             transferred += receiver.transferred
             extras = {"bytes_transferred": transferred, "finished": receiver.finished}
-            return Restored._from(vars(receiver.info), **extras)
+            return read_result(Restored, vars(receiver.info), **extras)
 
 
 def _restore(target: str, receiver: Receiver, on_stray: OnStray | None) -> None:
@@ -101,7 +101,7 @@ class _Stager:
         self._wanted: deque[BlockRun] = deque()
 
     def fill(self) -> None:
-        self._policy.start_over(self._receiver.info.bytes)
+        self._policy.meter.start_over(self._receiver.info.bytes)
         try:
             for entry in self._receiver.entries:
                 if entry.kind == FILE:
@@ -123,7 +123,7 @@ class _Stager:
                 size, digest = entry.block(index)
                 there = index * BLOCK_SIZE + size <= existing_size
                 if digest == zero_digest(size):
-                    self._advance(size)
+                    self._policy.advance(size)
                 elif not (there and self._reuse(fd, entry, index)):
                     add_block(wanted, entry, index)
         if not wanted or wanted[-1].entry is not entry:
@@ -163,12 +163,9 @@ class _Stager:
 
     def _write(self, entry: Entry, index: int, block: memoryview) -> None:
         self._put(partial(self._staging.write, entry, index * BLOCK_SIZE, block), block)
-        self._advance(len(block))
+        self._policy.advance(len(block))
 
     def _put(self, work: Callable[[], None], block: memoryview | None = None) -> None:
         size = 0 if block is None else len(block)
         self._queue.put(work, size, size, block)
         self._queue.wait_for_room()
-
-    def _advance(self, size: int) -> None:
-        self._policy.reached(self._policy.done + size)

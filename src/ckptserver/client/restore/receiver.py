@@ -3,22 +3,23 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Self
 
 from ...model import paths
 from ...model.blocks import digest_of
 from ...model.errors import CheckpointError, Damaged, NotFound, Unavailable, failure
-from ...model.fields import Fields, flag, optional, required
+from ...model.fields import flag, optional, required
 from ...model.limits import BLOCK_SIZE
 from ...model.manifest import checked_chunks, read_entries
 from ...model.tree import Entry
 from ...protocol import compression, frames
+from ...protocol.requests import Restore
 from ...system.disk.buffers import BufferPool
 from ..net.call import RetryingCall
 from ..net.connection import Connection
 from ..net.retry import RetryPolicy
 from ..net.servers import Servers
-from ..results import CheckpointInfo
+from ..results import CheckpointInfo, read_result
 
 _RANGES_PER_READ = 256
 _PATH_BYTES_PER_READ = 16 << 10
@@ -67,33 +68,40 @@ class Receiver:
     finished: bool
     warnings: list[str]
 
-    def __init__(self, servers: Servers, request: Fields, policy: RetryPolicy, pack: bool) -> None:
+    def __init__(self, servers: Servers, request: Restore, policy: RetryPolicy, pack: bool) -> None:
         self.call = RetryingCall(servers, policy, request, self._open)
         self.transferred = 0
-        self.part: int | None = request.get("part")
+        self.part = request.part
         self._request = request
         self._compress = pack
         self._retry: bool | None = None
         self._upload: str | None = None
 
-    def open(self) -> None:
-        self.call.run(lambda _: None)
-        self.call.keep_alive()
+    def open(self, select: Callable[[Self], list[Entry]]) -> Self:
+        """`select` returns the entries that are wanted, or raises to refuse the checkpoint."""
+        try:
+            self.call.run(lambda _: None)
+            self.call.keep_alive()
+            self.entries = select(self)
+        except BaseException as error:
+            self.call.end(error)
+            raise
+        return self
 
     def _open(self, connection: Connection) -> None:
-        request = self._request | {"deadline": connection.policy.deadline, "retry": self._retry}
+        number = self._request.number if self._upload is None else self.info.number
+        deadline = connection.policy.deadline
+        request = self._request.to_message(number=number, deadline=deadline, retry=self._retry)
         self._retry = True
         if self.part is not None:
             connection.check_feature("parts")
-        if self._upload is not None:
-            request["number"] = self.info.number
         opened = connection.call(request, "opened")
         chunks = checked_chunks(
             connection.manifest_chunks(), required(opened, "entries_digest", str)
         )
         if self._upload is None:
             self.entries = list(read_entries(chunks))
-            self.info = CheckpointInfo._from(required(opened, "checkpoint", dict))
+            self.info = read_result(CheckpointInfo, required(opened, "checkpoint", dict))
             self.finished = flag(opened, "finished")
             self.warnings = [str(text) for text in optional(opened, "warnings", list) or []]
             self._upload = required(opened, "upload", str)
@@ -117,13 +125,9 @@ class Receiver:
             raise Gone(Unavailable(f"the connection broke, and {error}", retry=False)) from None
 
     def _fetch(
-        self,
-        connection: Connection,
-        wanted: deque[BlockRun],
-        pool: BufferPool,
-        deliver: Deliver,
+        self, connection: Connection, wanted: deque[BlockRun], pool: BufferPool, deliver: Deliver
     ) -> None:
-        pack = self._compress and "zstd" in connection.hello.get("features", ())
+        pack = self._compress and connection.offers("zstd")
         reads = _reads(list(wanted))
         ahead: deque[list[BlockRun]] = deque()
         while wanted:

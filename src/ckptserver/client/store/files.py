@@ -1,31 +1,29 @@
 """Storing files, in one pass over each."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 
 from ...model.blocks import digest_of, zero_digest
 from ...model.limits import BLOCK_SIZE
-from ...model.tree import FILE
+from ...model.tree import FILE, Entry
 from ...system.disk.blockfile import blocks_of, read_into
 from ..net.call import RetryingCall
 from ..net.connection import Connection
-from ..net.retry import RetryPolicy
-from ..net.servers import Servers
 from ..results import Stored
 from .sender import Sender
 from .sources import Source
+
+OnSent = Callable[[Entry], object]
+"""Is given each file with its digests, and again if a retry sends it again."""
 
 _SMALL_BYTES = 64 << 10
 _SMALL_ENTRIES = 64
 
 
 def store_sources(
-    servers: Servers, sender: Sender, sources: list[Source], policy: RetryPolicy
+    call: RetryingCall, sender: Sender, sources: list[Source], on_sent: OnSent | None
 ) -> Stored:
-    size = sum(source.entry.size for source in sources)
-    stored_size = sum(source.allocated for source in sources)
-    sender.request |= {"size": size, "stored_size": stored_size, "entries": len(sources)}
-    policy.total = size
+    size = sender.request.size or 0
     buffer = memoryview(bytearray(min(size, BLOCK_SIZE)))
 
     def attempt(connection: Connection) -> Stored:
@@ -33,17 +31,23 @@ def store_sources(
         for source in () if sender.committed else sources:
             sender.entry(source.entry)
             if source.entry.kind == FILE:
-                _send_file(sender, source, buffer)
+                digests = _send_file(sender, source, buffer)
+                if on_sent is not None:
+                    on_sent(source.entry._replace(digests=digests))
         return sender.commit()
 
-    with RetryingCall(servers, policy, sender.request) as call:
+    with call:
         return call.run(attempt)
 
 
-def _send_file(sender: Sender, source: Source, buffer: memoryview) -> None:
+def _send_file(sender: Sender, source: Source, buffer: memoryview) -> bytes:
+    digests = bytearray()
     with closing(_blocks(source, buffer)) as blocks:
         for block, size in blocks:
-            sender.block(size, zero_digest(size) if block is None else digest_of(block), block)
+            digest = zero_digest(size) if block is None else digest_of(block)
+            sender.block(size, digest, block)
+            digests += digest
+    return bytes(digests)
 
 
 def _blocks(

@@ -7,8 +7,9 @@ from ...model.manifest import read_digests
 from ...model.tree import FOLDER, Entry
 from ...protocol import compression, frames
 from ...protocol.messages import expect
+from ...protocol.requests import Store
 from ..net.connection import Connection
-from ..results import Stored
+from ..results import Stored, read_result
 
 _BLOCKS_PER_LOOK = 16
 
@@ -18,9 +19,10 @@ class Sender:
 
     _connection: Connection
 
-    def __init__(self, request: Fields, compress: bool) -> None:
+    def __init__(self, request: Store, compress: bool) -> None:
         self.request = request
         self.size = 0
+        self._run = request.run
         self._compress = compress
         self._transferred = 0
         self._files = 0
@@ -40,21 +42,26 @@ class Sender:
     def begin(self, connection: Connection, small: bool = False) -> None:
         """A `small` store does not wait for `ready`: that would cost more than it could save."""
         # A retry must belong to the same run, or it could slip past a `start`.
-        if self._attempts and self.request["run"] is None:
-            self.request["run"] = self._connection.run
-        self._connection, self._ready, connection.run = connection, False, None
+        if self._attempts and self._run is None:
+            self._run = self._connection.run
+        self._connection, self._ready = connection, False
         self.size = self._files = 0
         self._held = []
-        if "part" in self.request:
+        if self.request.part is not None:
             connection.check_feature("parts")
-        if "retain" in self.request:
+        if self.request.retain:
             connection.check_feature("retain")
         self._attempts += 1
-        self._compress &= "zstd" in connection.hello.get("features", ())
-        pipelined = small and self._attempts == 1
-        options = {"deadline": connection.policy.deadline, "retry": self._attempts > 1 or None}
-        connection.queue_message(self.request | options | ({"delta": False} if small else {}))
-        if not pipelined:
+        self._compress &= connection.offers("zstd")
+        retry = self._attempts > 1
+        message = self.request.to_message(
+            run=self._run,
+            delta=self.request.delta and not small,
+            deadline=connection.policy.deadline,
+            retry=retry or None,
+        )
+        connection.queue_message(message)
+        if retry or not small:
             self._await_ready()
 
     def _await_ready(self) -> None:
@@ -110,4 +117,4 @@ class Sender:
             if not self._ready:
                 self._await_ready()
             self._answer = expect(connection.message(), "ok")
-        return Stored._from(self._answer, bytes_transferred=self._transferred)
+        return read_result(Stored, self._answer, bytes_transferred=self._transferred)

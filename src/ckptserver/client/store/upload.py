@@ -10,7 +10,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
 from ...model import paths
@@ -71,9 +70,7 @@ class Upload:
         self._call.keep_alive()
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is None:
                 self._check()
@@ -97,8 +94,7 @@ class Upload:
             raise Invalid("close the upload's open file before opening another")
         path, now = paths.check_path(os.fsencode(name)), time.time_ns()
         check_number("size", size)
-        parts = path.split(b"/")
-        for folder in (b"/".join(parts[:depth]) for depth in range(1, len(parts))):
+        for folder in reversed([*paths.lineage(paths.parent(path))]):
             if folder not in self._rules:
                 self._add_entry(Entry(FOLDER, folder, 0o755, now))
         self._add_entry(Entry(FILE, path, 0o644, now, size or 0, open_ended=size is None))
@@ -226,9 +222,7 @@ class _UploadFile(io.BufferedIOBase):
             self._upload._add_block(bytes(self._buffer[:filled]))
         self._upload._pool.give(self._buffer)
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
             self._upload._fail(error)
         self.close()

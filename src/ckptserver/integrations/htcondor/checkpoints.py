@@ -3,18 +3,20 @@
 import hashlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import takewhile
 
-from ...client.results import CheckpointInfo
+from ...client.operations import Operations, store_request
+from ...client.results import CheckpointInfo, read_result
 from ...client.store.sources import Source
 from ...model.errors import CheckpointError, Damaged, NoSpace, NotFound, Superseded, Unavailable
-from .client import NO_SUCH_FILE, PluginClient
+from ...protocol.requests import RemoveEmpty, Verify
+from .files import NO_SUCH_FILE, Files, fetch
 
 _ATTEMPT = "htcondor_attempt"
-# EIO, as glibc and musl word it. The server counts it as damage, but a lost path to a disk mends.
-_IO_ERROR = re.compile(r"cannot be read: (Input/output|I/O) error$")
+# How a server whose `verify` has no `io_error` words EIO, under glibc and musl.
+_OLD_IO_ERROR = re.compile(r"cannot be read: (Input/output|I/O) error$")
 
 
 class Lost(CheckpointError):
@@ -25,22 +27,20 @@ class Lost(CheckpointError):
         self.cause = cause
 
 
-def save(
-    client: PluginClient, job: str, label: str, sources: list[Source], attempt: int | None
-) -> None:
+def save(ops: Operations, job: str, label: str, sources: list[Source], attempt: int | None) -> None:
     """HTCondor gives a number again after a failure, so this replaces any other with the label."""
     with suppress(NotFound):  # before the start too, which would stop the successor's upload
-        _refuse_if_stale(client.list(job), job, attempt)
-    run = _start(client, job)
+        _refuse_if_stale(ops.list(job), job, attempt)
+    run = _start(ops, job)
     # No earlier run can commit from here on, so the list is complete.
-    earlier = client.list(job)
+    earlier = ops.list(job)
     _refuse_if_stale(earlier, job, attempt)
     meta = {} if attempt is None else {_ATTEMPT: str(attempt)}
-    client.retain(job, sources, label, meta, run)
+    ops.store(store_request(job, label, meta, run, retain=True), sources, ops.policy())
     with suppress(CheckpointError):  # the checkpoint stands, and clean-up takes all of a label
         if run is None:
-            client.start(job)
-        _remove_labelled(client, earlier, label)
+            ops.start(job)
+        _remove_labelled(ops, earlier, label)
 
 
 def _refuse_if_stale(checkpoints: list[CheckpointInfo], job: str, attempt: int | None) -> None:
@@ -49,9 +49,9 @@ def _refuse_if_stale(checkpoints: list[CheckpointInfo], job: str, attempt: int |
         raise Superseded(f"HTCondor has started {job} again elsewhere, and it has stored since")
 
 
-def _start(client: PluginClient, job: str) -> int | None:
+def _start(ops: Operations, job: str) -> int | None:
     try:
-        return client.start(job).number
+        return ops.start(job).number
     except Damaged:
         # With only unusable checkpoints no run can start, until this one is stored beside them.
         return None
@@ -63,26 +63,26 @@ def _attempt_of(checkpoint: CheckpointInfo) -> int:
     return 0
 
 
-def load(client: PluginClient, job: str, label: str, files: Sequence[tuple[bytes, bytes]]) -> None:
+def load(ops: Operations, job: str, label: str, files: Files) -> None:
     """Never another checkpoint in its place, not even an older one with the same label."""
-    number = _usable_number(client, job, label)
+    number = _usable_number(ops, job, label)
     try:
-        client.fetch(job, number, files)
+        fetch(ops, job, number, files)
     except CheckpointError as error:
         if error.code == NO_SUCH_FILE:
             raise Lost(error) from None
         if isinstance(error, Damaged):
-            _usable_number(client, job, label)  # raises Lost, unless the fault may pass
+            _usable_number(ops, job, label)  # raises Lost, unless the fault may pass
         raise
 
 
-def _usable_number(client: PluginClient, job: str, label: str) -> int:
+def _usable_number(ops: Operations, job: str, label: str) -> int:
     try:
         # Damaged from here is the job's record, which the admin can mend: nothing is lost.
-        found = client.list(job)
+        found = ops.list(job)
         # Any checkpoint whose label cannot be read may be the one.
         candidates = _labelled(found, label)[-1:] or filter(_lacks_manifest, found)
-        labelled = _labelled([_examined(client, each) for each in candidates], label)
+        labelled = _labelled([_examined(ops, each) for each in candidates], label)
     except NotFound as error:
         raise Lost(error) from None
     if not labelled:
@@ -101,22 +101,25 @@ def _lacks_manifest(checkpoint: CheckpointInfo) -> bool:
     return checkpoint.time is None
 
 
-def _examined(client: PluginClient, checkpoint: CheckpointInfo) -> CheckpointInfo:
+def _examined(ops: Operations, checkpoint: CheckpointInfo) -> CheckpointInfo:
     """Damage is believed only once the server has read the checkpoint again, with no I/O error."""
     if checkpoint.damage is None:
         return checkpoint
     what = f"checkpoint {checkpoint.number} of {checkpoint.job}"
     try:
-        verified = client.verify(checkpoint.job, number=checkpoint.number)
+        verified = ops.items(Verify(job=checkpoint.job, number=checkpoint.number))
     except (NotFound, NoSpace) as error:  # it went just now, or its mark cannot be written
         raise Unavailable(f"the server could not check {what}: {error}") from None
-    checkpoint = next(iter(verified), checkpoint)
-    if _IO_ERROR.search(checkpoint.damage or ""):
+    if not verified:
+        raise Unavailable(f"the server could not check {what}: it was removed meanwhile")
+    checkpoint = read_result(CheckpointInfo, verified[0])
+    # The server counts an I/O error as damage, but a lost path to a disk mends.
+    if verified[0].get("io_error", _OLD_IO_ERROR.search(checkpoint.damage or "")):
         raise Unavailable(f"the server's disk fails on {what}: {checkpoint.damage}")
     return checkpoint
 
 
-def check_hashes(files: Sequence[tuple[bytes, bytes]], expected: Mapping[bytes, str]) -> None:
+def check_hashes(files: Files, expected: Mapping[bytes, str]) -> None:
     for path, local in files:
         if path in expected:
             with open(local, "rb") as file:
@@ -125,25 +128,25 @@ def check_hashes(files: Sequence[tuple[bytes, bytes]], expected: Mapping[bytes, 
                     raise Lost(Damaged(text))
 
 
-def discard(client: PluginClient, job: str, label: str) -> None:
+def discard(ops: Operations, job: str, label: str) -> None:
     """Already gone is done. The job goes with its last checkpoint, as no call comes for it."""
     with suppress(NotFound):
-        checkpoints = client.list(job)
-        _remove_labelled(client, checkpoints, label)
+        checkpoints = ops.list(job)
+        _remove_labelled(ops, checkpoints, label)
         # No call can name one whose label is lost, so it goes once it is the oldest.
         left = (each for each in checkpoints if each.label != label)
         for each in takewhile(_lacks_manifest, left):
-            if _lacks_manifest(_examined(client, each)):
-                _remove(client, each)
+            if _lacks_manifest(_examined(ops, each)):
+                _remove(ops, each)
         # Always, since another pass may have removed the others meanwhile.
-        client.remove_empty(job)
+        ops.ask(RemoveEmpty(job=job))
 
 
-def _remove_labelled(client: PluginClient, checkpoints: list[CheckpointInfo], label: str) -> None:
+def _remove_labelled(ops: Operations, checkpoints: list[CheckpointInfo], label: str) -> None:
     for each in _labelled(checkpoints, label):
-        _remove(client, each)
+        _remove(ops, each)
 
 
-def _remove(client: PluginClient, checkpoint: CheckpointInfo) -> None:
+def _remove(ops: Operations, checkpoint: CheckpointInfo) -> None:
     with suppress(NotFound):
-        client.remove(checkpoint.job, number=checkpoint.number)
+        ops.remove(checkpoint.job, checkpoint.number)

@@ -3,13 +3,16 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from typing import NamedTuple
 
+from ...client.config import load_config
+from ...client.operations import Operations, store_request
 from ...model.errors import CheckpointError, Damaged, Denied, Invalid, NotFound, Unavailable, reason
 from ...model.paths import check_path
 from . import checkpoints
 from .answers import FileAnswer, FileRequest
-from .client import PluginClient, describe
+from .files import describe, fetch
 from .sandbox import Sandbox
 from .urls import RemotePath, Url, parse_url
 
@@ -85,10 +88,9 @@ class PluginCall:
         try:
             if batch.server in self._outages:  # the timeout is spent once
                 raise self._outages[batch.server]
-            with PluginClient(
-                batch.server, token_file=self._sandbox.token_file, on_warning=self._warn
-            ) as client:
-                sizes = (self._store if self._upload else self._fetch)(client, batch, files)
+            config = load_config(batch.server, token_file=self._sandbox.token_file)
+            with closing(Operations(config, self._warn)) as ops:
+                sizes = (self._store if self._upload else self._fetch)(ops, batch, files)
         except Exception as error:  # whatever happens, HTCondor must get the right kind of answer
             if isinstance(error, Unavailable):
                 self._outages[batch.server] = error
@@ -96,20 +98,21 @@ class PluginCall:
             return (FileAnswer(file.request, 0, cause, status) for file in files)
         return (FileAnswer(file.request, sizes[file.path]) for file in files)
 
-    def _store(self, client: PluginClient, batch: _Batch, files: list[_File]) -> dict[bytes, int]:
+    def _store(self, ops: Operations, batch: _Batch, files: list[_File]) -> dict[bytes, int]:
         sources = describe({file.path: file.local for file in files})
         if batch.label is None:
-            client.retain(batch.job, sources)  # many jobs may share one output_destination
+            # Retained, since many jobs may share one output_destination.
+            ops.store(store_request(batch.job, retain=True), sources, ops.policy())
         else:
-            checkpoints.save(client, batch.job, batch.label, sources, self._sandbox.attempt)
+            checkpoints.save(ops, batch.job, batch.label, sources, self._sandbox.attempt)
         return {source.entry.path: source.entry.size for source in sources}
 
-    def _fetch(self, client: PluginClient, batch: _Batch, files: list[_File]) -> dict[bytes, int]:
+    def _fetch(self, ops: Operations, batch: _Batch, files: list[_File]) -> dict[bytes, int]:
         names = [(file.path, file.local) for file in files]
         if batch.label is None:
-            _fetch_inputs(client, files, self._input_numbers)
+            _fetch_inputs(ops, files, self._input_numbers)
         else:
-            checkpoints.load(client, batch.job, batch.label, names)
+            checkpoints.load(ops, batch.job, batch.label, names)
             if self._is_own(batch) and not self._sandbox.discards_lost_checkpoints:
                 checkpoints.check_hashes(names, self._sandbox.expected_hashes(batch.label))
         return {path: os.path.getsize(local) for path, local in names}
@@ -146,9 +149,7 @@ def _output_path(url: Url, local: bytes) -> RemotePath:
     return next((remote for remote in splits if remote.path == name), splits[0])
 
 
-def _fetch_inputs(
-    client: PluginClient, files: list[_File], numbers: dict[tuple[str, str], int]
-) -> None:
+def _fetch_inputs(ops: Operations, files: list[_File], numbers: dict[tuple[str, str], int]) -> None:
     """Files of one folder, from the newest checkpoint of the longest job that fits their URLs.
 
     `numbers` keeps the other folders of that server and job to the same checkpoint.
@@ -157,13 +158,13 @@ def _fetch_inputs(
     errors: list[CheckpointError] = []
     for remote in url.splits():
         try:
-            client.list(remote.job)
+            ops.list(remote.job)
         except (NotFound, Denied) as error:  # a token for one job is denied the other readings
             errors.append(error)
         else:
             folder = remote.path.removesuffix(files[0].path)
             names, key = [(folder + f.path, f.local) for f in files], (remote.server, remote.job)
-            numbers[key] = client.fetch(remote.job, numbers.get(key), names)
+            numbers[key] = fetch(ops, remote.job, numbers.get(key), names)
             return
     if all(isinstance(error, Denied) for error in errors):
         raise errors[-1]

@@ -3,20 +3,25 @@
 import os
 from collections.abc import Mapping
 
+from ...config.classad import split_lines
 from ...model.errors import local_failure
 from ...system.disk import durable
 from .base import Scheduler, default_name
+
+
+def _as_named(value: bytes) -> str:
+    """Stored jobs have names made from just this text, so its escapes must stay in it."""
+    return "".join(os.fsdecode(value).splitlines()[:1]).strip().strip('"')
 
 
 class HTCondor(Scheduler):
     def __init__(self, env: Mapping[str, str]) -> None:
         path = env["_CONDOR_JOB_AD"]
         try:
-            text = os.fsdecode(durable.read_file(path))
+            values = split_lines(durable.read_file(path))
         except OSError as error:
             raise local_failure("read HTCondor's job ad", path, error) from None
-        pairs = (line.partition("=") for line in text.splitlines())
-        ad = {key.strip().lower(): value.strip().strip('"') for key, _, value in pairs}
+        ad = {name: _as_named(value) for name, value in values.items()}
         if ad.get("procid", "0") != "0" or ad.get("totalsubmitprocs", "1") != "1":
             self.task = f".task{ad.get('procid', '0')}"
         # With file transfer the starter points Iwd at the sandbox, which changes with each run.

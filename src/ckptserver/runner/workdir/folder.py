@@ -10,7 +10,7 @@ from ...model.blocks import digest_of
 from ...model.errors import local_failure
 from ...system.disk import durable
 from .outputs import output_files
-from .patterns import Patterns, lineage
+from .patterns import Patterns
 
 _STRAYS = b".ckpt-strays"
 _STAMP_ATTRIBUTE = "user.ckpt-run"
@@ -43,7 +43,7 @@ class Folder:
             each in self._outputs
             or each in (_STRAYS, _STAMP_FILE)
             or paths.is_reserved(os.path.basename(each))
-            for each in lineage(path)
+            for each in paths.lineage(path)
         )
 
     def walk(self, top: bytes = b"") -> Iterator[tuple[bytes, bool]]:

@@ -1,7 +1,7 @@
 """The patterns of --watch, --append-only and --exclude."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from ...model import paths
@@ -24,14 +24,7 @@ class Patterns:
 
     def cover(self, path: bytes) -> bool:
         """Whether the path matches, or lies in a folder that does."""
-        return bool(self) and any(map(self.match, lineage(path)))
-
-
-def lineage(path: bytes) -> Iterator[bytes]:
-    """The path, and each folder on the way to it."""
-    while path:
-        yield path
-        path = paths.parent(path)
+        return bool(self) and any(map(self.match, paths.lineage(path)))
 
 
 def _parse(text: str, folder: str) -> list[str]:

@@ -8,7 +8,7 @@ from ...model import paths
 from ...model.errors import CheckpointError, reason
 from . import inotify
 from .folder import Folder
-from .patterns import Patterns, lineage
+from .patterns import Patterns
 from .snapshot import Snapshot
 
 # A temporary file may match the pattern too, and shows what it is by being renamed.
@@ -129,20 +129,20 @@ class Watcher:
         if (
             self._latest is not rename
             or replaced
-            or not rename.gone.isdisjoint(lineage(rename.path))
+            or not rename.gone.isdisjoint(paths.lineage(rename.path))
         ):
             snapshot.close()
             return None
         # The order of events shows what a coarse clock hides, and the clock shows writes by mmap.
         snapshot.note_changes(rename.changed)
-        snapshot.leave_out(lambda path: not rename.new.isdisjoint(lineage(path)))
+        snapshot.leave_out(lambda path: not rename.new.isdisjoint(paths.lineage(path)))
         self._warn_of_loss(rename.gone - {each.entry.path for each in snapshot.sources})
         return snapshot
 
     def _warn_of_loss(self, missing: set[bytes]) -> None:
         """Deleting an older checkpoint just then is usual, and no loss."""
         for path in sorted(missing):
-            older = self._patterns.cover(path) or self._retired in lineage(path)
+            older = self._patterns.cover(path) or self._retired in paths.lineage(path)
             if not (older or self._folder.leaves_alone(path) or self._has_warned_of_loss):
                 self._has_warned_of_loss = True
                 self._warn(

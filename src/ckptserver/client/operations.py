@@ -1,0 +1,197 @@
+"""The typed operations that `Client`, the runner, the doctor and the integrations stand on."""
+
+import builtins
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from contextvars import Context
+
+from ..config.units import parse_time
+from ..model.errors import CheckpointError
+from ..model.fields import Fields, required
+from ..model.names import printable
+from ..model.parts import PartName, parse_part
+from ..model.tree import Entry
+from ..protocol import requests
+from ..protocol.messages import expect
+from .config import Config, run_number
+from .net.call import RetryingCall
+from .net.connection import Connection
+from .net.retry import OnProgress, RetryPolicy
+from .net.servers import Servers
+from .requirements import compare_platforms, parse_requirements
+from .restore.receiver import Receiver
+from .results import CheckpointInfo, JobInfo, R, Run, Stored, read_result
+from .store.files import OnSent, store_sources
+from .store.sender import Sender
+from .store.sources import Source, Warn
+from .store.upload import Upload
+
+Time = str | float
+Select = Callable[[CheckpointInfo, list[Entry]], list[Entry]]
+"""Chooses the entries to restore, or raises to refuse the checkpoint."""
+
+
+def _log_warning(text: str) -> None:
+    import logging  # slow to import, and `ckpt` never needs it
+
+    logging.getLogger("ckptserver").warning("%s", printable(text))
+
+
+def _new_id() -> str:
+    return os.urandom(16).hex()
+
+
+def store_request(
+    job: str,
+    label: str | None = None,
+    meta: Mapping[str, str] | None = None,
+    run: int | None = None,
+    require: Iterable[str] = (),
+    part: PartName | None = None,
+    delta: bool = True,
+    *,
+    size: int | None = None,
+    retain: bool = False,
+) -> requests.Store:
+    """With `retain` the checkpoint is exempt from --keep."""
+    rank, of = (None, None) if part is None else parse_part(part)
+    return requests.Store(
+        job=job,
+        upload=_new_id(),
+        label=label,
+        meta=meta or {},
+        run=run_number(job, run),
+        require=parse_requirements(require),
+        part=rank,
+        parts=of,
+        delta=delta,
+        size=size,
+        retain=retain,
+    )
+
+
+def restore_request(
+    job: str, number: int | None = None, label: str | None = None, part: PartName | None = None
+) -> requests.Restore:
+    rank, of = (None, None) if part is None else parse_part(part)
+    run = run_number(job, None)
+    return requests.Restore(job=job, number=number, label=label, part=rank, parts=of, run=run)
+
+
+class Operations:
+    """Each connects and retries by itself. Threads may share the object."""
+
+    def __init__(self, config: Config, warn: Warn | None = None) -> None:
+        self.config = config
+        self.warn = warn or _log_warning
+        self._servers = Servers(config)
+
+    def close(self) -> None:
+        self._servers.close()
+
+    def policy(
+        self, deadline: Time | None = None, progress: OnProgress | None = None
+    ) -> RetryPolicy:
+        """For one transfer, whose deadline runs from now."""
+        seconds = None if deadline is None else parse_time(deadline)
+        return RetryPolicy(self.config.timeout, seconds, progress)
+
+    def connect(self) -> Connection:
+        """With no retry. The caller closes it."""
+        return self._servers.acquire(self.policy(), None)
+
+    def _exchange(
+        self, request: requests.Request, policy: RetryPolicy
+    ) -> tuple[Fields, builtins.list[Fields]]:
+        def attempt(connection: Connection) -> tuple[Fields, list[Fields]]:
+            connection.queue_message(request.to_message())
+            items = []
+            while (message := connection.message())["type"] == "item":
+                items.append(required(message, "item", dict))
+            del expect(message, "ok")["type"]
+            return message, items
+
+        with RetryingCall(self._servers, policy, request) as call:
+            return call.run(attempt)
+
+    def ask(self, request: requests.Request) -> Fields:
+        """The fields of the `ok` that answers it."""
+        return self._exchange(request, self.policy())[0]
+
+    def items(self, request: requests.Request) -> builtins.list[Fields]:
+        return self._exchange(request, self.policy())[1]
+
+    def results(self, kind: type[R], request: requests.Request) -> builtins.list[R]:
+        return [read_result(kind, item) for item in self.items(request)]
+
+    def list(self, job: str) -> builtins.list[CheckpointInfo]:
+        return self.results(CheckpointInfo, requests.List(job=job))
+
+    def start(self, job: str, key: str | None = None, reopen: bool = False) -> Run:
+        request = requests.Start(job=job, key=_new_id() if key is None else key, reopen=reopen)
+        run = read_result(Run, answer := self.ask(request))
+        if stored := answer.get("stored"):
+            self.warn(
+                f"run {run.number} of {run.job} has this key and has already stored checkpoint "
+                f"{stored}; if this is a new launch, give it a new key, or it will not resume there"
+            )
+        if run.resume_from is None:
+            self._servers.check_agreement()
+        return run
+
+    def finish(self, job: str, run: int | None) -> JobInfo:
+        return read_result(JobInfo, self.ask(requests.Finish(job=job, run=run_number(job, run))))
+
+    def leave(self, run: Run, ending: str, detail: str | None = None) -> None:
+        """Tell the job's history. It gets one brief try, which no cancellation stops."""
+        request = requests.Leave(job=run.job, run=run.number, ending=ending, detail=detail)
+        with suppress(CheckpointError):
+            Context().run(self._exchange, request, RetryPolicy(0))
+
+    def remove(self, job: str, number: int | None) -> str:
+        request = requests.Remove(job=job, number=number, key=_new_id())
+        return required(self.ask(request), "job", str)
+
+    def store(
+        self,
+        request: requests.Store,
+        sources: builtins.list[Source],
+        policy: RetryPolicy,
+        compress: bool = False,
+        on_sent: OnSent | None = None,
+    ) -> Stored:
+        size = sum(source.entry.size for source in sources)
+        stored_size = sum(source.allocated for source in sources)
+        request = request.replace(size=size, stored_size=stored_size, entries=len(sources))
+        policy.meter.start_over(size)
+        call = RetryingCall(self._servers, policy, request)
+        return store_sources(call, Sender(request, compress), sources, on_sent)
+
+    def upload(self, request: requests.Store, policy: RetryPolicy, compress: bool) -> Upload:
+        policy.meter.start_over(request.size)
+        return Upload(self._servers, Sender(request, compress), policy)
+
+    def opener(
+        self,
+        request: requests.Restore,
+        policy: RetryPolicy,
+        require: Iterable[str] | None = None,
+        force: bool = False,
+        compress: bool = False,
+        select: Select = lambda _, entries: entries,
+    ) -> Callable[[], Receiver]:
+        """Opens a checkpoint for `restore_into` or for a `Checkpoint`.
+
+        If `require` is None, its platform is not looked at, and nothing is warned of.
+        """
+        stated = None if require is None else parse_requirements(require)
+
+        def accept(receiver: Receiver) -> list[Entry]:
+            if stated is not None:
+                differences = compare_platforms(receiver.info, stated, force)
+                for warning in filter(None, [*receiver.warnings, differences]):
+                    self.warn(warning)
+            return select(receiver.info, receiver.entries)
+
+        return lambda: Receiver(self._servers, request, policy, compress).open(accept)
