@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from ckptserver import Invalid
+from ckptserver.model.blocks import digest_of
 from ckptserver.runner.schedulers import detect
 from tests.support.programs import ends_with, hear_line
 
@@ -178,3 +179,13 @@ def test_htcondors_name_does_not_follow_the_sandbox(tmp_path):
 
     assert condor("/x1", 0) == condor("/x2", 0) != condor("/x1", 1)
     assert condor("/x1", 0, 'OrigIwd = "/a"\nTotalSubmitProcs = 2') == "condor-ap-7-1bca2a8c.task0"
+
+
+@pytest.mark.parametrize(
+    ("written", "origin"),
+    [(r'"/a \"b\" c"', rb"/a \"b\" c"), ('"/é=\\"', "/é=\\".encode()), ('"/a\fb"', b"/a")],
+)
+def test_htcondors_name_keeps_the_folder_as_the_ad_writes_it(tmp_path, written, origin):
+    (tmp_path / "ad").write_bytes(f"ClusterId = 7\r\nIwd = {written}\r\n".encode())
+    named = name({"_CONDOR_JOB_AD": str(tmp_path / "ad")})
+    assert named == f"condor-7-{digest_of(origin).hex()[:8]}"

@@ -224,6 +224,6 @@ def test_a_held_file_that_is_rewritten_or_cut_is_not_read(watched, name, text):
     os.utime(watched.root / name, (1, 1))
     snapshot = watched.take(None)
     (watched.root / name).write_text(text)
-    with pytest.raises(CheckpointError, match=f"{name} changed"), snapshot.sources[0].reading():
-        pass
+    with pytest.raises(CheckpointError, match=f"{name} changed"):
+        list(snapshot.sources[0].blocks(memoryview(bytearray(1 << 20))))
     snapshot.close()

@@ -73,7 +73,7 @@ class Client:
         With `part=(I, N)` they are one of N parts, and the last to arrive commits them all.
         """
         policy = self._ops.policy(deadline, progress)
-        request = store_request(job, label, meta, run, require, part, delta)
+        request = store_request(job, run, part, require, label=label, meta=meta, delta=delta)
         several = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
         return self._ops.store(request, scan(several, self._ops.warn), policy, compress)
 
@@ -96,7 +96,9 @@ class Client:
 
         `size` is the exact sum of their sizes, if known: the server then reserves the room first.
         """
-        request = store_request(job, label, meta, run, require, part, delta, size=size)
+        request = store_request(
+            job, run, part, require, label=label, meta=meta, delta=delta, size=size
+        )
         return self._ops.upload(request, self._ops.policy(deadline, progress), compress)
 
     def restore(

@@ -1,20 +1,25 @@
 """The checks of `ckpt doctor`: the way to each server, and what its recent failures share."""
 
+import os
 import time
 from contextlib import closing
 
 from ..config.units import format_size, format_time
 from ..model.errors import CheckpointError, Denied, NoSpace
 from ..model.fields import Fields
+from ..model.limits import BLOCK_SIZE, MAX_PROBE_BLOCKS
 from ..model.names import plural
-from ..protocol.requests import Diagnose, Status
+from ..protocol import frames
+from ..protocol.messages import expect
+from ..protocol.requests import Diagnose, Probe, Status
 from ..protocol.tokens import parse_claims
 from .config import Config
-from .net.probe import throughput
+from .net.connection import Connection
 from .operations import Operations
 
 _MOST_SKEW_SECONDS = 60
 _EXPIRES_SOON_SECONDS = 86400
+_LONG_ENOUGH_SECONDS = 0.25
 _NEARLY_FULL = 0.9
 _OK, _WARNING, _FAILED = "ok", "warning", "failed"
 
@@ -81,7 +86,7 @@ class Doctor:
     def _probe(self, ops: Operations) -> None:
         # With no retry, since a link that breaks is what the doctor looks for.
         with closing(ops.connect()) as connection:
-            up, down = (format_size(throughput(connection, up)) for up in (True, False))
+            up, down = (format_size(_throughput(connection, up)) for up in (True, False))
         self._note("throughput", _OK, f"{up}/s to the server and {down}/s back, without its disk")
 
     def _check_transfers(self, ops: Operations, status: Fields) -> None:
@@ -106,6 +111,27 @@ class Doctor:
             detail += f"; you use {format_size(used)} of your quota of {format_size(quota)}"
             tight |= used > _NEARLY_FULL * quota
         return self._note("space", _WARNING if tight else _OK, detail)
+
+
+def _throughput(connection: Connection, up: bool) -> float:
+    """Bytes a second. The probe grows only while it is brief, to spare a slow link."""
+    frame, buffer = frames.data_frame(os.urandom(BLOCK_SIZE)), memoryview(bytearray(BLOCK_SIZE))
+    blocks = 1
+    while True:
+        began = time.monotonic()
+        connection.queue_message((Probe(up=blocks) if up else Probe(down=blocks)).to_message())
+        for _ in range(blocks):
+            if up:
+                connection.queue(frame)
+            else:
+                header, _payload = connection.frame()
+                connection.payload_into(block := buffer[: header.length])
+                frames.check_digest(header, block)
+        expect(connection.message(), "ok")
+        seconds = time.monotonic() - began
+        if seconds >= _LONG_ENOUGH_SECONDS or blocks == MAX_PROBE_BLOCKS:
+            return blocks * BLOCK_SIZE / seconds
+        blocks = min(4 * blocks, MAX_PROBE_BLOCKS)
 
 
 def _judge_token(config: Config, status: Fields) -> tuple[str, str]:

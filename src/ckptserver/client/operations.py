@@ -2,9 +2,11 @@
 
 import builtins
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
+from typing import Any
 
 from ..config.units import parse_time
 from ..model.errors import CheckpointError
@@ -22,8 +24,7 @@ from .net.servers import Servers
 from .requirements import compare_platforms, parse_requirements
 from .restore.receiver import Receiver
 from .results import CheckpointInfo, JobInfo, R, Run, Stored, read_result
-from .store.files import OnSent, store_sources
-from .store.sender import Sender
+from .store.sender import OnSent, Sender
 from .store.sources import Source, Warn
 from .store.upload import Upload
 
@@ -44,31 +45,16 @@ def _new_id() -> str:
 
 def store_request(
     job: str,
-    label: str | None = None,
-    meta: Mapping[str, str] | None = None,
     run: int | None = None,
-    require: Iterable[str] = (),
     part: PartName | None = None,
+    require: Iterable[str] = (),
     delta: bool = True,
-    *,
-    size: int | None = None,
-    retain: bool = False,
+    **fields: Any,
 ) -> requests.Store:
-    """With `retain` the checkpoint is exempt from --keep."""
+    """For a new upload. `fields` are the other fields of the request."""
     rank, of = (None, None) if part is None else parse_part(part)
-    return requests.Store(
-        job=job,
-        upload=_new_id(),
-        label=label,
-        meta=meta or {},
-        run=run_number(job, run),
-        require=parse_requirements(require),
-        part=rank,
-        parts=of,
-        delta=delta,
-        size=size,
-        retain=retain,
-    )
+    fields |= {"upload": _new_id(), "require": parse_requirements(require), "delta": delta}
+    return requests.Store(job=job, run=run_number(job, run), part=rank, parts=of, **fields)
 
 
 def restore_request(
@@ -165,8 +151,8 @@ class Operations:
         stored_size = sum(source.allocated for source in sources)
         request = request.replace(size=size, stored_size=stored_size, entries=len(sources))
         policy.meter.start_over(size)
-        call = RetryingCall(self._servers, policy, request)
-        return store_sources(call, Sender(request, compress), sources, on_sent)
+        with RetryingCall(self._servers, policy, request) as call:
+            return call.run(partial(Sender(request, compress).send, sources, on_sent))
 
     def upload(self, request: requests.Store, policy: RetryPolicy, compress: bool) -> Upload:
         policy.meter.start_over(request.size)

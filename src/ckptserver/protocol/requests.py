@@ -85,7 +85,7 @@ class Store(Request, kind="store"):
         check_label(self.label)
         if part := check_part(self.part, self.parts):
             check_storable(part, self.label)
-        self.meta = check_pairs("metadata", self.meta, limits.MAX_META_BYTES)
+        self.meta = check_pairs("metadata", self.meta or {}, limits.MAX_META_BYTES)
         self.require = check_pairs("requirement", self.require, limits.MAX_PLATFORM_BYTES)
 
 

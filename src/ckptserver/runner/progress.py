@@ -103,7 +103,9 @@ class JobProgress:
     ) -> Stored:
         options, policy, before = self._options, self._ops.policy(deadline, progress), self._content
         meta = {**meta, **progress_note(self._progress_run, before)}
-        request = store_request(options.job, label, meta, self.run.number, options.require)
+        request = store_request(
+            options.job, self.run.number, None, options.require, label=label, meta=meta
+        )
         # With the digests that were sent, judging progress needs no second reading.
         sent: list[Entry] = []
         self.stored = self._ops.store(request, list(sources), policy, options.compress, sent.append)

@@ -229,6 +229,33 @@ def test_a_passing_io_error_costs_no_checkpoint(starter, monkeypatch, name):
     assert restored(starter(), "0000") == FILES
 
 
+@pytest.mark.parametrize(
+    ("has_flag", "number", "words", "status"),
+    [
+        (True, errno.EIO, "Eingabefehler", 4),
+        (True, errno.EBADMSG, "Input/output error", 7),
+        (False, errno.EIO, "Input/output error", 4),
+        (False, errno.EIO, "I/O error", 4),
+        (False, errno.EBADMSG, "Bad message", 7),
+    ],
+)
+def test_the_servers_words_count_only_if_it_sends_no_flag_for_an_io_error(
+    starter, monkeypatch, has_flag, number, words, status
+):
+    def failing_open(path, *arguments, real=os.open, **how):
+        if os.fsdecode(path).endswith("sub/b") and ".ckpt-" not in os.fsdecode(path):
+            raise OSError(number, words)
+        return real(path, *arguments, **how)
+
+    def without_flag(self, request, real=Operations.items):
+        return [{k: v for k, v in each.items() if k != "io_error"} for each in real(self, request)]
+
+    monkeypatch.setattr(os, "open", failing_open)
+    if not has_flag:
+        monkeypatch.setattr(Operations, "items", without_flag)
+    assert_failed(starter(ap=OLD, ep=OLD).download("0000", FILES), status, words)
+
+
 def test_the_timeout_is_spent_once_for_all_inputs(starter, server, monkeypatch):
     def counted(self, job, real=Operations.list):
         asked.append(job)

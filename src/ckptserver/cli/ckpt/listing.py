@@ -9,21 +9,13 @@ from .display import local_time, show, table
 
 
 def job_table(jobs: list[JobInfo]) -> list[str]:
-    return table(
-        ("JOB", "STATE", ">RUN", ">NEWEST", ">KEPT", ">SIZE", "CHANGED"),
-        (
-            (
-                j.job,
-                j.state,
-                j.run,
-                j.newest,
-                j.checkpoints,
-                format_size(j.bytes),
-                local_time(j.time),
-            )
-            for j in jobs
-        ),
-    )
+    columns = ("JOB", "STATE", ">RUN", ">NEWEST", ">KEPT", ">SIZE", "CHANGED")
+    return table(columns, map(_job_row, jobs))
+
+
+def _job_row(job: JobInfo) -> tuple[object, ...]:
+    size, changed = format_size(job.bytes), local_time(job.time)
+    return job.job, job.state, job.run, job.newest, job.checkpoints, size, changed
 
 
 def _checkpoint_row(each: CheckpointInfo) -> tuple[object, ...]:

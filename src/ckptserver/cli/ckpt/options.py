@@ -1,6 +1,7 @@
 """The options that `ckpt`'s commands share."""
 
 from argparse import Namespace
+from typing import Any
 
 from ...client.api import Client
 from ...config.units import parse_time
@@ -58,3 +59,8 @@ def add_deadline(parser: Parser) -> None:
 
 def connect(flags: Namespace) -> Client:
     return Client(flags.server, timeout=flags.timeout, on_warning=warn)
+
+
+def pick(flags: Namespace, *names: str) -> dict[str, Any]:
+    """The flags that go on as keyword arguments of the same names."""
+    return {name: getattr(flags, name) for name in names}

@@ -1,8 +1,6 @@
 """`ckpt restore` and `ckpt cat`."""
 
 import sys
-from argparse import Namespace
-from typing import Any
 
 from ...client.restore.checkpoint import Checkpoint, some_names
 from ...model.errors import Damaged, Invalid
@@ -12,6 +10,8 @@ from ..common import Parser, say
 from ..streams import writing_stdout
 from . import options
 from .display import ProgressDisplay, show, transfer_summary
+
+_CHOICE = ("number", "label", "part", "require", "force", "compress")
 
 
 def _add_choice(parser: Parser) -> None:
@@ -23,11 +23,6 @@ def _add_choice(parser: Parser) -> None:
         parser, "a platform key that must match, or KEY=VALUE to state what is used here"
     )
     parser.add_argument("--force", action="store_true", help="go on despite --require")
-
-
-def _choice(flags: Namespace) -> dict[str, Any]:
-    names = ("number", "label", "part", "require", "force", "compress")
-    return {name: getattr(flags, name) for name in names}
 
 
 def restore(arguments: list[str]) -> None:
@@ -45,8 +40,8 @@ def restore(arguments: list[str]) -> None:
     options.add_deadline(parser)
     flags = parser.parse_args(arguments)
     with options.connect(flags) as client, ProgressDisplay(flags, "restoring") as display:
-        how = {"exact": flags.exact, "deadline": flags.deadline, "progress": display}
-        restored = client.restore(flags.job, flags.to, **_choice(flags), **how)
+        how = options.pick(flags, *_CHOICE, "exact", "deadline")
+        restored = client.restore(flags.job, flags.to, progress=display, **how)
     which = f"checkpoint {restored.number} of {restored.job}"
     if flags.part is not None:
         which = f"part {flags.part} of {which}"
@@ -75,7 +70,7 @@ def cat(arguments: list[str]) -> None:
         while True:
             number = None
             try:
-                with client.checkpoint(flags.job, **_choice(flags)) as saved:
+                with client.checkpoint(flags.job, **options.pick(flags, *_CHOICE)) as saved:
                     number = saved.number
                     with saved.open(flags.file or _only_file(saved)) as file:
                         while data := file.read(BLOCK_SIZE):

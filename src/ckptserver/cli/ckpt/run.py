@@ -99,18 +99,11 @@ def run(arguments: list[str]) -> int:
     run_options = RunOptions(
         job=scheduler.job_name(flags.job),
         folder=flags.dir,
-        command=flags.command,
         watch=Patterns(flags.watch, flags.dir),
         append_only=Patterns(flags.append_only, flags.dir),
         exclude=Patterns(flags.exclude, flags.dir),
-        done_if=flags.done_if,
-        evict_signal=flags.evict_signal,
-        deadline=flags.deadline,
-        max_restarts=flags.max_restarts,
-        reopen=flags.reopen,
-        require=flags.require,
-        force=flags.force,
-        compress=flags.compress,
+        **options.pick(flags, "command", "done_if", "evict_signal", "deadline", "max_restarts"),
+        **options.pick(flags, "reopen", "require", "force", "compress"),
     )
     reporter = Reporter(lambda text: None if flags.quiet else say("ckpt", text), warn)
     with closing(Operations(load_config(flags.server, timeout=flags.timeout), warn)) as ops:

@@ -101,17 +101,8 @@ def _parse(arguments: list[str]) -> Namespace:
 def store(arguments: list[str]) -> None:
     flags = _parse(arguments)
     with options.connect(flags) as client, ProgressDisplay(flags, "storing") as display:
-        common = {
-            "label": flags.label,
-            "meta": dict(flags.meta),
-            "run": flags.run,
-            "part": flags.part,
-            "deadline": flags.deadline,
-            "require": flags.require,
-            "compress": flags.compress,
-            "delta": not flags.no_delta,
-            "progress": display,
-        }
+        common = options.pick(flags, "label", "run", "part", "deadline", "require", "compress")
+        common |= {"meta": dict(flags.meta), "delta": not flags.no_delta, "progress": display}
         if flags.name is None:
             stored = client.store(flags.job, flags.paths, **common)
         else:

@@ -1,21 +1,31 @@
 """The client's side of a `store` request, on one connection after another."""
 
-from ...model.blocks import Buffer, digest_at, zero_digest
+from collections.abc import Callable
+from contextlib import closing
+
+from ...model.blocks import Buffer, digest_at, digest_of, zero_digest
 from ...model.errors import Unavailable
 from ...model.fields import Fields, count
+from ...model.limits import BLOCK_SIZE
 from ...model.manifest import read_digests
-from ...model.tree import FOLDER, Entry
+from ...model.tree import FILE, FOLDER, Entry
 from ...protocol import compression, frames
 from ...protocol.messages import expect
 from ...protocol.requests import Store
 from ..net.connection import Connection
 from ..results import Stored, read_result
+from .sources import Source
+
+OnSent = Callable[[Entry], object]
+"""Is given each file with its digests, and again if a retry sends it again."""
 
 _BLOCKS_PER_LOOK = 16
+_SMALL_BYTES = 64 << 10
+_SMALL_ENTRIES = 64
 
 
 class Sender:
-    """Call `begin` on each connection, and then give it every entry and block from the first."""
+    """On each connection call `send`, or `begin` and then give it every entry and block anew."""
 
     _connection: Connection
 
@@ -38,6 +48,28 @@ class Sender:
     def committed(self) -> bool:
         """Whether the server turned out to have committed an earlier attempt."""
         return self._answer is not None
+
+    def send(self, sources: list[Source], on_sent: OnSent | None, connection: Connection) -> Stored:
+        """One whole attempt, in one pass over each file."""
+        total = self.request.size or 0
+        buffer = memoryview(bytearray(min(total, BLOCK_SIZE)))
+        self.begin(connection, small=total <= _SMALL_BYTES and len(sources) <= _SMALL_ENTRIES)
+        for source in () if self.committed else sources:
+            self.entry(source.entry)
+            if source.entry.kind == FILE:
+                digests = self._send_file(source, buffer)
+                if on_sent is not None:
+                    on_sent(source.entry._replace(digests=digests))
+        return self.commit()
+
+    def _send_file(self, source: Source, buffer: memoryview) -> bytes:
+        digests = bytearray()
+        with closing(source.blocks(buffer)) as blocks:
+            for block, size in blocks:
+                digest = zero_digest(size) if block is None else digest_of(block)
+                self.block(size, digest, block)
+                digests += digest
+        return bytes(digests)
 
     def begin(self, connection: Connection, small: bool = False) -> None:
         """A `small` store does not wait for `ready`: that would cost more than it could save."""

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from ...model.errors import CheckpointError, Invalid, local_failure
 from ...model.limits import BLOCK_SIZE
 from ...model.tree import FILE, FOLDER, LINK, Entry
 from ...system.disk import durable
+from ...system.disk.blockfile import blocks_of, read_into
 from ..net.retry import check_cancelled
 from ..restore.marker import check_no_marker_above, marked_error
 
@@ -29,24 +30,34 @@ class Source(NamedTuple):
     """An estimate of the file's size without its holes."""
 
     @contextmanager
-    def reading(self) -> Iterator[int]:
-        """The file's descriptor. Fails if it is not, from first to last, the file that we found."""
+    def opened(self) -> Iterator[int]:
         # O_NONBLOCK, in case a FIFO has taken its place.
-        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+        with durable.opened(self.location, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK) as fd:
+            yield fd
+            # The files of /proc and their kind have content, and a size of 0.
+            if not self.entry.size and os.read(fd, 1):
+                raise self.changed()
+
+    def blocks(self, buffer: memoryview) -> Generator[tuple[memoryview | None, int], None, None]:
+        """Each block, or None for a hole, and its size.
+
+        Fails if the file is not, from first to last, the one that we found.
+        """
         try:
-            with durable.opened(self.location, flags) as fd:
-                self._check(os.fstat(fd))
-                yield fd
-                self._check(os.fstat(fd))
-                # The files of /proc and their kind have content, and a size of 0.
-                if not self.entry.size and os.read(fd, 1):
-                    raise self.changed()
+            with self.opened() as fd:
+                self.check(os.fstat(fd))
+                for offset, size, hole in blocks_of(fd, self.entry.size):
+                    block = None if hole else read_into(fd, offset, buffer[:size])
+                    if block is not None and len(block) < size:
+                        raise self.changed()
+                    yield block, size
+                self.check(os.fstat(fd))
         except FileNotFoundError:
             raise self.changed() from None
         except OSError as error:
             raise local_failure("read", self.location, error) from None
 
-    def _check(self, status: os.stat_result) -> None:
+    def check(self, status: os.stat_result) -> None:
         found = self.inode, self.entry.size, self.entry.mtime_ns
         if ((status.st_dev, status.st_ino), status.st_size, status.st_mtime_ns) != found:
             raise self.changed()

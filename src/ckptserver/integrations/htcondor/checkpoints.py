@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import takewhile
 
@@ -36,11 +36,12 @@ def save(ops: Operations, job: str, label: str, sources: list[Source], attempt: 
     earlier = ops.list(job)
     _refuse_if_stale(earlier, job, attempt)
     meta = {} if attempt is None else {_ATTEMPT: str(attempt)}
-    ops.store(store_request(job, label, meta, run, retain=True), sources, ops.policy())
+    request = store_request(job, run, label=label, meta=meta, retain=True)
+    ops.store(request, sources, ops.policy())
     with suppress(CheckpointError):  # the checkpoint stands, and clean-up takes all of a label
         if run is None:
             ops.start(job)
-        _remove_labelled(ops, earlier, label)
+        _remove(ops, _labelled(earlier, label))
 
 
 def _refuse_if_stale(checkpoints: list[CheckpointInfo], job: str, attempt: int | None) -> None:
@@ -132,21 +133,16 @@ def discard(ops: Operations, job: str, label: str) -> None:
     """Already gone is done. The job goes with its last checkpoint, as no call comes for it."""
     with suppress(NotFound):
         checkpoints = ops.list(job)
-        _remove_labelled(ops, checkpoints, label)
+        _remove(ops, _labelled(checkpoints, label))
         # No call can name one whose label is lost, so it goes once it is the oldest.
         left = (each for each in checkpoints if each.label != label)
-        for each in takewhile(_lacks_manifest, left):
-            if _lacks_manifest(_examined(ops, each)):
-                _remove(ops, each)
+        unnamed = takewhile(_lacks_manifest, left)
+        _remove(ops, (each for each in unnamed if _lacks_manifest(_examined(ops, each))))
         # Always, since another pass may have removed the others meanwhile.
         ops.ask(RemoveEmpty(job=job))
 
 
-def _remove_labelled(ops: Operations, checkpoints: list[CheckpointInfo], label: str) -> None:
-    for each in _labelled(checkpoints, label):
-        _remove(ops, each)
-
-
-def _remove(ops: Operations, checkpoint: CheckpointInfo) -> None:
-    with suppress(NotFound):
-        ops.remove(checkpoint.job, checkpoint.number)
+def _remove(ops: Operations, checkpoints: Iterable[CheckpointInfo]) -> None:
+    for each in checkpoints:
+        with suppress(NotFound):
+            ops.remove(each.job, each.number)

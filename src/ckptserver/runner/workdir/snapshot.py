@@ -3,7 +3,7 @@
 import os
 import resource
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Self
 
 from ...client.restore.marker import marked_error
@@ -32,34 +32,26 @@ class _HeldSource(Source):
     def hold(self, copy: bool) -> None:
         fd = os.open(self.location, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         self.fd = fd
-        self._check(os.fstat(fd))
+        self.check(os.fstat(fd))
         if copy:
             # A copy survives even a rewrite in place.
             with suppress(OSError), open(os.memfd_create("ckpt"), "wb") as memory:
                 memory.write(os.pread(fd, self.entry.size, 0))
                 memory.flush()
-                self._check(os.fstat(fd))
+                self.check(os.fstat(fd))
                 os.dup2(memory.fileno(), fd, inheritable=False)
                 self.is_copy = True
 
     @contextmanager
-    def reading(self) -> Iterator[int]:
-        if self.fd is None:
-            with super().reading() as fd:
-                yield fd
-            return
-        try:
-            self._check(os.fstat(self.fd))
-            yield self.fd
-            self._check(os.fstat(self.fd))
-        except OSError as error:
-            raise local_failure("read", self.location, error) from None
+    def opened(self) -> Iterator[int]:
+        with super().opened() if self.fd is None else nullcontext(self.fd) as fd:
+            yield fd
 
-    def _check(self, status: os.stat_result) -> None:
+    def check(self, status: os.stat_result) -> None:
         same_file = (status.st_dev, status.st_ino) == self.inode
         grown = self.may_grow and same_file and status.st_size >= self.entry.size
         if not (self.is_copy or grown):
-            super()._check(status)
+            super().check(status)
 
     def changed(self) -> CheckpointError:
         return changed_error(self.entry.path)
