@@ -1,8 +1,10 @@
-"""Which parts of the package may import which."""
+"""The shape of the package: which parts may use which, and how large a folder may grow."""
 
 import ast
 from importlib.util import resolve_name
 from pathlib import Path
+
+import pytest
 
 import ckptserver
 
@@ -21,19 +23,88 @@ MAY_IMPORT = {
     "integrations": BASE | {"client"},
     "cli": BASE | {"storage", "service", "daemon", "client", "runner", "integrations"},
 }
+MOST_MODULES = 13
+NAMED_TUPLE = {"_replace", "_asdict", "_make"}
 
 
-def imported_by(part):
-    found = set()
-    for path in (ROOT / part).rglob("*.py"):
-        package = ".".join(path.parent.relative_to(ROOT.parent).parts)
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import):
-                found |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                module = resolve_name("." * node.level + (node.module or ""), package)
-                found |= {f"{module}.{alias.name}" for alias in node.names}
-    return [name.split(".") for name in found]
+def nodes(path):
+    return ast.walk(ast.parse(path.read_bytes()))
+
+
+def package_of(path, root):
+    return list(path.parent.relative_to(root.parent).parts)
+
+
+def imports(path, root):
+    for node in nodes(path):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            relative = "." * node.level + (node.module or "")
+            module = resolve_name(relative, ".".join(package_of(path, root)))
+            yield from ([*module.split("."), alias.name] for alias in node.names)
+
+
+def imported_by(part, root=ROOT):
+    return [name for path in (root / part).rglob("*.py") for name in imports(path, root)]
+
+
+def folders(root):
+    return sorted({path.parent for path in root.rglob("*.py")})
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def is_own(attribute):
+    return isinstance(attribute.value, ast.Name) and attribute.value.id in ("self", "cls")
+
+
+def defined_in(folder):
+    for path in folder.glob("*.py"):
+        for node in nodes(path):
+            match node:
+                case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                    yield node.name
+                case ast.Name(ctx=ast.Store()):
+                    yield node.id
+                case ast.Attribute(ctx=ast.Store()) if is_own(node):
+                    yield node.attr
+
+
+def foreign_private_names(root):
+    for folder in folders(root):
+        allowed = {*defined_in(folder), *NAMED_TUPLE}
+        for path in folder.glob("*.py"):
+            for node in nodes(path):
+                foreign = isinstance(node, ast.Attribute) and not is_own(node)
+                if foreign and is_private(node.attr) and node.attr not in allowed:
+                    yield f"{path}:{node.lineno} uses {node.attr}"
+            package = package_of(path, root)
+            for name in imports(path, root):
+                foreign = name[0] == root.name and package not in (name[:-1], name[:-2])
+                if foreign and any(map(is_private, set(name) - {"_version"})):
+                    yield f"{path} imports {'.'.join(name)}"
+
+
+def crowded_folders(root):
+    for folder in folders(root):
+        if sum(path.stem != "__init__" for path in folder.glob("*.py")) > MOST_MODULES:
+            yield folder
+
+
+def undescribed_packages(root):
+    for folder in folders(root):
+        init = folder / "__init__.py"
+        if not (init.exists() and ast.get_docstring(ast.parse(init.read_bytes()))):
+            yield folder
+
+
+def back_ends_in_the_service(root):
+    for name in imported_by("service", root):
+        if name[:2] == [root.name, "storage"] and name[2:3] != ["interface"]:
+            yield ".".join(name)
 
 
 def test_imports_point_one_way():
@@ -46,3 +117,43 @@ def test_imports_point_one_way():
 def test_the_inner_parts_know_no_network():
     for part in ("model", "config", "protocol", "system/disk", "storage"):
         assert not {name[0] for name in imported_by(part)} & {"socket", "ssl", "trio"}, part
+
+
+CHECKS = [foreign_private_names, crowded_folders, undescribed_packages, back_ends_in_the_service]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_the_source_has_no(check):
+    assert list(check(ROOT)) == []
+
+
+SOUND = {
+    "__init__.py": '"""All."""',
+    "storage/__init__.py": '"""Storage."""',
+    "service/__init__.py": '"""The service."""',
+    "service/a.py": "from ..storage.interface import S\nfrom .b import _f\nx._f, x._replace",
+    "service/b.py": "def _f(self): self._mine",
+    **{f"storage/m{index}.py": "def _g(): ..." for index in range(MOST_MODULES)},
+}
+
+
+@pytest.mark.parametrize(
+    ("check", "path", "text"),
+    [
+        (foreign_private_names, "service/c.py", "x._g()"),
+        (foreign_private_names, "service/c.py", "x._g = 1"),
+        (foreign_private_names, "service/c.py", "super()._g()"),
+        (foreign_private_names, "service/c.py", "from ..storage.interface import _g"),
+        (crowded_folders, "storage/more.py", ""),
+        (undescribed_packages, "service/__init__.py", ""),
+        (undescribed_packages, "service/new/a.py", ""),
+        (back_ends_in_the_service, "service/c.py", "from ..storage import m0"),
+        (back_ends_in_the_service, "service/c.py", "import ckptserver.storage.spool.storage"),
+    ],
+)
+def test_each_check_finds_its_fault_and_no_other_does(tmp_path, check, path, text):
+    root = tmp_path / "ckptserver"
+    for name, content in (SOUND | {path: text}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content)
+    assert [each for each in CHECKS if list(each(root))] == [check]
