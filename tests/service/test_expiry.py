@@ -5,7 +5,6 @@ import time
 import pytest
 
 from ckptserver import NotFound, Superseded
-from ckptserver.service.maintenance.expiry import sweep
 from tests.support.servers import eventually
 from tests.support.spools import get, put
 from tests.support.trees import flip_bit
@@ -21,7 +20,7 @@ def pass_days(monkeypatch):
 
 
 def left_after_sweep(server):
-    list(sweep(server.daemon.service))
+    server.daemon.service.expiry.sweep()
     return [job.job.removeprefix("alice/") for job in server.client().jobs()]
 
 

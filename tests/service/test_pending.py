@@ -6,8 +6,9 @@ import pytest
 import trio
 
 from ckptserver import Denied, NotFound
+from ckptserver.protocol.requests import Restore
 from ckptserver.service.access import Caller, Identity
-from ckptserver.service.transfer.outgoing import Range, RestoreRequest
+from ckptserver.service.transfer.outgoing import Range
 from ckptserver.service.transfer.record import RESTORE, Transfer
 from tests.support.pending import ALICE, JOB, set_aside
 from tests.support.spools import get, put, states
@@ -38,9 +39,9 @@ def test_once_it_has_gone_there_is_nothing_to_commit(server, client, how):
 
 def test_it_can_be_read_by_its_name(server):
     async def read(service):
-        request = RestoreRequest(group="tmp")
-        async with service.restore(Transfer(RESTORE, JOB, ALICE), request) as outgoing:
-            size = (await outgoing.open()).summary.bytes
+        request = Restore(job=str(JOB))
+        async with service.restore(Transfer(RESTORE, JOB, ALICE), request, "tmp") as outgoing:
+            size = outgoing.summary.bytes
             return b"".join(outgoing.pieces([Range(b"data", 0, size)], spans=False))
 
     read = partial(trio.from_thread.run, read, server.daemon.service, trio_token=server._token)

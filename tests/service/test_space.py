@@ -23,7 +23,7 @@ def break_an_upload(server, size, owner="alice"):
         assert peer.begin_store("broken")["type"] == "ready"
         peer.send_file("data", noise(size))
         peer.socket.shutdown(1)
-        eventually(lambda: not server.daemon.service.context.transfers)
+        eventually(lambda: not server.daemon.service.transfers)
 
 
 def test_the_quota_holds_to_the_byte_for_each_owner_and_across_a_restart(serve):

@@ -17,7 +17,7 @@ from ckptserver.model.manifest import read_digests
 from ckptserver.model.names import Job
 from ckptserver.service.transfer.verify import verify_checkpoint
 from tests.support.fleet.buckets import TestBucket
-from tests.support.storage import JOB, contents, fill, start, store
+from tests.support.storage import JOB, contents, fill, open_upload, start, store
 from tests.support.trees import noise
 
 
@@ -31,7 +31,7 @@ class Place:
     def restart(self, spool="spool"):
         self._stack.close()
         settings = Settings(spool=str(self._folder / spool), remote=self._url)
-        self.storage = open_service(self._stack, settings, create=True)[1].context.storage
+        self.storage = open_service(self._stack, settings, create=True).storage
         return self.storage
 
     def elsewhere(self):
@@ -153,13 +153,13 @@ def test_blocks_are_reused_from_a_base_and_checked(place):
 
 
 def test_a_kept_upload_is_resumed(place):
-    upload = (storage := place.storage).open_upload(JOB, "id")
+    upload = open_upload(storage := place.storage, JOB, "id")
     upload.begin_file(b"a", None)
     upload.write(0, content := noise(MIB), digest_of(content))
     upload.flush()
     upload.close(keep=True)
     assert storage.kept_upload_bytes("alice") == MIB
-    upload = storage.open_upload(JOB, "id")
+    upload = open_upload(storage, JOB, "id")
     assert read_digests(upload.resume()) == {"a": digest_of(content)}
     summary = fill(upload, {b"a": content}, reuse=True)
     storage.update(JOB, partial(rules.commit, summary=summary, keep=2), upload)
@@ -202,7 +202,7 @@ def test_a_tombstone_is_listed_until_it_is_forgotten(storage):
 def test_an_upload_that_is_pending_waits_through_a_restart(place):
     place.storage.update(JOB, partial(rules.revive, now=1.0))
     for content in (b"replaced", b"kept"):
-        summary = fill(upload := place.storage.open_upload(JOB, content.decode()), {b"a": content})
+        summary = fill(upload := open_upload(place.storage, JOB, content.decode()), {b"a": content})
         place.storage.add_pending(JOB, "tmp", None, upload)
         upload.close(keep=False)
     storage = place.restart()
@@ -216,7 +216,7 @@ def test_an_upload_that_is_pending_waits_through_a_restart(place):
 
 def test_a_group_that_is_dropped_is_gone(storage):
     storage.update(JOB, partial(rules.revive, now=1.0))
-    fill(upload := storage.open_upload(JOB, "id"), {b"a": b"x"}, parts=2)
+    fill(upload := open_upload(storage, JOB, "id"), {b"a": b"x"}, parts=2)
     storage.add_pending(JOB, "group", 1, upload)
     upload.close(keep=False)
     for _ in range(2):

@@ -45,7 +45,7 @@ def fill(upload, files, job=JOB, reuse=False, base=None, **facts):
 
 
 def store(storage, files, job=JOB, keep=2, upload_id=None, **how):
-    upload = storage.open_upload(job, upload_id or os.urandom(8).hex())
+    upload = open_upload(storage, job, upload_id or os.urandom(8).hex())
     try:
         summary = fill(upload, files, job, **how)
         state = storage.update(job, partial(rules.commit, summary=summary, keep=keep), upload)
@@ -71,3 +71,8 @@ def contents(reader):
 
 def start(storage, job=JOB, key="key"):
     return storage.update(job, partial(rules.start, key=key, reopen=False, now=1.0))
+
+
+def open_upload(storage, job, upload_id):
+    (upload := storage.claim_upload(job, upload_id)).open()
+    return upload

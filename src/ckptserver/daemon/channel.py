@@ -8,8 +8,8 @@ import socket
 import ssl
 import struct
 import termios
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar, TypeVarTuple
 
 import trio
@@ -20,6 +20,7 @@ from ..model.limits import BLOCK_SIZE, MAX_GREETING_BYTES
 from ..protocol import frames
 from ..protocol.frames import Decoder, Header
 from ..service.transfer.record import Ended, Transfer
+from .threadsender import WOULD_BLOCK, ThreadSender
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -27,7 +28,6 @@ Args = TypeVarTuple("Args")
 _READ_AHEAD = 64 << 10
 _LINGER_SECONDS = 2.0
 _CALLS_PER_YIELD = 32
-_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Channel:
@@ -37,11 +37,11 @@ class Channel:
         sock.setblocking(False)
         self.socket = sock
         self.decoder = Decoder(MAX_GREETING_BYTES)
-        self.blocked = False
-        """Whether it is waiting for the peer right now."""
+        self._waiting = False
+        self._borrower: ThreadSender | None = None
         self.sending = False
         """Set while a frame is half sent, so that no notice lands inside it."""
-        self.unsent: Buffer = b""
+        self._unsent: Buffer = b""
         self._idle_timeout = idle_timeout
         self._read_ahead = _READ_AHEAD
         self._calls = 0
@@ -52,17 +52,22 @@ class Channel:
         return Ended("peer-closed") if self._reset is None else peer_lost(self._reset)
 
     @property
+    def blocked(self) -> bool:
+        """Whether it is waiting for the peer right now."""
+        return self._waiting or (self._borrower is not None and self._borrower.blocked)
+
+    @property
     def encrypted(self) -> bool:
         return isinstance(self.socket, ssl.SSLSocket)
 
     async def wait(self, writable: bool) -> None:
         ready = trio.lowlevel.wait_writable if writable else trio.lowlevel.wait_readable
-        self.blocked, self._calls = True, 0
+        self._waiting, self._calls = True, 0
         try:
             with trio.move_on_after(self._idle_timeout):
                 return await ready(self.socket)
         finally:
-            self.blocked = False
+            self._waiting = False
         raise Ended("idle-timeout")
 
     async def _call(self, writing: bool, call: Callable[[*Args], T], *args: *Args) -> T:
@@ -152,15 +157,36 @@ class Channel:
         return frames.parse_message(header, payload)
 
     async def send(self, data: Buffer) -> None:
-        """If cancelled or timed out, the rest stays in `unsent`."""
-        self.unsent = memoryview(bytes(self.unsent) + data if self.unsent else data)
+        """If cancelled or timed out, the rest goes ahead of the next data."""
+        self._unsent = memoryview(bytes(self._unsent) + data if self._unsent else data)
         self.sending = True
         try:
-            while self.unsent:
-                self.unsent = self.unsent[await self._call(True, self.socket.send, self.unsent) :]
-            self.unsent = b""
+            while self._unsent:
+                self._unsent = self._unsent[
+                    await self._call(True, self.socket.send, self._unsent) :
+                ]
+            self._unsent = b""
         finally:
             self.sending = False
+
+    @contextmanager
+    def lent(self) -> Iterator[ThreadSender]:
+        """For a thread to send on. Before and after, `send` nothing to get out what is left."""
+        self._borrower, self.sending = (borrower := ThreadSender(self.socket)), True
+        try:
+            yield borrower
+        finally:
+            self._borrower, self.sending, self._unsent = None, False, borrower.unsent
+        if borrower.lost is not None:
+            raise peer_lost(borrower.lost)
+
+    async def send_list(self, chunks: AsyncIterable[list[bytes]]) -> None:
+        """Manifest lines, in DATA frames up to an `end`."""
+        async for batch in chunks:
+            content = b"".join(batch)
+            for start in range(0, len(content), BLOCK_SIZE):
+                await self.send(frames.data_frame(content[start : start + BLOCK_SIZE]))
+        await self.send_message({"type": "end"})
 
     async def send_message(self, message: Fields) -> None:
         await self.send(frames.message_frame(message))
@@ -169,10 +195,10 @@ class Channel:
         """Send without waiting, or not at all. False if the peer is known to be gone."""
         if self.sending:
             return True
-        self.unsent = self.unsent or data
+        self._unsent = self._unsent or data
         try:
-            self.unsent = self.unsent[self.socket.send(self.unsent) :]
-        except _WOULD_BLOCK:
+            self._unsent = self._unsent[self.socket.send(self._unsent) :]
+        except WOULD_BLOCK:
             pass
         except OSError as error:
             # The kernel reports a reset once, so the reader would now see a plain end.
@@ -187,7 +213,7 @@ class Channel:
         if self.socket.family != socket.AF_UNIX:
             with suppress(OSError):
                 (queued,) = struct.unpack("i", fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)))
-        return queued + len(self.unsent)
+        return queued + len(self._unsent)
 
     async def say_last(self, data: bytes) -> None:
         """Closing over unread data would reset the connection, and could destroy these words."""

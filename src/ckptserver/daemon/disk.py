@@ -1,43 +1,45 @@
 """Looking after the spool's disk while the daemon runs."""
 
+import math
 import os
+import time
+from itertools import repeat
 
-import trio
+from ..model.errors import server_failure
+from .opening import Opened
 
-from ..model.errors import CheckpointError
-from ..service.context import Context
-from ..service.threads import Lane
-from ..storage.spool.storage import Spool
-
-_PAUSE_SECONDS = 0.25
-_ROUNDS_PER_RETRY = 240
+_TRASH_PAUSE = 0.25
+_TRASH_RETRY_SECONDS = 60.0
 _STUCK_SECONDS = 30.0
 _ROOM_FOR_BALLAST = 4 << 20
 
 
 class DiskMaintenance:
-    def __init__(self, context: Context, spool: Spool) -> None:
-        self._context = context
-        self._spool = spool
-        self._lane = Lane(2)
-        self._fault: str | None = None
-        self._probed_at = trio.current_time()
+    def __init__(self, opened: Opened) -> None:
+        self._opened = opened
+        self._spool = opened.spool
+        self._emptied_at = -math.inf
+        self._watch()
+        opened.tasks.start("watching the disk", repeat(1), self._watch)
+        opened.tasks.start("emptying the trash", repeat(_TRASH_PAUSE), self._empty_trash)
 
     def trouble(self) -> str | None:
         """Why the daemon is unhealthy. A full disk is not, since restores still work."""
-        if trio.current_time() - self._probed_at > _STUCK_SECONDS:
+        if time.monotonic() - self._probed_at > _STUCK_SECONDS:
             return "the spool's disk does not answer"
         return self._fault
 
-    async def probe(self) -> None:
+    def _watch(self) -> None:
         try:
-            self._fault = await self._lane.run(self._probe)
-        except CheckpointError as error:
-            self._fault = str(error)
-        self._probed_at = trio.current_time()
+            self._fault = self._probe()
+        except OSError as error:
+            self._fault = str(server_failure(error))
+        self._probed_at = time.monotonic()
+        if not self._opened.service.transfers:
+            self._opened.pool.trim()
 
     def _probe(self) -> str | None:
-        spool, metrics = self._spool, self._context.metrics
+        spool, metrics = self._spool, self._opened.metrics
         if not os.path.exists(spool.layout.format):
             return "the spool has gone"
         space = spool.space()
@@ -47,17 +49,7 @@ class DiskMaintenance:
             spool.ballast.refill()
         return None if os.access(spool.layout.uploads, os.W_OK) else "the spool cannot be written"
 
-    async def watch_disk(self) -> None:
-        while True:
-            await trio.sleep(1)
-            await self.probe()
-            if not self._context.transfers:
-                self._context.pool.trim()
-
-    async def empty_trash(self) -> None:
-        while True:
-            for round_ in range(_ROUNDS_PER_RETRY):
-                if self._spool.trash.has_work or round_ == 0:
-                    with self._context.recorder.tolerating("emptying the trash"):
-                        await self._lane.run(self._spool.reclaim)
-                await trio.sleep(_PAUSE_SECONDS)
+    def _empty_trash(self) -> None:
+        if self._spool.trash.has_work or time.monotonic() > self._emptied_at + _TRASH_RETRY_SECONDS:
+            self._emptied_at = time.monotonic()
+            self._spool.reclaim()

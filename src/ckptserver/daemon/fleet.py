@@ -2,28 +2,48 @@
 
 import os
 from contextlib import ExitStack, closing
+from functools import partial
 
 from ..config.settings import Settings
 from ..model.errors import CheckpointError
-from ..service.context import Context
+from ..service.reporting.metrics import Metrics
+from ..service.reporting.recorder import tolerating
 from ..storage.bucket import opening
 from ..storage.bucket.layout import FORMAT
 from ..storage.bucket.s3 import Bucket, connect
 from ..storage.bucket.storage import BucketStorage
 from ..storage.bucket.tasks import PROBE_TIMEOUT, BucketTasks
+from ..storage.interface import every_job
 from ..storage.spool.storage import Spool
+from ..system.periodic import PeriodicTasks
 
 
-def open_storage(stack: ExitStack, settings: Settings, spool: Spool, create: bool) -> BucketStorage:
+def open_storage(
+    stack: ExitStack,
+    settings: Settings,
+    spool: Spool,
+    create: bool,
+    metrics: Metrics,
+    tasks: PeriodicTasks,
+    collecting: bool,
+) -> BucketStorage:
     assert settings.remote is not None
-    if any(spool.all_jobs()) or any(spool.nameless()):
+    if any(every_job(spool)) or any(spool.nameless()):
         raise CheckpointError(
             f"the spool {spool.layout.root} holds jobs, which --remote would hide; "
             "put them into the bucket with `ckptserver move`"
         )
     bucket, store_id = opening.open_bucket(settings.remote, spool, create)
     opening.tie(spool, settings.remote, store_id)
-    return stack.enter_context(closing(BucketStorage(bucket, store_id, spool, settings)))
+    storage = stack.enter_context(closing(BucketStorage(bucket, store_id, spool, settings)))
+    probe = Bucket(bucket.url, connect(bucket.url, PROBE_TIMEOUT))
+    bucket.on_error = probe.on_error = metrics.bucket_errors.inc
+    bucket.on_data = lambda direction, size: metrics.bucket_bytes.labels(direction).inc(size)
+    metrics.cache_bytes.set_function(lambda: storage.cache.size)
+    stack.enter_context(
+        closing(BucketTasks(storage, probe, partial(tolerating, metrics), collecting))
+    )
+    return storage
 
 
 def check_key_file(url: str, path: str) -> None:
@@ -33,18 +53,3 @@ def check_key_file(url: str, path: str) -> None:
             f"the key file {path} does not exist, but {url} holds a store; copy the file from "
             "another of its servers, or if there is none, make one with `ckptserver init`"
         )
-
-
-def keep(stack: ExitStack, context: Context, collecting: bool) -> None:
-    """Start the metrics and the background work of a storage from `open_storage`."""
-    storage, metrics = context.storage, context.metrics
-    assert isinstance(storage, BucketStorage)
-    bucket = storage.bucket
-    probe = Bucket(bucket.url, connect(bucket.url, PROBE_TIMEOUT))
-    bucket.on_error = probe.on_error = metrics.bucket_errors.inc
-    bucket.on_data = lambda direction, size: metrics.bucket_bytes.labels(direction).inc(size)
-    metrics.cache_bytes.set_function(lambda: storage.cache.size)
-    context.outage = lambda: storage.outage
-    stack.enter_context(
-        closing(BucketTasks(storage, probe, context.recorder.tolerating, collecting))
-    )

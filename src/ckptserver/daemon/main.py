@@ -12,8 +12,6 @@ from .._version import __version__
 from ..config.address import format_host_port
 from ..config.settings import Settings
 from ..model.errors import CheckpointError
-from ..service.maintenance import expiry
-from ..service.maintenance.scrub import Scrub
 from .auth.handshake import Greeter
 from .auth.keyring import KeyFile
 from .auth.tls import Tls, load_tls
@@ -38,9 +36,10 @@ class Daemon:
             with needing_s3():
                 from . import fleet
             fleet.check_key_file(settings.remote, settings.key_file)
-        self.spool, self.service = open_service(
-            stack, settings, create=not settings.no_create, collecting=True
+        self._opened = opened = open_service(
+            stack, settings, not settings.no_create, collecting=True
         )
+        self.service, self.spool, self.storage = opened.service, opened.spool, opened.storage
         keys = KeyFile(settings.key_file or self.spool.layout.key)
         self._listeners = listen_tcp(stack, *settings.listen, "--listen")
         self.port: int = self._listeners[0].getsockname()[1]
@@ -50,12 +49,10 @@ class Daemon:
             listen_tcp(stack, *settings.metrics, "--metrics") if settings.metrics else []
         )
         self.metrics_port = self._metrics[0].getsockname()[1] if self._metrics else None
-        self.condor = (
-            CondorServer(stack, self.service, settings.condor) if settings.condor else None
-        )
-        control = self.service.context.control
-        store_id = self.service.context.storage.store_id
-        self._greeter = Greeter(settings, store_id, keys, tls, control, addresses)
+        self.condor = None
+        if host := settings.condor:
+            self.condor = CondorServer(stack, self.service, settings, opened.metrics, host)
+        self._greeter = Greeter(settings, self.storage.store_id, keys, tls, addresses)
         self._systemd = SystemdNotifier(stack)
         self._stop = trio.Event()
         self._drain = trio.CancelScope()
@@ -81,41 +78,37 @@ class Daemon:
         self._systemd.reloaded()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        context = self.service.context
-        disk = DiskMaintenance(context, self.spool)
-        await disk.probe()
+        settings, metrics = self._settings, self._opened.metrics
+        disk = DiskMaintenance(self._opened)
+        self.service.expiry.start()
+        self.service.scrub.start(self.spool.layout.scrub_position)
 
         def trouble() -> str | None:
-            return "stopping" if self._stop.is_set() else disk.trouble() or context.outage()
+            return "stopping" if self._stop.is_set() else disk.trouble() or self.storage.outage
 
         async with trio.open_nursery() as tasks:
-            connections = Connections(self.service, self._greeter, tasks)
-            monitoring = Monitoring(context.metrics.registry, trouble, tasks)
+            connections = Connections(self.service, self._greeter, metrics, tasks)
+            monitoring = Monitoring(metrics.registry, trouble, tasks)
             for listener in self._metrics:
                 tasks.start_soon(accept_forever, listener, monitoring.admit, connections.shed)
             tasks.start_soon(connections.send_notices)
-            tasks.start_soon(context.tend_queues)
+            tasks.start_soon(self.service.transfers.tend_queues)
             tasks.start_soon(self._systemd.run, self.spool.layout.root)
-            tasks.start_soon(disk.watch_disk)
-            tasks.start_soon(disk.empty_trash)
-            tasks.start_soon(expiry.expire_uploads, self.service)
-            tasks.start_soon(expiry.expire_jobs, self.service)
-            tasks.start_soon(Scrub(self.service, self.spool.layout.scrub_position).run)
             async with trio.open_nursery() as accepting:
                 for listener in (*self._listeners, self._local):
                     accepting.start_soon(
                         accept_forever, listener, connections.admit, connections.shed
                     )
                 if self.condor:
-                    self.condor.start(accepting, tasks)
+                    self.condor.start(accepting, tasks, self._opened.tasks)
                 self._announce(connections.limit)
                 self._systemd.ready()
                 task_status.started()
                 await self._stop.wait()
                 accepting.cancel_scope.cancel()
-            log.info("stopping", transfers=len(context.transfers))
-            self._systemd.stopping(self._settings.drain_timeout)
-            self._drain.deadline = trio.current_time() + self._settings.drain_timeout
+            log.info("stopping", transfers=len(self.service.transfers))
+            self._systemd.stopping(settings.drain_timeout)
+            self._drain.deadline = trio.current_time() + settings.drain_timeout
             with self._drain:
                 async with trio.open_nursery() as draining:
                     draining.start_soon(connections.drain)

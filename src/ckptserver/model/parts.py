@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from .errors import Invalid, failure
-from .fields import Fields, optional_count
 from .limits import MAX_PARTS
 
 PartName = int | str | tuple[int, int]
@@ -13,10 +12,6 @@ class Part(NamedTuple):
     rank: int
     of: int | None
     """The count of parts. A store must give it, and a restore may."""
-
-
-def read_part(message: Fields) -> Part | None:
-    return check_part(optional_count(message, "part"), optional_count(message, "parts"))
 
 
 def check_part(rank: int | None, of: int | None) -> Part | None:

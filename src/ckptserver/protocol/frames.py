@@ -4,7 +4,7 @@ import struct
 from typing import NamedTuple
 
 from ..model.blocks import Buffer, digest_of
-from ..model.errors import failure
+from ..model.errors import CheckpointError, failure
 from ..model.fields import Fields, dump, load, required
 from ..model.limits import BLOCK_SIZE, MAX_MESSAGE_BYTES
 
@@ -41,9 +41,11 @@ def message_frame(fields: Fields) -> bytes:
 
 def check_digest(header: Header, content: Buffer) -> None:
     if digest_of(content) != header.digest:
-        raise failure(
-            "bad-digest", "data does not match its digest; check the network and the sender"
-        )
+        raise bad_digest()
+
+
+def bad_digest() -> CheckpointError:
+    return failure("bad-digest", "data does not match its digest; check the network and the sender")
 
 
 def parse_message(header: Header, payload: bytes) -> Fields:

@@ -3,7 +3,7 @@
 from attrs import define, field, frozen
 
 from ..model.errors import Denied
-from ..model.names import Job
+from ..model.names import Job, parse_job
 
 
 @frozen
@@ -29,3 +29,8 @@ class Caller:
     address: str
     identity: Identity
     platform: dict[str, str] = field(factory=dict)
+
+    def job(self, name: str | Job) -> Job:
+        """The job of this name, if the caller may touch it."""
+        self.identity.check(job := parse_job(str(name), self.identity.owner))
+        return job

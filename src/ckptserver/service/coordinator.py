@@ -1,127 +1,117 @@
-"""What a front door calls."""
+"""The owner of all shared state. A front door calls what is public here, and reaches no further."""
 
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import NamedTuple
-
-import trio
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from functools import partial
+from typing import Any
 
 from .._version import __version__
-from ..model.errors import CheckpointError, Superseded
+from ..config.settings import Settings
 from ..model.fields import Fields
-from ..model.names import Job
-from ..model.parts import Part
+from ..protocol import requests
+from ..protocol.requests import Request
+from ..storage.interface import Log, Storage
+from ..system.disk.buffers import BufferPool
+from ..system.periodic import PeriodicTasks
 from .access import Caller
-from .context import Context
-from .jobs import Jobs
-from .pending import group_of
-from .recent import Recent
-from .transfer.incoming import Incoming, StoreRequest
-from .transfer.outgoing import Outgoing, RestoreRequest
-from .transfer.record import OK, RESTORE, STORE, Ended, Transfer
+from .active import ActiveTransfers
+from .jobs import Jobs, Listing
+from .maintenance.check import check_storage
+from .maintenance.expiry import Expiry
+from .maintenance.scrub import Scrub
+from .pending import PendingUploads
+from .reporting.diagnosis import diagnose
+from .reporting.metrics import Metrics
+from .reporting.recorder import Recorder
+from .restores import Restores
+from .retries import Retries
+from .space import SpaceAccounts
+from .states import JobStates
+from .stores import Stores
+from .threads import Lane, Lanes
 
-
-class _Writer(NamedTuple):
-    scope: trio.CancelScope
-    ended: trio.Event
-    displaced_by: set[str]
-    """The ids of the uploads that want its place."""
+_STEPS_PER_BATCH = 256
 
 
 class Service:
-    def __init__(self, context: Context) -> None:
-        self.context = context
-        self.jobs = Jobs(context)
+    def __init__(
+        self,
+        settings: Settings,
+        storage: Storage,
+        pool: BufferPool,
+        transfer_log: Log,
+        metrics: Metrics,
+        tasks: PeriodicTasks,
+    ) -> None:
+        self._settings = settings
+        self._storage = storage
         self._started = time.monotonic()
-        self._writers: dict[tuple[Job, str], _Writer] = {}
-        # A client may not have heard which run it is in, and its retry must stay in that.
-        self._broken_runs: Recent[tuple[Job, str], int | None] = Recent(16384)
+        streams = settings.max_stores + settings.max_restores
+        self._lanes = lanes = Lanes(Lane(16), Lane(8 + 2 * streams), Lane(4))
+        recorder = Recorder(storage, metrics, transfer_log.append)
+        pending = PendingUploads(storage, settings.keep)
+        self._space = space = SpaceAccounts(storage, settings, pending.stored_bytes)
+        metrics.reserved_bytes.set_function(lambda: space.outstanding)
+        states = JobStates(storage, pending, space, recorder, settings.keep)
+        retries = Retries(storage, states, lanes.control)
 
-    @asynccontextmanager
-    async def store(self, transfer: Transfer, request: StoreRequest) -> AsyncIterator[Incoming]:
-        """However the block ends, the transfer is on record and nothing is held."""
-        incoming = Incoming(self.context, transfer, request)
-        key = upload = transfer.job, request.upload
-        writer = _Writer(trio.CancelScope(), trio.Event(), set())
-        try:
-            async with self._recording(incoming):
-                if request.part is not None:
-                    key = transfer.job, await self._place_of(transfer.job, request, request.part)
-                # One writer at a time: a retry displaces the connection that it gave up on.
-                while earlier := self._writers.get(key):
-                    earlier.displaced_by.add(request.upload)
-                    earlier.scope.cancel()
-                    await earlier.ended.wait()
-                self._writers[key] = writer
-                if transfer.run is None:
-                    transfer.run = self._broken_runs.get(upload)
-                with writer.scope:
-                    yield incoming
-                if writer.scope.cancelled_caught:
-                    if request.upload in writer.displaced_by:
-                        raise Ended("displaced")
-                    # Its client may be alive, and must not take the place back by retrying.
-                    raise Superseded(f"a newer store of part {transfer.part} has replaced this one")
-        finally:
-            if self._writers.get(key) is writer:
-                del self._writers[key]
-                if transfer.outcome != OK and request.run is None:
-                    self._broken_runs.put(upload, transfer.run)
-            writer.ended.set()
+        self.transfers = active = ActiveTransfers(settings, metrics, recorder, lanes.bulk)
+        self.jobs = jobs = Jobs(settings, storage, states, space, active, recorder)
+        stores = Stores(settings, storage, states, space, retries, active, recorder, lanes, pool)
+        self.store = stores.store
+        self.restore = Restores(storage, states, active, lanes, pool).restore
+        self.check = partial(check_storage, storage, states)
+        self.expiry = Expiry(settings, storage, states, jobs, active, recorder, metrics, tasks)
+        self.scrub = Scrub(settings, storage, jobs, recorder, metrics, tasks)
 
-    async def _place_of(self, job: Job, request: StoreRequest, part: Part) -> str:
-        if (run := request.run) is None:
-            run = (await self.context.control.run(self.context.storage.load, job)).record.run
-        return f"{group_of(run, request.label, part.of)}/{part.rank}"
+        self._answers: dict[type[Request], Callable[[Caller, Any], Fields]] = {
+            requests.Start: jobs.start,
+            requests.Finish: jobs.finish,
+            requests.Leave: jobs.leave,
+            requests.Reject: jobs.reject,
+            requests.Remove: jobs.remove,
+            requests.RemoveEmpty: jobs.remove_empty,
+            requests.Status: self._status,
+        }
+        doctor = partial(diagnose, storage, jobs, space, transfer_log.recent)
+        self._listings: dict[type[Request], tuple[Lane, Callable[[Caller, Any], Listing]]] = {
+            requests.List: (lanes.control, jobs.checkpoints),
+            requests.History: (lanes.control, jobs.runs),
+            requests.Jobs: (lanes.background, jobs.overview),
+            requests.Owners: (lanes.background, jobs.owners),
+            requests.RemoveIdle: (lanes.background, jobs.remove_idle),
+            requests.Verify: (lanes.background, jobs.verify),
+            requests.Diagnose: (lanes.background, doctor),
+        }
 
-    @asynccontextmanager
-    async def restore(self, transfer: Transfer, request: RestoreRequest) -> AsyncIterator[Outgoing]:
-        """However the block ends, the transfer is on record and nothing is held."""
-        outgoing = Outgoing(self.context, transfer, request)
-        async with self._recording(outgoing):
-            yield outgoing
+    async def call(
+        self,
+        caller: Caller,
+        request: Request,
+        on_steps: Callable[[list[Fields | int | None]], Awaitable[None]],
+    ) -> Fields:
+        """Any request but a transfer. A listing gives `on_steps` what it yields, in batches."""
+        if answer := self._answers.get(type(request)):
+            return await self._lanes.control.run(answer, caller, request)
+        lane, listing = self._listings[type(request)]
+        with closing(listing(caller, request)) as steps:
+            async for batch in lane.batches(steps, lambda _: 1, _STEPS_PER_BATCH):
+                await on_steps(batch)
+        return {}
 
-    @asynccontextmanager
-    async def _recording(self, side: Incoming | Outgoing) -> AsyncIterator[None]:
-        transfer = side.transfer
-        ending: BaseException = Ended("aborted")
-        try:
-            transfer.caller.identity.check(transfer.job)
-            self.context.transfers.add(transfer)
-            yield
-        except BaseException as error:
-            ending = error
-            raise
-        finally:
-            if side.turn is not None:
-                side.turn.leave()
-            if not side.closed:
-                await self.context.bulk.run_surely(side.close, ending)
-            self.context.transfers.discard(transfer)
-
-    async def record_refusal(self, transfer: Transfer, error: CheckpointError) -> None:
-        """For a store or a restore that was turned away before it reached the service."""
-        transfer.end(error)
-        await self.context.control.run_surely(self.context.recorder.transfer, transfer)
-
-    async def status(self, caller: Caller) -> Fields:
-        context = self.context
-        space = await context.control.run(context.storage.space)
-        stores, restores = context.admission[STORE], context.admission[RESTORE]
+    def _status(self, caller: Caller, request: requests.Status) -> Fields:
+        space = self._storage.space()
         return {
             "version": __version__,
-            "store": context.storage.store_id,
+            "store": self._storage.store_id,
             "time": time.time(),
             "uptime": time.monotonic() - self._started,
             "owner": caller.identity.owner,
             "admin": caller.identity.admin,
             "free_bytes": space.free,
             "total_bytes": space.total,
-            "keep": context.settings.keep,
-            "quota": context.settings.quota,
-            "stores_active": len(stores.running) + len(stores.slow),
-            "stores_queued": len(stores.queued),
-            "restores_active": len(restores.running) + len(restores.slow),
-            "restores_queued": len(restores.queued),
+            "keep": self._settings.keep,
+            "quota": self._settings.quota,
+            **self.transfers.counts(),
         }

@@ -5,126 +5,157 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
 
+from attrs import define
+
+from ..config.settings import Settings
 from ..model import job as rules
 from ..model.errors import Damaged, Invalid, NotFound
 from ..model.fields import Fields
 from ..model.job import JobState
 from ..model.names import Job
 from ..model.summary import Summary
-from ..storage.interface import ReadFault
+from ..protocol import requests
+from ..storage.interface import ReadFault, Storage, every_job
 from .access import Caller, Identity
-from .context import Context
+from .active import ActiveTransfers
+from .reporting.recorder import Recorder
 from .reporting.timeline import runs_of
 from .reporting.views import checkpoint_view, job_view
+from .space import Reservation, SpaceAccounts
+from .states import JobStates
+from .transfer.record import Transfer
 from .transfer.verify import verify_checkpoint
 
 _LOOK_AGAIN_SECONDS = 1.0
 
 
-class Jobs:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._storage = context.storage
+Listing = Generator[Fields | int | None, None, None]
+"""Yields items. Whatever else it yields only shows that the work goes on."""
 
-    def start(self, caller: Caller, job: Job, key: str, reopen: bool) -> Fields:
-        caller.identity.check(job)
-        start = partial(rules.start, key=key, reopen=reopen, now=time.time())
-        before, after = self._context.change(job, start)
+
+@define
+class Jobs:
+    _settings: Settings
+    _storage: Storage
+    _states: JobStates
+    _space: SpaceAccounts
+    _active: ActiveTransfers
+    _recorder: Recorder
+
+    def start(self, caller: Caller, request: requests.Start) -> Fields:
+        job = caller.job(request.job)
+        start = partial(rules.start, key=request.key, reopen=request.reopen, now=time.time())
+        before, after = self._states.change(job, start)
         run, resume_from = after.record.run, after.record.resume_from
         if run != before.record.run:
             self._record(caller, job, "start", run=run, resume_from=resume_from, **caller.platform)
         stored = max((n for n in after.good if after.summaries[n].run == run), default=None)
         return {"job": str(job), "number": run, "resume_from": resume_from, "stored": stored}
 
-    def finish(self, caller: Caller, job: Job, run: int | None) -> Fields:
-        caller.identity.check(job)
-        before, after = self._context.change(job, partial(rules.finish, run=run, now=time.time()))
+    def finish(self, caller: Caller, request: requests.Finish) -> Fields:
+        job, run = caller.job(request.job), request.run
+        before, after = self._states.change(job, partial(rules.finish, run=run, now=time.time()))
         if before.record.finished is None:
             self._record(caller, job, "finish", run=after.record.run)
         return job_view(after)
 
-    def leave(self, caller: Caller, job: Job, run: int, ending: str, detail: str | None) -> Fields:
+    def leave(self, caller: Caller, request: requests.Leave) -> Fields:
         """Only for the history: the run may still write."""
-        caller.identity.check(job)
+        job, run, detail = caller.job(request.job), request.run, (request.detail or "")[:500]
         if not 0 < run <= self._storage.load(job).record.run:
             raise Invalid(f"run {run} of {job} was never started")
-        self._record(caller, job, "leave", run=run, ending=ending, detail=detail)
+        self._record(caller, job, "leave", run=run, ending=request.ending, detail=detail or None)
         return {}
 
-    def reject(self, caller: Caller, job: Job, number: int, undo: bool) -> Fields:
-        caller.identity.check(job)
+    def reject(self, caller: Caller, request: requests.Reject) -> Fields:
+        job, number, undo = caller.job(request.job), request.number, request.undo
         reject = partial(rules.reject, number=number, undo=undo, now=time.time())
-        before, after = self._context.change(job, reject)
+        before, after = self._states.change(job, reject)
         if before.record.rejected != after.record.rejected:
             event = "unreject" if undo else "reject"
             self._record(caller, job, event, run=after.record.run, number=number)
         return checkpoint_view(after, number)
 
-    def remove(self, caller: Caller, job: Job, number: int | None, removal: str) -> Fields:
-        caller.identity.check(job)
+    def remove(self, caller: Caller, request: requests.Remove) -> Fields:
+        job, number, removal = caller.job(request.job), request.number, request.key
         remove = partial(rules.remove, number=number, removal=removal, now=time.time())
-        before, _ = self._context.change(job, remove)
+        before, _ = self._states.change(job, remove)
         if before.record.removal != removal:
             self._record(caller, job, "remove", run=before.record.run, number=number)
         return {"job": str(job)}
 
-    def remove_empty(self, caller: Caller, job: Job) -> Fields:
+    def remove_empty(self, caller: Caller, request: requests.RemoveEmpty) -> Fields:
         """A client that looked first and then removed the job could take a new checkpoint too."""
-        caller.identity.check(job)
-        state = self._context.load(job)
+        job = caller.job(request.job)
+        state = self._states.load(job)
         rules.check_readable(state)
-        unused = state.exists and not state.checkpoints and not self.in_use(job)
+        unused = state.exists and not state.checkpoints and not self._active.in_use(job)
         if removed := unused and self.remove_unchanged(state):
             self._record(caller, job, "remove", run=state.record.run, number=None)
         return {"job": str(job), "removed": removed}
 
-    def find_pending(self, caller: Caller, job: Job, group: str) -> Summary | None:
-        caller.identity.check(job)
-        return self._context.aside.find(job, group)
+    def state(self, caller: Caller, job: str | Job) -> JobState:
+        return self._states.load(caller.job(job))
 
-    def commit_pending(self, caller: Caller, job: Job, group: str) -> int:
-        caller.identity.check(job)
-        number, summary = self._context.aside.commit(job, group)
-        assert number is not None
+    def check_storable(self, transfer: Transfer, size: int) -> int:
+        """Raises if such a store would be refused now, and otherwise gives its run."""
+        run = rules.writing_run(self.state(transfer.caller, transfer.job), None)
+        self._space.reserve(reservation := Reservation(transfer), size)
+        self._space.release(reservation)
+        return run
+
+    def find_pending(self, caller: Caller, job: Job, group: str) -> Summary | None:
+        with self._states.pending(caller.job(job)) as pending:
+            return pending.find(job, group)
+
+    def commit_pending(self, caller: Caller, job: Job, group: str) -> int | None:
+        with self._states.pending(caller.job(job)) as pending:
+            number, summary = pending.commit(job, group)
         self._record(caller, job, "commit", run=summary.run, number=number)
         return number
 
     def drop_pending(self, caller: Caller, job: Job, group: str) -> bool:
-        caller.identity.check(job)
-        return self._context.aside.drop(job, group)
+        with self._states.pending(caller.job(job)) as pending:
+            return pending.drop(job, group)
+
+    def record_import(self, transfer: Transfer) -> None:
+        self._recorder.event(
+            transfer.job, "import", {"run": transfer.run, "number": transfer.number}
+        )
 
     def _record(self, caller: Caller, job: Job, event: str, /, **facts: object) -> None:
         who = {"user": caller.identity.owner, "peer": caller.address}
-        self._context.recorder.event(job, event, who | facts)
+        self._recorder.event(job, event, who | facts)
 
-    def checkpoints(self, caller: Caller, job: Job) -> Iterator[Fields]:
-        caller.identity.check(job)
-        state = self._context.load(job)
+    def checkpoints(self, caller: Caller, request: requests.List) -> Listing:
+        state = self.state(caller, request.job)
         rules.check_exists(state)
         yield from (checkpoint_view(state, number) for number in state.checkpoints)
 
-    def runs(self, caller: Caller, job: Job) -> Iterator[Fields]:
+    def runs(self, caller: Caller, request: requests.History) -> Listing:
         """A removed or a damaged job has a history too, and it may tell why."""
-        caller.identity.check(job)
+        job = caller.job(request.job)
         if not (state := self._storage.load(job)).known:
             raise NotFound(f"{job} has no history: the server has no such job")
         yield from runs_of(self._storage.history(job), state.record.run)
 
     def visible(self, identity: Identity) -> Iterator[JobState]:
-        if identity.job is not None and not identity.admin:
-            states: Iterator[JobState] = iter(
-                [self._storage.load(Job(identity.owner, identity.job))]
-            )
+        if identity.admin:
+            states = every_job(self._storage)
+        elif identity.job is None:
+            states = self._storage.jobs(identity.owner)
         else:
-            owners = self._storage.owners() if identity.admin else [identity.owner]
-            states = (state for owner in owners for state in self._storage.jobs(owner))
+            states = iter([self._storage.load(Job(identity.owner, identity.job))])
         yield from (state for state in states if state.exists)
 
-    def owners(self, caller: Caller) -> Iterator[Fields | None]:
-        """Each owner's totals. Yields None for each job on the way, as a sign of life."""
+    def overview(self, caller: Caller, request: requests.Jobs) -> Listing:
+        yield from map(job_view, self.visible(caller.identity))
+
+    def owners(self, caller: Caller, request: requests.Owners) -> Listing:
+        """Each owner's totals."""
         totals: dict[str, Fields] = {}
         for state in self.visible(caller.identity):
-            owner, quota = state.job.owner, self._context.settings.quota
+            owner, quota = state.job.owner, self._settings.quota
             empty = {"owner": owner, "jobs": 0, "checkpoints": 0, "bytes": 0, "quota": quota}
             total = totals.setdefault(owner, empty)
             total["jobs"] += 1
@@ -133,23 +164,21 @@ class Jobs:
             yield None
         yield from totals.values()
 
-    def remove_idle(self, caller: Caller, idle: float, dry_run: bool) -> Iterator[Fields | None]:
+    def remove_idle(self, caller: Caller, request: requests.RemoveIdle) -> Listing:
         """Yields each job that goes, and None for each that stays."""
+        idle = request.idle or 0
         for state in self.visible(caller.identity):
             goes = self.unused_since(state, time.time() - idle)
-            if goes and not dry_run and (goes := self.remove_unchanged(state)):
+            if goes and not request.dry_run and (goes := self.remove_unchanged(state)):
                 self._record(caller, state.job, "remove", run=state.record.run, idle=idle)
             yield job_view(state) if goes else None
 
     def unused_since(self, state: JobState, moment: float) -> bool:
-        if state.unreadable or state.changed > moment or self.in_use(state.job):
+        if state.unreadable or state.changed > moment or self._active.in_use(state.job):
             return False
         history = self._storage.history(state.job)
         uses = (event.get("time") for event in history if event.get("event") != "damage")
         return all(used <= moment for used in uses if isinstance(used, int | float))
-
-    def in_use(self, job: Job) -> bool:
-        return any(transfer.job == job for transfer in list(self._context.transfers))
 
     def remove_unchanged(self, seen: JobState) -> bool:
         """Remove a job, unless something has happened to it since it was `seen`."""
@@ -162,15 +191,13 @@ class Jobs:
                 else state
             )
 
-        before, after = self._context.change(seen.job, remove)
+        before, after = self._states.change(seen.job, remove)
         return before.exists and not after.exists
 
-    def verify(
-        self, caller: Caller, job: Job, number: int | None
-    ) -> Generator[Fields | int, None, None]:
+    def verify(self, caller: Caller, request: requests.Verify) -> Listing:
         """Yields the size of each block read, and each checkpoint's view once it is checked."""
-        caller.identity.check(job)
-        state = self._context.load(job)
+        job, number = caller.job(request.job), request.number
+        state = self._states.load(job)
         rules.check_exists(state, number)
         for each in state.checkpoints if number is None else [number]:
             io_error = yield from self.examine(job, each)
@@ -198,5 +225,5 @@ class Jobs:
         except Damaged as error:
             damage, io_error = str(error), isinstance(error, ReadFault)
         if self._storage.load(job).record.damaged.get(number) != damage:
-            self._context.set_damage(job, number, damage)
+            self._states.set_damage(job, number, damage)
         return io_error

@@ -1,4 +1,4 @@
-"""StoreResult uploads that wait for their commit: for the other parts, or for a word from the client.
+"""Sealed uploads that wait for their commit: for the other parts, or for a word from the client.
 
 A group is a checkpoint that has no number yet. Its members are read from the storage once, and
 then followed here, so that the thousandth part costs no more than the first.
@@ -6,26 +6,25 @@ then followed here, so that the thousandth part costs no more than the first.
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 from attrs import define, field
 
 from ..model import job as rules
 from ..model.blocks import digest_of
-from ..model.errors import Damaged, Finished, NotFound, Superseded
+from ..model.errors import Finished, NotFound, Superseded
 from ..model.job import JobState
 from ..model.names import Job
-from ..model.parts import Part
 from ..model.summary import Summary, encode_summary
 from ..storage.interface import Storage, Upload
+from ..system.locks import KeyedLocks
 
 
 class StoreResult(NamedTuple):
-    """The answer to a store. It has no number while it is set aside."""
+    """The answer to a store. It has no number while it is pending."""
 
     number: int | None
     summary: Summary
@@ -55,22 +54,18 @@ class _Group:
 
 
 class PendingUploads:
-    """Its methods block. `on_change` is told of each job whose use of space has changed."""
+    """Its methods block."""
 
-    def __init__(self, storage: Storage, keep: int, on_change: Callable[[Job], None]) -> None:
+    def __init__(self, storage: Storage, keep: int) -> None:
         self._storage = storage
         self._keep = keep
-        self._on_change = on_change
         self._known: dict[Job, dict[str, _Group]] = {}
-        self._locks: WeakValueDictionary[Job, threading.Lock] = WeakValueDictionary()
-        self._locks_lock = threading.Lock()
+        self._locks = KeyedLocks(threading.Lock)
 
     @contextmanager
     def _groups(self, job: Job) -> Iterator[dict[str, _Group]]:
         """Holds the job's lock. After a failure its groups are read afresh."""
-        with self._locks_lock:
-            lock = self._locks.setdefault(job, threading.Lock())
-        with lock:
+        with self._locks[job]:
             groups = self._known.pop(job, None) or self._read(job)
             try:
                 yield groups
@@ -89,14 +84,6 @@ class PendingUploads:
         if groups:
             self._known[job] = groups
 
-    @contextmanager
-    def _changing(self, job: Job) -> Iterator[dict[str, _Group]]:
-        try:
-            with self._groups(job) as groups:
-                yield groups
-        finally:
-            self._on_change(job)
-
     def stored_bytes(self, job: Job) -> int:
         with self._groups(job) as groups:
             return sum(group.stored_bytes for group in groups.values())
@@ -104,44 +91,25 @@ class PendingUploads:
     def put(
         self, job: Job, name: str, part: int | None, summary: Summary, upload: Upload
     ) -> StoreResult:
-        """Set a sealed upload aside, if its run may write. The last part commits them all."""
+        """Keep a sealed upload, if its run may write. The last part commits them all."""
 
         def admit(state: JobState) -> JobState:
             rules.writing_run(state, summary.run)
             return rules.revive(state, summary.time)
 
-        with self._changing(job) as groups:
+        with self._groups(job) as groups:
             self._storage.update(job, admit)
             self._storage.add_pending(job, name, part, upload)
             groups.setdefault(name, _Group(summary.run)).add(part, summary)
             return StoreResult(self._commit_if_whole(job, groups, name, summary), summary)
 
-    def first_answer(
-        self, job: Job, upload: str, run: int | None, label: str | None, part: Part
-    ) -> StoreResult | None:
-        """What this upload of a part was told before, if it has been sealed."""
-        with self._changing(job) as groups:
-            state = self._storage.load(job)
-            for number, whole in state.summaries.items():
-                if (whole.label, whole.parts) == (label, part.of):
-                    summary = self._committed_part(job, number, part.rank)
-                    if summary is not None and summary.upload == upload:
-                        self._storage.update(job, lambda same: same)  # so it is surely durable
-                        return StoreResult(number if whole.upload == upload else None, summary)
-            name = group_of(rules.writing_run(state, run), label, part.of)
-            summary = groups[name].members.get(part.rank) if name in groups else None
+    def complete(self, job: Job, name: str, part: int, upload: str) -> StoreResult | None:
+        """If this upload is pending, do what a daemon that died just after `put` left undone."""
+        with self._groups(job) as groups:
+            summary = groups[name].members.get(part) if name in groups else None
             if summary is None or summary.upload != upload:
                 return None
-            # The daemon may have died between the last part and the commit.
             return StoreResult(self._commit_if_whole(job, groups, name, summary), summary)
-
-    def _committed_part(self, job: Job, number: int, part: int) -> Summary | None:
-        with (
-            suppress(NotFound, Damaged),
-            closing(self._storage.open_checkpoint(job, number, part)) as reader,
-        ):
-            return reader.summary
-        return None
 
     def _commit_if_whole(
         self, job: Job, groups: dict[str, _Group], name: str, last: Summary
@@ -171,19 +139,19 @@ class PendingUploads:
         return number
 
     def find(self, job: Job, name: str) -> Summary | None:
-        """The whole upload that is set aside under this name."""
+        """The whole upload that is pending under this name."""
         with self._groups(job) as groups:
             return groups[name].members.get(None) if name in groups else None
 
     def commit(self, job: Job, name: str) -> StoreResult:
-        """Make a checkpoint of the whole upload that is set aside under this name."""
-        with self._changing(job) as groups:
+        """Make a checkpoint of the whole upload that is pending under this name."""
+        with self._groups(job) as groups:
             if (summary := groups[name].members.get(None) if name in groups else None) is None:
                 raise NotFound(f"{job} has no upload that waits for its commit")
             return StoreResult(self._commit(job, groups, name, summary, None), summary)
 
     def drop(self, job: Job, name: str) -> bool:
-        with self._changing(job) as groups:
+        with self._groups(job) as groups:
             if found := name in groups:
                 self._drop(job, groups, name)
             return found
@@ -208,6 +176,4 @@ class PendingUploads:
             ]
             for name in doomed:
                 self._drop(state.job, groups, name)
-        if doomed:
-            self._on_change(state.job)
         return len(doomed)

@@ -17,6 +17,7 @@ from ..model.errors import CheckpointError, NoSpace
 from ..model.job import JobState
 from ..model.names import Job
 from ..storage.interface import Space, Storage
+from .transfer.record import Transfer
 
 _DEFAULT_MIN_FREE = 1 << 30
 # A stream of unknown size reserves as much again as it has, up to this, where there is room.
@@ -27,10 +28,19 @@ _SHARED_USAGE_SECONDS = 60.0
 
 @define(eq=False)
 class Reservation:
-    job: Job
-    prunes: bool
+    transfer: Transfer
+    prunes: bool = True
     size: int = 0
-    written: int = 0
+    earlier: int = 0
+    """The part of `size` that an earlier connection has already written."""
+
+    @property
+    def job(self) -> Job:
+        return self.transfer.job
+
+    @property
+    def written(self) -> int:
+        return max(self.earlier, self.transfer.stored)
 
 
 class _Usage(NamedTuple):
@@ -80,17 +90,17 @@ class SpaceAccounts:
                 self._totals[state.job.owner] += stored - before.stored
                 self._usage[state.job] = _Usage(reading, stored, credit)
 
-    def reserve(self, state: JobState, size: int, on_disk: int, retain: bool) -> Reservation:
-        """`on_disk` is the part of `size` that an earlier connection has already written."""
-        reservation = Reservation(state.job, prunes=not retain, written=on_disk)
-        self._scan(state.job.owner, _SHARED_USAGE_SECONDS)
-        self.refresh(state.job)
-        self._resize(reservation, max(size, on_disk))
-        return reservation
+    def reserve(self, reservation: Reservation, size: int, earlier: int = 0) -> None:
+        reservation.earlier = earlier
+        self._scan(reservation.job.owner, _SHARED_USAGE_SECONDS)
+        self.refresh(reservation.job)
+        self._resize(reservation, max(size, earlier))
 
-    def grow(self, reservation: Reservation, size: int) -> None:
+    def grow(self, reservation: Reservation, size: int) -> int:
+        """Gives the new size, which may be more than was asked for."""
         if self._try_resize(reservation, size + min(size, _LONGEST_STEP)):
             self._resize(reservation, size)
+        return reservation.size
 
     def release(self, reservation: Reservation) -> None:
         with self._lock:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Generic, Self, TypeVar, TypeVarTuple
+from typing import Generic, NamedTuple, Self, TypeVar, TypeVarTuple
 
 import trio
 
@@ -51,6 +51,15 @@ class Lane:
 
     def batches(self, items: Iterator[T], weigh: Callable[[T], int], limit: int) -> "Batches[T]":
         return Batches(self, items, weigh, limit)
+
+
+class Lanes(NamedTuple):
+    control: Lane
+    """For requests that read or write a few small files."""
+    bulk: Lane
+    """For the disk work of transfers."""
+    background: Lane
+    """For requests whose work grows with the spool."""
 
 
 class Batches(Generic[T]):

@@ -93,6 +93,8 @@ class Upload(Protocol):
     earlier_bytes: int
     """The room that earlier connections have already taken."""
 
+    def open(self) -> None: ...
+
     def resume(self) -> Iterator[bytes]:
         """Hash what earlier connections left. Yields manifest `blocks` lines."""
 
@@ -121,6 +123,13 @@ class Upload(Protocol):
         """Let go of it. Unless committed, it is kept for a later connection or deleted."""
 
 
+class Log(Protocol):
+    def append(self, line: str) -> None: ...
+
+    def recent(self) -> Iterator[str]:
+        """The latest lines, newest first."""
+
+
 class Storage(Protocol):
     store_id: str
 
@@ -142,8 +151,8 @@ class Storage(Protocol):
     def jobs(self, owner: str) -> Iterator[JobState]:
         """All of an owner's jobs, tombstones too."""
 
-    def open_upload(self, job: Job, upload_id: str) -> Upload:
-        """A new upload, or the one that was kept under this id."""
+    def claim_upload(self, job: Job, upload_id: str) -> Upload:
+        """A new upload, or the one kept under this id. It holds no descriptor until opened."""
 
     def drop_uploads(self, older_than: float, owner: str | None = None) -> int:
         """Delete the kept uploads that nobody has open. Returns how many."""
@@ -187,3 +196,7 @@ class Storage(Protocol):
 
     def reclaim(self) -> None:
         """Give back now the space of all that was deleted."""
+
+
+def every_job(storage: Storage) -> Iterator[JobState]:
+    return (state for owner in storage.owners() for state in storage.jobs(owner))

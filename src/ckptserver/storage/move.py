@@ -19,6 +19,7 @@ from .bucket.jobs.records import JobObject, Version, state_of, with_state
 from .bucket.layout import key_of
 from .bucket.leases import Leases
 from .bucket.s3 import Bucket
+from .interface import every_job
 from .local.layout import number_name, part_folder
 from .spool.storage import Spool
 
@@ -65,7 +66,7 @@ class Mover:
         """Raises, before anything is sent, if some job could not be moved."""
         for folder in self._spool.nameless():
             raise Damaged(f"no file in {folder} names its job; take that folder out of the spool")
-        for state in self._spool.all_jobs():
+        for state in every_job(self._spool):
             rules.check_readable(state)
             self._check_free(state, self._catalog.records.read(key_of(state.job)))
 
@@ -79,7 +80,7 @@ class Mover:
             )
 
     def copy_jobs(self) -> Iterator[Moved]:
-        for state in self._spool.all_jobs():
+        for state in every_job(self._spool):
             with ExitStack() as held:
                 yield self._copy(state, held)
 

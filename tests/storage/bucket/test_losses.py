@@ -13,7 +13,7 @@ RECORD = f"jobs/{JOB_KEY}"
 
 
 def visit(server):
-    server.daemon.service.context.storage.collector.visit(JOB_KEY)
+    server.daemon.storage.collector.visit(JOB_KEY)
 
 
 def repair(server, bucket):
@@ -35,7 +35,7 @@ def test_a_missing_record_is_damage_and_costs_no_data(join, bucket, tree, target
     )
     with pytest.raises(Damaged, match="it is missing"):
         server.client().restore("sim", to=target)
-    server.daemon.service.context.storage.collector._grace = 0
+    server.daemon.storage.collector._grace = 0
     visit(server)
     assert len(bucket.data_ids()) == 2
     client = repair(server, bucket)
@@ -65,7 +65,7 @@ def test_a_commit_without_a_receipt_keeps_its_number(join, bucket, tree, capsys,
     server.restart()
     bucket.store.delete([bucket.newest("committed"), f"history/{JOB_KEY}"])
     if mended_by == "repeat":
-        storage = server.daemon.service.context.storage
+        storage = server.daemon.storage
         storage.update(next(storage.jobs("alice")).job, lambda same: same)
     elif mended_by == "collector":
         visit(server)

@@ -9,14 +9,15 @@ from attrs import evolve
 from obstore.exceptions import GenericError
 
 from ckptserver.config.settings import Settings
-from ckptserver.daemon.fleet import open_storage
 from ckptserver.model import job as rules
 from ckptserver.model.blocks import digest_of
 from ckptserver.model.errors import Unavailable
 from ckptserver.model.summary import encode_summary
+from ckptserver.storage.bucket.opening import open_bucket
+from ckptserver.storage.bucket.storage import BucketStorage
 from ckptserver.storage.spool.storage import Spool
 from ckptserver.system.disk.buffers import BufferPool
-from tests.support.storage import JOB, contents, fill, start, store
+from tests.support.storage import JOB, contents, fill, open_upload, start, store
 
 JOB_KEY = "alice/sim"
 GRACE = 0.01
@@ -28,7 +29,11 @@ def storages(bucket, tmp_path):
     with ExitStack() as stack:
         settings = Settings(remote=bucket.url, collect_after=GRACE)
         spools = (closing(Spool(str(tmp_path / name), BufferPool(4))) for name in "ab")
-        yield [open_storage(stack, settings, stack.enter_context(each), True) for each in spools]
+        made = [
+            BucketStorage(*open_bucket(bucket.url, spool, True), spool, settings)
+            for spool in map(stack.enter_context, spools)
+        ]
+        yield [stack.enter_context(closing(each)) for each in made]
 
 
 def collect(storage, between=lambda: None):
@@ -104,7 +109,7 @@ def test_the_collector_takes_what_was_pruned_or_abandoned_and_nothing_else(stora
     bucket.store.put(foreign := f"data/{JOB_KEY}/notes/x", b"not ours")
     for text in (b"1", b"2", b"3"):
         store(a, {b"f": text})
-    fill(abandoned := a.open_upload(JOB, "abandoned"), {b"f": b"x"})
+    fill(abandoned := open_upload(a, JOB, "abandoned"), {b"f": b"x"})
     abandoned.close(keep=False)
     assert len(bucket.data_ids()) == 5
     collect(b)
@@ -119,7 +124,7 @@ def test_a_lease_spares_an_upload_and_a_pruned_checkpoint_that_is_being_read(sto
     store(b, {b"f": b"old"})
     reader = a.open_checkpoint(JOB, 1)
     store(b, {b"f": b"new"}, keep=1)
-    summary = fill(upload := a.open_upload(JOB, "slow"), {b"f": b"slow"})
+    summary = fill(upload := open_upload(a, JOB, "slow"), {b"f": b"slow"})
     collect(b, a.leases.renew)
     assert contents(reader) == {b"f": b"old"}
     assert a.update(JOB, partial(rules.commit, summary=summary, keep=2), upload).highest == 3
@@ -144,7 +149,7 @@ def test_no_commit_names_data_that_a_collector_took(storages, bucket, moment, kn
     a, b = storages
     if known:
         a.update(JOB, partial(rules.revive, now=1.0))
-    summary = fill(upload := a.open_upload(JOB, "stalled"), {b"f": b"x"})
+    summary = fill(upload := open_upload(a, JOB, "stalled"), {b"f": b"x"})
     a.leases.renew()
 
     def commit():
@@ -166,7 +171,7 @@ def test_no_commit_names_data_that_a_collector_took(storages, bucket, moment, kn
 
 def test_a_commit_that_comes_just_before_the_mark_keeps_its_data(storages, bucket):
     a, b = storages
-    summary = fill(upload := a.open_upload(JOB, "stalled"), {b"f": b"x"})
+    summary = fill(upload := open_upload(a, JOB, "stalled"), {b"f": b"x"})
     commit = partial(a.update, JOB, partial(rules.commit, summary=summary, keep=2), upload)
     at_first(bucket, "put", "jobs/", lambda call: (commit(), call()))
     collect(b)
@@ -199,7 +204,7 @@ def test_a_part_that_was_collected_while_it_waited_is_sent_again(storages, bucke
     a, b = storages
     a.update(JOB, partial(rules.revive, now=1.0))
     for part in range(2):
-        summary = fill(upload := a.open_upload(JOB, f"p{part}"), {b"f": b"%d" % part}, parts=2)
+        summary = fill(upload := open_upload(a, JOB, f"p{part}"), {b"f": b"%d" % part}, parts=2)
         a.add_pending(JOB, "g", part, upload)
         upload.close(keep=False)
         if part == 0:

@@ -43,7 +43,7 @@ def test_runs_marks_history_and_finishing_hold_across_servers(join, tree, target
     b.finish("sim")
     with pytest.raises(Finished):
         a.start("sim")
-    events = server.daemon.service.context.storage.history(Job("alice", "sim"))
+    events = server.daemon.storage.history(Job("alice", "sim"))
     assert [each["run"] for each in events if each["event"] == "start"] == [1, 2]
 
 
@@ -147,7 +147,7 @@ def test_an_unreadable_record_is_damage_until_it_is_repaired(join, bucket, tree,
     bucket.store.put(key, b"rubbish")
     with pytest.raises(Damaged, match="check --repair"):
         restored(server, target, "a b")
-    server.daemon.service.context.storage.collector.visit(key.removeprefix("jobs/"))
+    server.daemon.storage.collector.visit(key.removeprefix("jobs/"))
     server.stop()
     assert check(["--spool", str(server.spool), "--remote", bucket.url, "--repair"]) == 0
     assert "(mended)" in capsys.readouterr().out
@@ -205,7 +205,7 @@ def test_an_outage_is_unavailable_and_ends_by_itself(join, bucket, tree, target)
     server = join("--collect-after", "1s")
     server.client().store("sim", [tree({"f": "1"})])
     bucket.faults.cut_off()
-    eventually(server.daemon.service.context.outage)
+    eventually(lambda: server.daemon.storage.outage)
     client = server.client(timeout=0)
     for call in (
         lambda: client.store("sim", [tree({"f": "2"})]),

@@ -9,7 +9,6 @@ import pytest
 
 from ckptserver import CheckpointError, Finished, NotFound, Superseded
 from ckptserver.model.names import Job
-from ckptserver.service.maintenance.expiry import sweep
 from tests.support.make_fixture import ODD_JOB, make_source
 from tests.support.servers import BIN, ThreadServer
 from tests.support.trees import contents, make_tree, snapshot
@@ -114,7 +113,7 @@ def test_unknown_files_in_a_spool_are_left_alone(server, client, tree, monkeypat
     client.remove("sim")
     with monkeypatch.context() as patch:
         patch.setattr("time.time", lambda: 1e11)
-        list(sweep(server.daemon.service))
+        server.daemon.service.expiry.sweep()
     server.daemon.spool.drop_uploads(-math.inf)
     server.daemon.spool.reclaim()
     assert not (server.job_folder("alice/sim") / "job.json").exists()

@@ -17,7 +17,12 @@ from tests.support.trees import MIB, contents, noise
 EARLIER = {"model": noise(MIB) + b"earlier", "logs/out": b"step 1"}
 LATER = {"model": noise(MIB) + bytes(MIB) + noise(MIB, 1) + b"later", "logs/out": b"step 2"}
 CALLS = (*CHANGING, *READING, "close", "posix_fadvise")
-_STORE_MODULES = ("ckptserver.service.transfer.incoming", "ckptserver.system.disk.writequeue")
+_STORE_MODULES = (
+    "ckptserver.service.stores",
+    "ckptserver.service.reporting.recorder",
+    "ckptserver.service.transfer.incoming",
+    "ckptserver.system.disk.writequeue",
+)
 
 
 def within_a_store():
@@ -70,22 +75,22 @@ def send_store(server, upload, kind, commit=True):
 
 
 def check_nothing_is_held(server, client, resumable):
-    spool, context = server.daemon.spool, server.daemon.service.context
+    spool, pool = server.daemon.spool, server.daemon._opened.pool
     spool.drop_uploads(0 if resumable else 3600)  # as the daemon does every half minute
     spool.reclaim()
     assert os.listdir(spool.layout.uploads) == os.listdir(spool.layout.trash) == []
     assert client.status()["stores_active"] == 0
-    assert not context.ledger._reservations
-    assert len(context.pool._free) == context.pool._blocks
+    assert not server.daemon.service._space._reservations
+    assert len(pool._free) == pool._blocks
     eventually(lambda: open_files_in(server.spool) == ["lock"], 5)
 
 
 def inject_at(steps, server, source, target, kind, number, lasting):
-    client, context = server.client(), server.daemon.service.context
+    client, service = server.client(), server.daemon.service
     refusals = 0
 
     def settle():
-        eventually(lambda: not context.transfers)
+        eventually(lambda: not service.transfers)
 
     earlier = client.store("sim", source).number
     for step in steps:

@@ -12,7 +12,7 @@ from ...daemon.logs import configure_logging
 from ...daemon.opening import open_service
 from ...model.errors import Damaged, Invalid
 from ...model.names import plural, printable
-from ...service.maintenance.check import Finding, Report, check_storage
+from ...service.maintenance.check import Finding, Report
 from ..common import Parser
 from .config import add_flags, load_settings, spool_of
 
@@ -37,13 +37,13 @@ def check(arguments: list[str]) -> int:
     configure_logging("critical")
     report = Report()
     with ExitStack() as stack:
-        spool, service = open_service(stack, settings, create=False)
+        service, spool, *_ = open_service(stack, settings, create=False)
         if flags.repair and os.stat(spool.layout.format).st_uid != os.geteuid():
             raise Invalid(
                 "run --repair as the spool's owner, or the daemon could not read the result"
             )
         nameless = (Finding(path, None, "no file names its job") for path in spool.nameless())
-        for finding in chain(check_storage(service.context, flags.repair, report), nameless):
+        for finding in chain(service.check(flags.repair, report), nameless):
             report.findings.append(finding)
             if not flags.json:
                 print(printable(str(finding)), flush=True)

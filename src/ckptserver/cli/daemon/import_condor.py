@@ -12,7 +12,7 @@ import trio
 from ...config.settings import parse_path
 from ...config.units import format_size
 from ...daemon.condor_wire import importing
-from ...daemon.condor_wire.importing import FAILED, IMPORTED, PRESENT, SKIPPED, Outcome
+from ...daemon.condor_wire.importing import FAILED, IMPORTED, PRESENT, SKIPPED, Outcome, import_file
 from ...daemon.logs import configure_logging
 from ...daemon.opening import open_service
 from ...model.errors import Invalid, reason
@@ -41,8 +41,8 @@ def import_condor(arguments: list[str]) -> int:
             stack.callback(os.close, old := importing.open_old_spool(flags.old))
         except OSError as error:
             raise Invalid(f"cannot read the old spool {flags.old}: {reason(error)}") from None
-        _, service = open_service(stack, settings, create=not settings.no_create)
-        outcomes = trio.run(_import_all, service, old, flags.json)
+        service = open_service(stack, settings, create=not settings.no_create).service
+        outcomes = trio.run(_import_all, service, settings.spool, old, flags.json)
     counts = Counter(outcome.result for outcome in outcomes)
     if flags.json:
         print(json.dumps([outcome._asdict() for outcome in outcomes]))
@@ -65,10 +65,10 @@ def _check_spool(spool: str, old: str) -> None:
         raise Invalid("run this as the spool's owner, or the daemon could not read the result")
 
 
-async def _import_all(service: Service, old: int, quiet: bool) -> list[Outcome]:
+async def _import_all(service: Service, spool: str, old: int, quiet: bool) -> list[Outcome]:
     outcomes = []
     for item in importing.walk(old):
-        outcome = item if isinstance(item, Outcome) else await importing.import_file(service, item)
+        outcome = item if isinstance(item, Outcome) else await import_file(service, spool, item)
         outcomes.append(outcome)
         if outcome.reason and not quiet:
             print(printable(f"{outcome.result} {outcome.path}: {outcome.reason}"), flush=True)

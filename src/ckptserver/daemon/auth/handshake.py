@@ -39,9 +39,9 @@ class Greeter:
     store_id: str
     keys: KeyFile
     tls: Tls | None
-    lane: Lane
     addresses: list[str]
     """Those that the TCP port listens on."""
+    lane: Lane = field(init=False, factory=lambda: Lane(16))
     munge: Munge | None = field(init=False, default=None)
 
     def __attrs_post_init__(self) -> None:

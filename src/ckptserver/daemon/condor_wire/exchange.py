@@ -6,7 +6,7 @@ from contextlib import suppress
 import structlog
 import trio
 
-from ...service.context import Context
+from ...service.reporting.metrics import Metrics
 from ...service.transfer.record import Ended
 from ..channel import Channel
 from . import packets
@@ -30,14 +30,19 @@ async def read_request(channel: Channel, port: Port) -> RequestPacket | None:
 
 class Exchange:
     def __init__(
-        self, context: Context, channel: Channel, peer: str, request: RequestPacket
+        self, metrics: Metrics, channel: Channel, peer: str, request: RequestPacket
     ) -> None:
         self.peer = peer
         self.request = request
         self.own_address: str = channel.socket.getsockname()[0]
         self.answered = False
-        self._context = context
+        self.data_channel: Channel | None = None
+        """The connection on which a granted transfer's bytes travel."""
+        self._metrics = metrics
         self._channel = channel
+
+    def waiting_for_peer(self) -> bool:
+        return self.data_channel is not None and self.data_channel.blocked
 
     def answer(self, reply: Reply | None, detail: str | None = None) -> None:
         """Reply, or pointedly do not, and close. Only the first call counts."""
@@ -54,7 +59,7 @@ class Exchange:
 
     def _record(self, status: Status | None, detail: str | None) -> None:
         request, shown = self.request, "none" if status is None else str(status.value)
-        self._context.metrics.condor_requests.labels(request.kind, shown).inc()
+        self._metrics.condor_requests.labels(request.kind, shown).inc()
         facts = {"request": request.kind, "status": shown, "peer": self.peer}
         for key, text in (("owner", request.owner), ("name", request.name)):
             facts[key] = text.decode(errors="backslashreplace")

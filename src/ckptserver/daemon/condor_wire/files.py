@@ -3,34 +3,40 @@
 import os
 import time
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from weakref import WeakValueDictionary
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 
 import trio
 from attrs import define, field
 
 from ...model import job as rules
 from ...model.errors import Damaged, NotFound, failure
-from ...model.names import Job
 from ...model.summary import Summary
+from ...protocol.requests import Remove, Restore
 from ...service.access import Caller
 from ...service.coordinator import Service
-from ...service.transfer.incoming import Incoming
-from ...service.transfer.outgoing import RestoreRequest
+from ...service.reporting.metrics import Metrics
+from ...service.reporting.recorder import tolerating
+from ...service.threads import Lane
+from ...service.transfer.incoming import Fill, Incoming
+from ...service.transfer.outgoing import Outgoing
 from ...service.transfer.record import RESTORE, STORE, Ended, Transfer
-from .images import order_of, read_image, store_request, write_image
+from ...system.locks import KeyedLocks
+from .images import order_of, read_image, store_request, transfer_of, write_image
 from .marks import Marks
 from .names import STAGED, File
 from .packets import Status
 
 # Long enough for the end of a stream to be noticed, whose sender has just closed it.
 _STREAM_END_SECONDS = 1.0
+_DELETED = "the file was deleted during its store"
 
 
 @define(eq=False)
 class OpenStore:
     """From its grant to its end."""
 
+    transfer: Transfer
     file: File
     size: int | None
     order: int
@@ -45,16 +51,16 @@ class OpenStore:
 
 
 class Files:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, spool: str, metrics: Metrics) -> None:
         self._service = service
-        self._context = service.context
         self._jobs = service.jobs
-        self._run = service.context.control.run
-        spool = service.context.settings.spool
+        self._run = Lane(16).run
+        self._counting = Lane(2)
+        self._tolerating = partial(tolerating, metrics)
         # A job that compresses never learns how its store ended, and a RENAME follows regardless.
         self._unfinished = Marks(spool, "condor-unfinished")
         self._unrenamed = Marks(spool, "condor-unrenamed")
-        self._locks: WeakValueDictionary[Job, trio.Lock] = WeakValueDictionary()
+        self._locks = KeyedLocks(trio.Lock)
         self._stores: list[OpenStore] = []
         self._rename_targets: dict[trio.Event, File] = {}
 
@@ -67,7 +73,7 @@ class Files:
     async def _locked(self, *files: File) -> AsyncIterator[None]:
         async with AsyncExitStack() as locks:
             for job in sorted({file.job for file in files}):
-                await locks.enter_async_context(self._locks.setdefault(job, trio.Lock()))
+                await locks.enter_async_context(self._locks[job])
             yield
 
     def _open_stores(self, *files: File) -> list[OpenStore]:
@@ -77,7 +83,7 @@ class Files:
         """Blocking. Raises if there may be one that cannot be used."""
         if file.group is not None:
             return self._jobs.find_pending(caller, file.job, file.group)
-        state = self._context.load(file.job)
+        state = self._jobs.state(caller, file.job)
         with suppress(NotFound):
             return state.summaries[rules.choose(state)]
         return None
@@ -113,31 +119,30 @@ class Files:
                 for state in self._jobs.visible(caller.identity)
             )
 
-        return await self._context.background.run(count)
+        return await self._counting.run(count)
 
     @asynccontextmanager
     async def storing(
         self, transfer: Transfer, file: File, size: int | None
-    ) -> AsyncIterator[tuple[OpenStore, Incoming]]:
+    ) -> AsyncIterator[OpenStore]:
         """Raises at once if the store could not succeed. It holds no room and no slot yet."""
         both = _both(file)
         async with self._locked(file):
-            run = await self._run(self._check_store, file.job, size)
+            transfer.run = await self._run(self._jobs.check_storable, transfer, size or 0)
             orders = await self._run(self._orders, transfer.caller, both)
             orders += [store.order for store in self._open_stores(*both)]
             awaited = await self._run(self._note_grant, file)
             order = max(time.time_ns(), max(orders, default=0) + 1)
-            store = OpenStore(file, size, order, doubtful=awaited and size is None)
+            store = OpenStore(transfer, file, size, order, doubtful=awaited and size is None)
             for earlier in self._open_stores(file):
                 earlier.latest = False
             self._stores.append(store)
         try:
-            request = store_request(file, size, store.order, run)
-            async with self._service.store(transfer, request) as incoming:
+            async with self._service.transfers.tracking(transfer):
                 with store.scope:
-                    yield store, incoming
+                    yield store
                 if store.scope.cancelled_caught:
-                    raise Ended("aborted", "the file was deleted during its store")
+                    raise Ended("aborted", _DELETED)
         finally:
             self._end(store)
 
@@ -151,34 +156,37 @@ class Files:
 
     async def _expect_no_rename(self, file: File) -> None:
         if not any(store.latest for store in self._open_stores(file)):
-            with self._context.recorder.tolerating("noting that no RENAME is to come"):
+            with self._tolerating("noting that no RENAME is to come"):
                 await self._run(self._unrenamed.discard, file)
-
-    def _check_store(self, job: Job, size: int | None) -> int:
-        state, ledger = self._context.load(job), self._context.ledger
-        run = rules.writing_run(state, None)
-        ledger.release(ledger.reserve(state, size or 0, 0, retain=False))
-        return run
 
     def _end(self, store: OpenStore) -> None:
         if not store.ended.is_set():
             self._stores.remove(store)
             store.ended.set()
 
-    async def commit(self, store: OpenStore, incoming: Incoming, size: int) -> None:
-        async with self._locked(store.file):
+    async def receive(self, store: OpenStore, fill: Fill) -> int:
+        """Receive the file and commit it. Gives its size."""
+        transfer, file = store.transfer, store.file
+
+        async def receive(incoming: Incoming) -> None:
+            await write_image(store.size, fill, incoming)
+            self._service.transfers.release_slot(transfer)  # the lock may take a while
+            await locks.enter_async_context(self._locked(file))
             if store.displaced:
                 raise Ended("displaced", "a store that was granted later has replaced the file")
-            await incoming.commit(1, size)
-            finished = store.latest and not store.doubtful
-            await self._replaced(store.file, store.order, finished)
+
+        async with AsyncExitStack() as locks:
+            request = store_request(file, store.size, store.order, transfer.run)
+            result = await self._service.store(transfer, request, receive, file.group)
+            await self._replaced(file, store.order, finished=store.latest and not store.doubtful)
             self._end(store)
+        return result.summary.bytes
 
     async def _replaced(self, file: File, order: int, finished: bool) -> None:
         for store in self._open_stores(file):
             store.displaced |= store.order < order
         if finished:
-            with self._context.recorder.tolerating("noting that a store has finished"):
+            with self._tolerating("noting that a store has finished"):
                 await self._run(self._unfinished.discard, file)
 
     async def rename(self, caller: Caller, source: File, target: File) -> Status:
@@ -211,7 +219,8 @@ class Files:
         if any(other > order for other in await self._run(self._orders, caller, [target])):
             return Status.TARGET_IS_NEWER
         if source.group is not None and source.job == target.job:
-            await self._check_readable(caller, source)
+            async with self.reading(transfer_of(RESTORE, source, caller), source) as outgoing:
+                await read_image(outgoing)  # only to see that it can be read
             await self._run(self._jobs.commit_pending, caller, source.job, source.group)
         else:
             await self._copy(caller, source, target, order)
@@ -219,28 +228,30 @@ class Files:
         await self._replaced(target, order, finished=not self._open_stores(target))
         return Status.OK
 
-    async def _check_readable(self, caller: Caller, file: File) -> None:
-        reading = Transfer(RESTORE, file.job, caller, on_record=False)
-        async with self._service.restore(reading, RestoreRequest(group=file.group)) as outgoing:
-            await read_image(self._context, outgoing)
+    def reading(self, transfer: Transfer, file: File) -> AbstractAsyncContextManager[Outgoing]:
+        return self._service.restore(transfer, Restore(job=str(file.job)), file.group)
 
     async def _copy(self, caller: Caller, source: File, target: File, order: int) -> None:
-        reading = Transfer(RESTORE, source.job, caller, on_record=False)
-        writing = Transfer(STORE, target.job, caller, on_record=False)
-        async with self._service.restore(reading, RestoreRequest(group=source.group)) as outgoing:
-            size, blocks = await read_image(self._context, outgoing)
+        async with self.reading(transfer_of(RESTORE, source, caller), source) as outgoing:
+            size, blocks = await read_image(outgoing)
 
             async def fill(block: memoryview) -> int:
                 block[:] = (await anext(blocks))[0]
                 return len(block)
 
-            async with self._service.store(writing, store_request(target, size, order)) as incoming:
-                await incoming.commit(1, await write_image(self._context, incoming, size, fill))
+            writing, request = (
+                transfer_of(STORE, target, caller),
+                store_request(target, size, order),
+            )
+            await self._service.store(
+                writing, request, partial(write_image, size, fill), target.group
+            )
 
     async def delete(self, caller: Caller, file: File) -> Status:
         async with self._locked(file):
             stores = self._open_stores(file)
             for store in stores:
+                store.transfer.end(Ended("aborted", _DELETED))
                 store.scope.cancel()
             for store in stores:
                 await store.ended.wait()
@@ -254,7 +265,7 @@ class Files:
     def _drop(self, caller: Caller, file: File, job_in_use: bool) -> bool:
         """Blocking. The job goes with the last of its two files."""
         jobs, job = self._jobs, file.job
-        state = self._context.load(job)
+        state = self._jobs.state(caller, job)
         if file.group is not None:
             found = jobs.drop_pending(caller, job, file.group)
             numbers, other_stays = [], bool(state.checkpoints or state.unreadable)
@@ -264,9 +275,9 @@ class Files:
             other_stays = self._find(caller, File(job, STAGED)) is not None
         if other_stays or job_in_use:
             for number in numbers:
-                jobs.remove(caller, job, number, os.urandom(16).hex())
+                jobs.remove(caller, Remove(job=str(job), number=number, key=os.urandom(16).hex()))
         elif state.exists:
-            jobs.remove(caller, job, None, os.urandom(16).hex())
+            jobs.remove(caller, Remove(job=str(job), key=os.urandom(16).hex()))
         return found
 
 

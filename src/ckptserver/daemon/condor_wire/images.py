@@ -2,24 +2,23 @@
 
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
-from ...model.blocks import digest_of, zero_digest
+from ...model.blocks import digest_of
 from ...model.errors import failure
 from ...model.limits import BLOCK_SIZE
 from ...model.manifest import read_entries
 from ...model.summary import Summary
 from ...model.tree import FILE, Entry
-from ...service.context import Context
+from ...protocol.requests import Store
+from ...service.access import Caller
 from ...service.threads import Batches
-from ...service.transfer.incoming import Incoming, StoreRequest
+from ...service.transfer.incoming import Fill, Incoming
 from ...service.transfer.outgoing import Outgoing, Range
-from ...service.transfer.record import Ended
+from ...service.transfer.record import Ended, Transfer
 from .names import File
 from .packets import MAX_SIZE
-
-Fill = Callable[[memoryview], Awaitable[int]]
-"""Fills a block and gives the count, which is short only at the end of the stream."""
 
 _PATH = b"image"
 _ORDER = "granted_ns"
@@ -36,18 +35,16 @@ def is_imported(summary: Summary) -> bool:
     return _IMPORTED in summary.meta
 
 
+def transfer_of(direction: str, file: File, caller: Caller, **more: Any) -> Transfer:
+    """It is off the record until a grant puts it there, and no old client can resume."""
+    return Transfer(direction, file.job, caller, on_record=False, resumable=False, **more)
+
+
 def store_request(
     file: File, size: int | None, order: int, run: int | None = None, imported: bool = False
-) -> StoreRequest:
-    return StoreRequest(
-        upload=os.urandom(16).hex(),
-        group=file.group,
-        run=run,
-        size=size,
-        meta={_ORDER: str(order)} | ({_IMPORTED: "yes"} if imported else {}),
-        delta=False,
-        resumable=False,
-    )
+) -> Store:
+    meta = {_ORDER: str(order)} | ({_IMPORTED: "yes"} if imported else {})
+    return Store(job=str(file.job), upload=os.urandom(16).hex(), run=run, size=size, meta=meta)
 
 
 def check_size(size: int) -> None:
@@ -55,9 +52,8 @@ def check_size(size: int) -> None:
         raise failure("limit", f"the old wire cannot carry a file of more than {MAX_SIZE} bytes")
 
 
-async def write_image(context: Context, incoming: Incoming, size: int | None, fill: Fill) -> int:
-    """All but the commit. Reads `size` bytes and no more, or else to the end; gives the count."""
-    await incoming.begin()
+async def write_image(size: int | None, fill: Fill, incoming: Incoming) -> None:
+    """Reads `size` bytes and no more, or else to the end."""
     incoming.add_entry(
         Entry(FILE, _PATH, 0o600, time.time_ns(), size or 0, open_ended=size is None)
     )
@@ -65,42 +61,20 @@ async def write_image(context: Context, incoming: Incoming, size: int | None, fi
     while done != size:
         await incoming.room()
         wanted = BLOCK_SIZE if size is None else min(BLOCK_SIZE, size - done)
-        block = await _read_block(context, wanted, fill)
-        if block:
-            await _add_block(context, incoming, block)
-        check_size(done := done + len(block))
-        if len(block) < wanted:
+        filled = await incoming.add_data(wanted, fill)
+        check_size(done := done + filled)
+        if filled < wanted:
             if size is not None:
                 raise Ended("peer-closed", f"{size} bytes were announced, but {done} arrived")
             if not done:
                 raise Ended("peer-closed", "the stream ended before its first byte")
             break
-    if incoming.turn is not None:
-        incoming.turn.leave()  # the commit may have to wait, and must not hold a slot meanwhile
-    return done
+    incoming.end(1, done)
 
 
-async def _read_block(context: Context, wanted: int, fill: Fill) -> memoryview:
-    block, filled = context.pool.take_block(wanted), 0
-    try:
-        filled = await fill(block)
-        return block if filled == wanted else memoryview(bytes(block[:filled]))
-    finally:
-        if filled != wanted:
-            context.pool.give(block)
-
-
-async def _add_block(context: Context, incoming: Incoming, block: memoryview) -> None:
-    if (digest := digest_of(block)) == zero_digest(len(block)):
-        context.pool.give(block)
-        incoming.add_zeros(len(block), digest)
-    else:
-        await incoming.add_data(block, digest)
-
-
-async def read_image(context: Context, outgoing: Outgoing) -> tuple[int, Batches[bytes]]:
+async def read_image(outgoing: Outgoing) -> tuple[int, Batches[bytes]]:
     """The size, and the blocks one at a time. Each is checked here, since no old client can."""
-    summary = (await outgoing.open()).summary
+    summary = outgoing.summary
     check_size(summary.bytes)
     files = []
     if summary.files == 1:
@@ -108,8 +82,8 @@ async def read_image(context: Context, outgoing: Outgoing) -> tuple[int, Batches
         files = [entry for entry in read_entries(lines) if entry.kind == FILE]
     if not files:
         raise failure("unsupported", "the old wire carries only a checkpoint that is one file")
-    await context.bulk.run(_probe, outgoing, files[0])
-    return files[0].size, context.bulk.batches(_checked(outgoing, files[0]), lambda _: 1, 1)
+    await outgoing.lane.run(_probe, outgoing, files[0])
+    return files[0].size, outgoing.lane.batches(_checked(outgoing, files[0]), lambda _: 1, 1)
 
 
 def _probe(outgoing: Outgoing, entry: Entry) -> None:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from ...model.errors import CheckpointError, reason
 from ...model.job import JobState
 from ...service.coordinator import Service
-from ...service.transfer.record import STORE, Ended, Transfer
+from ...service.transfer.incoming import Incoming
+from ...service.transfer.record import STORE, Ended
 from ...system.disk.blockfile import read_into
-from .images import is_imported, order_of, store_request, write_image
+from .images import is_imported, order_of, store_request, transfer_of, write_image
 from .marks import Marks
 from .names import caller_at, file_of
 from .packets import MAX_SIZE, Refusal
@@ -77,9 +78,9 @@ def _is_address(name: str) -> bool:
     return True
 
 
-async def import_file(service: Service, found: Found) -> Outcome:
+async def import_file(service: Service, spool: str, found: Found) -> Outcome:
     try:
-        return await _import(service, found)
+        return await _import(service, spool, found)
     except Refusal as error:
         return Outcome(found.path, SKIPPED, str(error))
     except (CheckpointError, Ended) as error:
@@ -88,8 +89,8 @@ async def import_file(service: Service, found: Found) -> Outcome:
         return Outcome(found.path, FAILED, reason(error))
 
 
-async def _import(service: Service, found: Found) -> Outcome:
-    context, status = service.context, os.fstat(found.fd)
+async def _import(service: Service, spool: str, found: Found) -> Outcome:
+    status = os.fstat(found.fd)
     address, owner, name = found.path.split("/")
     file = file_of(address, os.fsencode(owner), os.fsencode(name))
     size, order = status.st_size, max(status.st_mtime_ns, 0)
@@ -98,25 +99,27 @@ async def _import(service: Service, found: Found) -> Outcome:
     if not 0 < size <= MAX_SIZE:
         why = "it is too large for the old wire to restore" if size else "it is empty"
         return Outcome(found.path, SKIPPED, why)
-    taken, version = Marks(context.settings.spool, "condor-imported"), (file.job, size, order)
-    if verdict := _reason_to_leave(context.storage.load(file.job), order, size, version in taken):
+    taken, version = Marks(spool, "condor-imported"), (file.job, size, order)
+    state = service.jobs.state(caller := caller_at(address), file.job)
+    if verdict := _reason_to_leave(state, order, size, version in taken):
         if verdict[0] == PRESENT and version not in taken:
             taken.add(version)
         return Outcome(found.path, *verdict, job=str(file.job))
 
-    transfer = Transfer(STORE, file.job, caller_at(address), on_record=False)
+    transfer = transfer_of(STORE, file, caller)
 
     async def fill(block: memoryview) -> int:
         return len(read_into(found.fd, transfer.settled, block))
 
-    async with service.store(transfer, store_request(file, size, order, imported=True)) as incoming:
-        await write_image(context, incoming, size, fill)
+    async def receive(incoming: Incoming) -> None:
+        await write_image(size, fill, incoming)
         after = os.fstat(found.fd)
         if (after.st_size, after.st_mtime_ns) != (size, status.st_mtime_ns):
             raise CheckpointError("it changed while it was read; stop the old server, and repeat")
-        await incoming.commit(1, size)
+
+    await service.store(transfer, store_request(file, size, order, imported=True), receive)
     taken.add(version)
-    context.recorder.event(file.job, "import", {"run": transfer.run, "number": transfer.number})
+    service.jobs.record_import(transfer)
     return Outcome(found.path, IMPORTED, job=str(file.job), bytes=size)
 
 

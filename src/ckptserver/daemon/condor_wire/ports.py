@@ -9,8 +9,9 @@ from typing import Any
 import structlog
 import trio
 
+from ...config.settings import Settings
 from ...model.errors import CheckpointError, reason
-from ...service.context import Context
+from ...service.reporting.metrics import Metrics
 from ..listeners import accept_forever, listen_tcp
 from .packets import Port, Refusal, Status
 
@@ -31,10 +32,10 @@ def listen(stack: ExitStack, host: str) -> list[socket.socket]:
 
 
 class Ports:
-    def __init__(self, context: Context) -> None:
-        self._networks = context.settings.condor_allow
-        self._ports = context.settings.condor_data_ports or range(1)
-        self._refused = context.metrics.refused
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self._networks = settings.condor_allow
+        self._ports = settings.condor_data_ports or range(1)
+        self._refused = metrics.refused
         self._next_port = 0
 
     def admits(self, sock: socket.socket, address: str) -> bool:

@@ -4,14 +4,18 @@ import socket
 from collections import Counter
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 import structlog
 import trio
 
+from ...config.settings import Settings
 from ...model.errors import CheckpointError, NotFound, local_failure
 from ...service.coordinator import Service
+from ...service.reporting.metrics import Metrics
 from ...service.transfer.record import Ended
+from ...system.periodic import PeriodicTasks
 from ..channel import Channel
 from ..listeners import accept_forever
 from . import packets
@@ -45,24 +49,29 @@ _WHEN_FAILED = {
 class CondorServer:
     """Making one takes the ports, which `stack` lets go again."""
 
-    def __init__(self, stack: ExitStack, service: Service, host: str) -> None:
-        self._context = context = service.context
+    def __init__(
+        self, stack: ExitStack, service: Service, settings: Settings, metrics: Metrics, host: str
+    ) -> None:
+        self._settings = settings
+        self._metrics = metrics
         self.listeners = listen(stack, host)
         try:
-            self._files = Files(service)
+            self._files = Files(service, settings.spool, metrics)
         except OSError as error:
-            raise local_failure("write to the spool", context.settings.spool, error) from None
-        self._ports = Ports(context)
-        self._transfers = Transfers(service, self._files, self._ports)
+            raise local_failure("write to the spool", settings.spool, error) from None
+        self._ports = Ports(settings, metrics)
+        self._transfers = Transfers(service, settings, metrics, self._files, self._ports)
         self._silent: dict[trio.CancelScope, tuple[str, float]] = {}
         """The peer of each connection that has sent no request yet, and since when."""
         self._open = 0
         for kind in packets.KINDS:
             for status in ("none", *(str(status.value) for status in Status)):
-                context.metrics.condor_requests.labels(kind, status)
+                metrics.condor_requests.labels(kind, status)
 
-    def start(self, accepting: trio.Nursery, tasks: trio.Nursery) -> None:
-        tasks.start_soon(self._expire_marks)
+    def start(self, accepting: trio.Nursery, tasks: trio.Nursery, periodic: PeriodicTasks) -> None:
+        # By then the upload that a mark keeps from being committed has expired too.
+        expire = partial(self._files.expire_marks, self._settings.expire_parts + _DAY)
+        periodic.start("expiring the marks of unfinished stores", chain([0], repeat(_HOUR)), expire)
         for listener in self.listeners:
             admit = partial(self._admit, tasks, Port(listener.getsockname()[1]))
             accepting.start_soon(
@@ -74,18 +83,9 @@ class CondorServer:
         while self._open:
             await trio.sleep(_POLL_SECONDS)
 
-    async def _expire_marks(self) -> None:
-        # By then the upload that a mark keeps from being committed has expired too.
-        context = self._context
-        age = context.settings.expire_parts + _DAY
-        while True:
-            with context.recorder.tolerating("expiring the marks of unfinished stores"):
-                await context.background.run(self._files.expire_marks, age)
-            await trio.sleep(_HOUR)
-
     async def _wait_for_room(self) -> None:
         """A shadow waits for ever in the backlog, but a dropped EXISTS restarts its job."""
-        limit = _MAX_WAITING + self._context.settings.condor_max_transfers
+        limit = _MAX_WAITING + self._settings.condor_max_transfers
         while self._open >= limit or (len(self._silent) >= _MAX_SILENT and not self._evict()):
             await trio.sleep(_POLL_SECONDS)
 
@@ -95,7 +95,7 @@ class CondorServer:
         oldest = next(scope for scope, (peer, _) in self._silent.items() if peer == worst)
         if trio.current_time() - self._silent[oldest][1] < _SILENT_SECONDS:
             return False
-        self._context.metrics.refused.labels("limit").inc()
+        self._metrics.refused.labels("limit").inc()
         del self._silent[oldest]
         oldest.cancel()
         return True
@@ -108,13 +108,13 @@ class CondorServer:
 
     async def _converse(self, port: Port, sock: socket.socket, peer: str) -> None:
         try:
-            with closing(Channel(sock, self._context.settings.idle_timeout)) as channel:
+            with closing(Channel(sock, self._settings.idle_timeout)) as channel:
                 request = await self._read_request(channel, port, peer)
                 if request is None or request.kind == packets.UNKNOWN:
-                    self._context.metrics.condor_requests.labels(packets.UNKNOWN, "none").inc()
+                    self._metrics.condor_requests.labels(packets.UNKNOWN, "none").inc()
                     log.debug("refused", peer=peer, error=f"no valid request came to port {port}")
                 else:
-                    await self._serve(Exchange(self._context, channel, peer, request))
+                    await self._serve(Exchange(self._metrics, channel, peer, request))
         finally:
             self._open -= 1
 

@@ -3,20 +3,21 @@
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import trio
 
+from ...config.settings import Settings
 from ...model.errors import CheckpointError, Damaged, NotFound
 from ...service.coordinator import Service
-from ...service.transfer.outgoing import RestoreRequest
+from ...service.reporting.metrics import Metrics
 from ...service.transfer.record import STORE, Ended, Transfer
 from ..channel import Channel, peer_lost
 from . import packets
 from .exchange import Exchange
 from .files import Files
-from .images import read_image, write_image
+from .images import read_image, transfer_of
 from .names import File, caller_at, file_of
 from .packets import Refusal, Reply, Status
 from .ports import Ports
@@ -29,16 +30,17 @@ _POLL_SECONDS = 0.05
 
 
 class Transfers:
-    def __init__(self, service: Service, files: Files, ports: Ports) -> None:
+    def __init__(
+        self, service: Service, settings: Settings, metrics: Metrics, files: Files, ports: Ports
+    ) -> None:
         self._service = service
-        self._context = service.context
-        self._settings = service.context.settings
+        self._settings = settings
         self._files = files
         self._ports = ports
         self._slots: set[Transfer] = set()
         self._unused: set[trio.CancelScope] = set()
         self._stopping = False
-        self._context.metrics.condor_grants.set_function(lambda: len(self._slots))
+        metrics.condor_grants.set_function(lambda: len(self._slots))
 
     def wind_down(self) -> None:
         self._stopping = True
@@ -56,7 +58,13 @@ class Transfers:
         file = file_of(exchange.peer, request.owner, request.name)
         caller = caller_at(exchange.peer)
         caller.platform["client"] = f"condor-{request.bits}"
-        transfer = Transfer(request.kind, file.job, caller, account=file.account, on_record=False)
+        transfer = transfer_of(
+            request.kind,
+            file,
+            caller,
+            account=file.account,
+            waiting_for_peer=exchange.waiting_for_peer,
+        )
         self._slots.add(transfer)
         try:
             yield file, transfer
@@ -75,9 +83,8 @@ class Transfers:
                 sock, address = await self._ports.first_admitted(listener)
             finally:
                 self._unused.remove(scope)
-            channel = Channel(sock, self._settings.idle_timeout)
+            exchange.data_channel = channel = Channel(sock, self._settings.idle_timeout)
             transfer.caller.address = transfer.caller.platform["host"] = address
-            transfer.waiting_for_peer = lambda: channel.blocked
             return channel
         raise Ended("shutdown" if self._stopping else "idle-timeout", "nobody used the grant")
 
@@ -91,12 +98,12 @@ class Transfers:
                             Status.BAD_REQUEST, f"the old wire cannot carry a file of {size} bytes"
                         )
                     listener = stack.enter_context(self._ports.data_port(exchange.own_address))
-                    async with self._files.storing(transfer, file, size) as (store, incoming):
+                    async with self._files.storing(transfer, file, size) as store:
                         channel = await self._grant(exchange, transfer, listener)
                         stack.callback(channel.close)
-                        fill = partial(_receive, channel, transfer)
-                        size = await write_image(self._context, incoming, size, fill)
-                        await self._files.commit(store, incoming, size)
+                        size = await self._files.receive(
+                            store, partial(_receive, channel, transfer)
+                        )
                         verdict = packets.acknowledgement(size)
             except (CheckpointError, Ended):
                 if channel is None:
@@ -121,22 +128,22 @@ class Transfers:
     async def _restore(self, exchange: Exchange, file: File, transfer: Transfer) -> None:
         if not await self._files.exists(transfer.caller, file):
             raise NotFound("there is no such file")
-        request = RestoreRequest(group=file.group)
-        async with self._service.restore(transfer, request) as outgoing:
-            size, blocks = await read_image(self._context, outgoing)
-            with self._ports.data_port(exchange.own_address) as listener:
-                channel = await self._grant(exchange, transfer, listener, size)
-            with closing(channel), _counting_delivered(channel, transfer):
-                turn = outgoing.enter_queue()
-                while transfer.moved < size:
-                    await turn.wait()
-                    [block] = await anext(blocks)
-                    transfer.settled = transfer.moved = transfer.moved + len(block)
-                    await channel.send(block)
-                turn.leave()
-                self._slots.discard(transfer)  # the next request may follow at once
-                await _await_delivery(channel, self._settings.idle_timeout)
-            await outgoing.confirm()
+        # The connection closes last, so that the job's next try finds any damage marked.
+        with ExitStack() as stack:
+            async with self._files.reading(transfer, file) as outgoing:
+                size, blocks = await read_image(outgoing)
+                with self._ports.data_port(exchange.own_address) as listener:
+                    channel = await self._grant(exchange, transfer, listener, size)
+                stack.callback(channel.close)
+                with _counting_delivered(channel, transfer):
+                    while transfer.moved < size:
+                        await outgoing.wait_for_turn()
+                        [block] = await anext(blocks)
+                        transfer.settled = transfer.moved = transfer.moved + len(block)
+                        await channel.send(block)
+                    self._service.transfers.release_slot(transfer)
+                    self._slots.discard(transfer)  # the next request may follow at once
+                    await _await_delivery(channel, self._settings.idle_timeout)
 
 
 async def _receive(channel: Channel, transfer: Transfer, block: memoryview) -> int:

@@ -7,9 +7,11 @@ import trio
 
 from ...model.errors import SHORTAGE_ERRNOS, CheckpointError, failure
 from ...service.coordinator import Service
+from ...service.reporting.metrics import Metrics
 from ...system.process import give_back_memory, raise_descriptor_limit
 from ...system.users import peer_uid
 from ..auth.handshake import Greeter, Peer
+from .handlers import HANDLERS
 from .session import Session
 
 _NOTICE_SECONDS = 1.0
@@ -18,12 +20,14 @@ _CROWD = 64
 
 
 class Connections:
-    def __init__(self, service: Service, greeter: Greeter, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, service: Service, greeter: Greeter, metrics: Metrics, nursery: trio.Nursery
+    ) -> None:
         self._service = service
         self._greeter = greeter
         self._nursery = nursery
-        self._settings = service.context.settings
-        self._refused = service.context.metrics.refused
+        self._settings = greeter.settings
+        self._metrics = metrics
         # Dicts for their order: the oldest session of each source comes first.
         self._by_source: dict[Peer, dict[Session, None]] = {}
         self._count = 0
@@ -31,7 +35,7 @@ class Connections:
         descriptors = raise_descriptor_limit()
         # The rest of the descriptors are for files.
         self.limit = min(self._settings.max_connections, max(descriptors // 2, descriptors - 4096))
-        service.context.metrics.connections.set_function(lambda: self._count)
+        metrics.connections.set_function(lambda: self._count)
 
     def _sessions(self) -> list[Session]:
         return [session for group in self._by_source.values() for session in group]
@@ -46,13 +50,13 @@ class Connections:
         except OSError:
             sock.close()
             return
-        session = Session(self._service, self._greeter, sock, peer)
+        session = Session(self._service, self._greeter, self._metrics, HANDLERS, sock, peer)
         if (refusal := self._make_room(peer)) is None:
             self._by_source.setdefault(peer, {})[session] = None
             self._count += 1
             self._peak = max(self._peak, self._count)
         else:
-            self._refused.labels("limit").inc()
+            self._metrics.refused.labels("limit").inc()
             session.turn_away(refusal)
         self._nursery.start_soon(self._run, session)
 
@@ -85,7 +89,7 @@ class Connections:
             self._evict(session, failure("busy", "the server is out of descriptors"), "overload")
 
     def _evict(self, session: Session, error: CheckpointError, reason: str) -> None:
-        self._refused.labels(reason).inc()
+        self._metrics.refused.labels(reason).inc()
         session.turn_away(error)
         self._forget(session)
 

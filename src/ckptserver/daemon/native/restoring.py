@@ -11,74 +11,64 @@ from ...model.fields import (
     count,
     flag,
     optional,
-    optional_count,
-    optional_seconds,
     required,
 )
-from ...model.names import check_label
-from ...model.parts import read_part
 from ...protocol import compression, frames
 from ...protocol.messages import unexpected
+from ...protocol.requests import Restore
 from ...service.reporting.views import checkpoint_view
-from ...service.transfer.outgoing import Outgoing, Range, RestoreRequest, Span
-from ...service.transfer.record import RESTORE, Ended
-from .link import Link, no_news
+from ...service.transfer.outgoing import Outgoing, Range, Span
+from ...service.transfer.record import Ended
+from ..channel import Channel
+from .session import Session
 from .spans import SpanSender
 
 # A frame, the file bytes that it stands for, and the bytes of its payload.
 _Framed = tuple[bytes, int, int]
 
 
-def parse_request(message: Fields) -> RestoreRequest:
-    return RestoreRequest(
-        number=optional_count(message, "number"),
-        label=check_label(optional(message, "label", str)),
-        part=read_part(message),
-        run=optional_count(message, "run"),
-        deadline=optional_seconds(message, "deadline"),
-    )
-
-
-async def serve_restore(link: Link, message: Fields) -> Fields:
-    transfer, request = await link.parse_transfer(RESTORE, message, parse_request)
-    async with link.service.restore(transfer, request) as outgoing:
-        link.side = outgoing
-        opened = await outgoing.open()
-        await link.channel.send_message(
+async def serve_restore(session: Session, message: Fields) -> Fields:
+    async with (
+        session.transfer(message) as transfer,
+        session.service.restore(transfer, Restore.from_message(message)) as outgoing,
+    ):
+        (number, state, warnings), summary = outgoing.grant, outgoing.summary
+        await session.channel.send_message(
             {
                 "type": "opened",
-                "checkpoint": checkpoint_view(opened.state, opened.number, opened.summary),
-                "upload": opened.summary.upload,
-                "entries_digest": opened.summary.entries_digest,
-                "finished": opened.state.record.finished is not None,
-                "warnings": opened.warnings,
+                "checkpoint": checkpoint_view(state, number or 0, summary),
+                "upload": summary.upload,
+                "entries_digest": summary.entries_digest,
+                "finished": state.record.finished is not None,
+                "warnings": warnings,
             }
         )
-        await link.send_list(outgoing.manifest())
+        await session.channel.send_list(outgoing.manifest())
         try:
-            await _serve_reads(link, outgoing)
+            await _serve_reads(session, outgoing)
         except (Ended, trio.Cancelled):
             if transfer.outcome is None:
-                transfer.moved = max(transfer.moved - link.channel.undelivered(), 0)
+                transfer.moved = max(transfer.moved - session.channel.undelivered(), 0)
             raise
     return {}
 
 
-async def _serve_reads(link: Link, outgoing: Outgoing) -> None:
-    bulk = link.service.context.bulk
+async def _serve_reads(session: Session, outgoing: Outgoing) -> None:
+    """Returns at the client's `confirm`."""
+    channel, lane = session.channel, outgoing.lane
     while True:
-        link.news = None  # a client that holds a checkpoint open may not be listening
-        message = await link.channel.message()
-        link.news = lambda: link.queue_notice(outgoing.turn) or no_news()
+        session.client_waits = False  # it may hold a checkpoint open and not be listening
+        message = await channel.message()
+        session.client_waits = True
         kind = message["type"]
         if kind == "read":
-            await _send_ranges(link, outgoing, _ranges(message), flag(message, "compress"))
+            await _send_ranges(channel, outgoing, _ranges(message), flag(message, "compress"))
         elif kind == "confirm":
-            return await outgoing.confirm()
+            return
         elif kind == "suspect":
             path = paths.from_text(required(message, "path", str))
             in_transit = failure("bad-digest", "a block was altered on its way; check the network")
-            await bulk.run(outgoing.examine, Range(path, count(message, "offset"), 1), in_transit)
+            await lane.run(outgoing.examine, Range(path, count(message, "offset"), 1), in_transit)
         elif kind == "abort":
             cause = "incompatible" if message.get("code") == "incompatible" else "aborted"
             raise Ended(cause, optional(message, "reason", str))
@@ -102,22 +92,21 @@ def _ranges(message: Fields) -> list[Range]:
     return ranges
 
 
-async def _send_ranges(link: Link, outgoing: Outgoing, ranges: list[Range], pack: bool) -> None:
-    channel, transfer, bulk = link.channel, outgoing.transfer, link.service.context.bulk
-    turn = outgoing.enter_queue()
-    if turn.queued:
-        link.notify()
-        await turn.wait()
+async def _send_ranges(
+    channel: Channel, outgoing: Outgoing, ranges: list[Range], pack: bool
+) -> None:
+    await outgoing.wait_for_turn()
+    transfer, lane = outgoing.transfer, outgoing.lane
     pieces = _framed(outgoing.pieces(ranges, spans=not pack), pack)
     # A span weighs enough to end its batch, since its descriptor lasts only until the next piece.
-    async for batch in bulk.batches(pieces, _weight, limits.BLOCK_SIZE):
+    async for batch in lane.batches(pieces, _weight, limits.BLOCK_SIZE):
         if framed := [piece for piece in batch if not isinstance(piece, Span)]:
             transfer.settled += sum(size for _, size, _ in framed)
             transfer.moved += sum(length for _, _, length in framed)
             await channel.send(b"".join(frame for frame, _, _ in framed))
         if isinstance(span := batch[-1], Span):
-            await SpanSender(link, transfer, span).send(turn)
-        await turn.wait()
+            await SpanSender(channel, outgoing, span).send()
+        await outgoing.wait_for_turn()
 
 
 def _weight(piece: _Framed | Span) -> int:

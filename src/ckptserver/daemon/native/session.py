@@ -1,61 +1,110 @@
 """One client's connection: the handshake, then one request after another."""
 
 import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
 
 import structlog
 import trio
 
 from ...model.errors import CheckpointError, Denied, failure
-from ...model.fields import Fields, optional
+from ...model.fields import Fields, optional, required
 from ...model.limits import MAX_MESSAGE_BYTES
+from ...model.names import Job, parse_job
 from ...protocol import frames
 from ...protocol.messages import error_message, expect
 from ...service.access import Caller
 from ...service.coordinator import Service
-from ...service.transfer.record import RESTORE, STORE, Ended
-from ..auth.handshake import NOBODY, Greeter, Peer
+from ...service.reporting.metrics import Metrics
+from ...service.transfer.record import RESTORE, STORE, Ended, Transfer
+from ..auth.handshake import NOBODY, Greeter, Handshake, Peer
 from ..channel import Channel
-from .handlers import HANDLERS
-from .link import Link, no_news
 
 log = structlog.get_logger()
+
+
+Handler = Callable[["Session", Fields], Awaitable[Fields]]
+"""Serves one request, and returns the fields of the `ok` that ends it."""
 
 
 class Session:
     """Any error ends the connection, after it has been sent."""
 
-    def __init__(self, service: Service, greeter: Greeter, sock: socket.socket, peer: Peer) -> None:
+    def __init__(
+        self,
+        service: Service,
+        greeter: Greeter,
+        metrics: Metrics,
+        handlers: Mapping[str, Handler],
+        sock: socket.socket,
+        peer: Peer,
+    ) -> None:
+        self.service = service
+        self.channel = Channel(sock, greeter.settings.idle_timeout)
+        self.caller = Caller(peer.address, NOBODY)
         self.peer = peer
         self.busy = False
+        self.client_waits = False
+        """Whether the client is waiting for us, and so reads notices."""
+        self.steps = 0
         self._greeter = greeter
-        self._service = service
-        self._channel = Channel(sock, greeter.settings.idle_timeout)
+        self._metrics = metrics
+        self._handlers = handlers
+        self._handshake: Handshake | None = None
+        self._transfer: Transfer | None = None
         self._scope = trio.CancelScope()
-        self._link = Link(service, self._channel, Caller(peer.address, NOBODY), self._peer_gone)
         self._preface = frames.MAGIC
         self._last_request = False
 
     def notify(self) -> None:
-        self._link.notify()
+        """Send a notice of how the request stands, if the socket has room."""
+        if not self.client_waits:
+            return
+        notice, transfer = {"type": "progress", "steps": self.steps}, self._transfer
+        if transfer and (place := self._place_in_queue):
+            notice = {"type": "queued", **place, "run": transfer.run}
+        elif transfer and transfer.direction == STORE:
+            notice |= {"written": transfer.written, "steps": transfer.activity}
+        # Whoever is using the socket will find that it has gone, but not a transfer in the queue.
+        if not self.channel.post(frames.message_frame(notice)) and self._place_in_queue:
+            self._cut_off(Ended("peer-closed"))
 
     @property
-    def _queued(self) -> bool:
-        side = self._link.side
-        return side is not None and side.turn is not None and side.turn.queued
+    def _place_in_queue(self) -> Fields | None:
+        return self.service.transfers.place_in_queue(self._transfer) if self._transfer else None
 
     @property
     def stalled(self) -> bool:
         """Whether it only waits, for its peer or for a turn."""
-        return self._channel.blocked or self._queued
+        return self.channel.blocked or self._place_in_queue is not None
 
-    def _peer_gone(self) -> None:
-        # Whoever is using the socket will find that out; this is for a transfer in the queue.
-        if self._queued:
-            self._cut_off(Ended("peer-closed"))
+    @asynccontextmanager
+    async def transfer(self, message: Fields) -> AsyncIterator[Transfer]:
+        """For a store or a restore, which is put on record even if it is refused."""
+        owner = self.caller.identity.owner or "-"
+        try:
+            job = parse_job(required(message, "job", str), owner)
+        except CheckpointError:
+            job = Job(owner, str(message.get("job"))[:200].encode(errors="replace").decode())
+        self._transfer = Transfer(
+            message["type"],
+            job,
+            self.caller,
+            waiting_for_peer=lambda: self.channel.blocked,
+            notify=self.notify,
+            retry=message.get("retry") is True,
+        )
+        async with self.service.transfers.tracking(self._transfer):
+            self._check_token()
+            yield self._transfer
+
+    def _check_token(self) -> None:
+        if self._handshake is not None:
+            self._handshake.check_still_valid()
 
     def _cut_off(self, cause: Exception) -> None:
-        if self._link.side is not None:
-            self._link.side.transfer.end(cause)
+        if self._transfer is not None:
+            self._transfer.end(cause)
         self._scope.cancel()
 
     def wind_down(self) -> None:
@@ -66,7 +115,7 @@ class Session:
 
     def turn_away(self, error: CheckpointError) -> None:
         """End at once, with the reason if the socket takes it."""
-        self._channel.post(self._preface + frames.message_frame(error_message(error)))
+        self.channel.post(self._preface + frames.message_frame(error_message(error)))
         self._cut_off(error)
 
     async def run(self) -> CheckpointError | None:
@@ -76,19 +125,19 @@ class Session:
             with self._scope:
                 await trio.lowlevel.checkpoint_if_cancelled()  # it may have been turned away
                 error = await self._converse()
-                self.busy, self._link.news = False, None
-                if error is not None and not self._channel.sending:
+                self.busy = self.client_waits = False
+                if error is not None and not self.channel.sending:
                     farewell = frames.message_frame(error_message(error))
-                    await self._channel.say_last(self._preface + farewell)
+                    await self.channel.say_last(self._preface + farewell)
         finally:
-            self._channel.close()
+            self.channel.close()
         return error
 
     async def _converse(self) -> CheckpointError | None:
         try:
             await self._shake_hands()
             while not self._last_request:
-                await self._serve(await self._channel.message())
+                await self._serve(await self.channel.message())
         except Ended as ending:
             log.debug("connection-ended", peer=self.peer.address, cause=ending.cause)
             if ending.cause == "idle-timeout":
@@ -103,17 +152,17 @@ class Session:
         return None
 
     async def _shake_hands(self) -> None:
-        link, auth = self._link, None
+        auth = None
         try:
             with trio.move_on_after(self._greeter.settings.handshake_timeout):
-                handshake = await self._greeter.greet(self._channel, self.peer, link.caller)
+                handshake = await self._greeter.greet(self.channel, self.peer, self.caller)
                 self._preface = b""
-                await self._channel.send(frames.MAGIC + handshake.hello_frame)
-                auth = expect(await self._channel.message(), "auth")
-                link.caller.identity, welcome = await handshake.accept(auth)
-                link.check_token = handshake.check_still_valid
-                self._channel.decoder.message_limit = MAX_MESSAGE_BYTES
-                return await self._channel.send_message(welcome)
+                await self.channel.send(frames.MAGIC + handshake.hello_frame)
+                auth = expect(await self.channel.message(), "auth")
+                self.caller.identity, welcome = await handshake.accept(auth)
+                self._handshake = handshake
+                self.channel.decoder.message_limit = MAX_MESSAGE_BYTES
+                return await self.channel.send_message(welcome)
             raise failure("unavailable", "the handshake took longer than the --handshake-timeout")
         except CheckpointError as error:
             await self._record_refusal(error, auth)
@@ -121,22 +170,23 @@ class Session:
 
     async def _record_refusal(self, error: CheckpointError, auth: Fields | None) -> None:
         denied = isinstance(error, Denied)
-        self._service.context.metrics.refused.labels("denied" if denied else "handshake").inc()
+        self._metrics.refused.labels("denied" if denied else "handshake").inc()
         (log.warning if denied else log.debug)("refused", peer=self.peer.address, error=str(error))
         purpose = optional(auth or {}, "purpose", dict) or {}
         if denied and purpose.get("type") in (STORE, RESTORE):
-            await self._service.record_refusal(self._link.transfer(purpose["type"], purpose), error)
+            async with self.transfer(purpose):
+                raise error
 
     async def _serve(self, request: Fields) -> None:
-        kind, link = request["type"], self._link
+        kind = request["type"]
         if kind == "ping":
             return
-        if kind not in HANDLERS:
+        if kind not in self._handlers:
             raise failure("unsupported", f"this server does not know {kind[:40]!r}; upgrade it")
         if kind not in (STORE, RESTORE):  # a transfer checks it too, and puts a refusal on record
-            link.check_token()
-        self.busy, link.news = True, no_news
-        answer = await HANDLERS[kind](link, request)
-        link.news = link.side = None
-        await self._channel.send_message({"type": "ok", **answer})
+            self._check_token()
+        self.busy, self.client_waits, self.steps = True, True, 0
+        answer = await self._handlers[kind](self, request)
+        self.client_waits, self._transfer = False, None
+        await self.channel.send_message({"type": "ok", **answer})
         self.busy = False

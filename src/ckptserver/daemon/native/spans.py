@@ -4,109 +4,76 @@ What is in the page cache goes by sendfile. The rest is read with O_DIRECT, whic
 filling the cache with data that is read once.
 """
 
-import os
-import select
 import socket
-import ssl
 import time
 from contextlib import suppress
 
-from ...model.blocks import ZEROS, Buffer
+from ...model.blocks import ZEROS
 from ...model.errors import Damaged
 from ...model.limits import BLOCK_SIZE
 from ...protocol import frames
-from ...service.admission import Turn
-from ...service.transfer.outgoing import Span
-from ...service.transfer.record import Ended, Transfer
+from ...service.transfer.outgoing import Outgoing, Span
 from ...storage.interface import as_damage
 from ...system.disk.pagecache import is_cached
-from ..channel import peer_lost
-from .link import Link
+from ..channel import Channel
+from ..threadsender import ThreadSender
 
-# After either of these the thread is given back, so a stalled peer never holds one.
-_PATIENCE_MS = 20
+# After this the thread is given back, so that other transfers get their share.
 _STINT_SECONDS = 0.05
 _BLOCKS_PER_READ = 4
 
 
 class SpanSender:
-    """When the peer stalls, the rest of the frame is left in the channel's `unsent`."""
-
-    def __init__(self, link: Link, transfer: Transfer, span: Span) -> None:
-        self._context = link.service.context
-        self._channel = link.channel
-        self._transfer = transfer
+    def __init__(self, channel: Channel, outgoing: Outgoing, span: Span) -> None:
+        self._channel = channel
+        self._outgoing = outgoing
+        self._encrypted = channel.encrypted
         self._file = span.file
         self._offset = span.where.offset
         self._end = span.where.offset + span.where.length
-        self._blocks_per_read = _BLOCKS_PER_READ
-        self._lost: Ended | None = None
-        self._writable = select.poll()
-        self._writable.register(link.channel.socket, select.POLLOUT)
 
-    async def send(self, turn: Turn) -> None:
-        channel = self._channel
+    async def send(self) -> None:
+        blocks = _BLOCKS_PER_READ
         while self._offset < self._end:
-            await turn.wait()
-            await channel.send(b"")  # what is left of a notice
-            channel.sending = True
-            try:
-                await self._context.bulk.run(self._stint)
-            finally:
-                channel.sending = False
-            if self._lost is not None:
-                raise self._lost
-            if channel.unsent:
-                self._blocks_per_read = 1  # more would be read in vain for a slow peer
-                await channel.send(b"")
+            await self._outgoing.wait_for_turn()
+            await self._channel.send(b"")  # what is left of a notice
+            with self._channel.lent() as out:
+                await self._outgoing.lane.run(self._stint, out, blocks)
+            if out.unsent:
+                blocks = 1  # more would be read in vain for a slow peer
+                await self._channel.send(b"")
 
-    def _stint(self) -> None:
+    def _stint(self, out: ThreadSender, blocks: int) -> None:
         until = time.monotonic() + _STINT_SECONDS
-        while self._offset < self._end and not self._channel.unsent and time.monotonic() < until:
-            length = min(self._blocks_per_read * BLOCK_SIZE, self._end - self._offset)
-            if not self._channel.encrypted and is_cached(self._file.fd, self._offset, length):
-                self._send_cached(self._offset + length)
+        while self._offset < self._end and not out.unsent and time.monotonic() < until:
+            length = min(blocks * BLOCK_SIZE, self._end - self._offset)
+            if not self._encrypted and is_cached(self._file.fd, self._offset, length):
+                self._send_cached(out, self._offset + length)
             else:
-                self._send_read(length)
+                self._send_read(out, length)
 
-    def _send_cached(self, end: int) -> None:
+    def _send_cached(self, out: ThreadSender, end: int) -> None:
         self._file.use_cache()
-        while self._offset < end and not self._channel.unsent:
+        while self._offset < end and not out.unsent:
             at = self._offset
-            frame_end = at + self._begin_frame()
-            while at < frame_end and not self._channel.unsent:
-                if not (sent := self._sendfile(at, frame_end - at)):
-                    break
+            frame_end = at + self._begin_frame(out)
+            while at < frame_end and (sent := out.sendfile(self._file.fd, at, frame_end - at)):
                 at += sent
             if at < frame_end:
                 rest = memoryview(bytearray(frame_end - at))
                 self._read(at, [rest])
-                self._send(rest)
+                out.send(rest)
 
-    def _sendfile(self, offset: int, length: int) -> int:
-        """0 if the peer has stalled, or the file is short or faulty."""
-        while True:
-            try:
-                return os.sendfile(self._channel.socket.fileno(), self._file.fd, offset, length)
-            except BlockingIOError:
-                if not self._await_room():
-                    return 0
-            except ConnectionError as error:
-                self._lost = peer_lost(error)
-                return 0
-            except OSError:
-                return 0
-
-    def _send_read(self, length: int) -> None:
-        pool = self._context.pool
+    def _send_read(self, out: ThreadSender, length: int) -> None:
+        pool = self._outgoing.pool
         starts = range(0, length, BLOCK_SIZE)
         blocks = [pool.take_block(min(BLOCK_SIZE, length - start)) for start in starts]
         try:
             self._read(self._offset, blocks)
             for block in blocks:
-                if not self._channel.unsent:
-                    self._begin_frame()
-                    self._send(block)
+                if not out.unsent:
+                    self._begin_frame(out)
+                    out.send(block)
         finally:
             for block in blocks:
                 pool.give(block)
@@ -121,32 +88,11 @@ class SpanSender:
                 block[:] = ZEROS[: len(block)]
             filled -= len(block)
 
-    def _begin_frame(self) -> int:
+    def _begin_frame(self, out: ThreadSender) -> int:
         size = min(BLOCK_SIZE, self._end - self._offset)
         self._offset += size
-        self._transfer.moved += size
-        self._transfer.settled += size
-        more = 0 if self._channel.encrypted else socket.MSG_MORE
-        self._send(frames.pack_header(frames.DATA, size, size, frames.NO_DIGEST), more)
+        self._outgoing.transfer.moved += size
+        self._outgoing.transfer.settled += size
+        more = 0 if self._encrypted else socket.MSG_MORE
+        out.send(frames.pack_header(frames.DATA, size, size, frames.NO_DIGEST), more)
         return size
-
-    def _send(self, data: Buffer, flags: int = 0) -> None:
-        channel, rest = self._channel, memoryview(data)
-        try:
-            while rest and not channel.unsent:
-                try:
-                    rest = rest[channel.socket.send(rest, flags) :]
-                except (BlockingIOError, ssl.SSLWantWriteError, ssl.SSLWantReadError):
-                    if not self._await_room():
-                        break
-        except OSError as error:
-            self._lost = self._lost or peer_lost(error)
-        if rest:
-            channel.unsent = bytes(channel.unsent) + rest
-
-    def _await_room(self) -> bool:
-        self._channel.blocked = True
-        try:
-            return bool(self._writable.poll(_PATIENCE_MS))
-        finally:
-            self._channel.blocked = False

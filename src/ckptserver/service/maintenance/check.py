@@ -9,7 +9,8 @@ from attrs import define, field, frozen
 from ...model.errors import Damaged, NotFound
 from ...model.job import JobState
 from ...model.record import rebuild_record
-from ..context import Context
+from ...storage.interface import Storage, every_job
+from ..states import JobStates
 from ..transfer.verify import verify_checkpoint
 
 
@@ -33,34 +34,35 @@ class Report:
     findings: list[Finding] = field(factory=list)
 
 
-def check_storage(context: Context, repair: bool, report: Report) -> Iterator[Finding]:
+def check_storage(
+    storage: Storage, states: JobStates, repair: bool, report: Report
+) -> Iterator[Finding]:
     """Yields each problem, and counts in `report` what it has read."""
-    for owner in context.storage.owners():
-        for state in context.storage.jobs(owner):
-            report.jobs += state.exists
-            yield from _check_job(context, state, repair, report)
+    for state in every_job(storage):
+        report.jobs += state.exists
+        yield from _check_job(storage, states, state, repair, report)
 
 
 def _check_job(
-    context: Context, state: JobState, repair: bool, report: Report
+    storage: Storage, states: JobStates, state: JobState, repair: bool, report: Report
 ) -> Iterator[Finding]:
     job = state.job
     if state.unreadable:
         if repair:
-            history = context.storage.history(job)
-            context.update(job, partial(rebuild_record, history=history, now=time.time()))
+            history = storage.history(job)
+            states.update(job, partial(rebuild_record, history=history, now=time.time()))
         yield Finding(str(job), None, f"its record cannot be read: {state.unreadable}", repair)
     for number in state.checkpoints:
         report.checkpoints += 1
         damage = None
         try:
-            report.bytes += sum(verify_checkpoint(context.storage, job, number))
+            report.bytes += sum(verify_checkpoint(storage, job, number))
         except NotFound:  # another server of the bucket has pruned it
             continue
         except Damaged as error:
             damage = str(error)
         if repair:
-            context.set_damage(job, number, damage)
+            states.set_damage(job, number, damage)
         if damage is not None:
             yield Finding(str(job), number, damage)
         elif number in state.record.damaged:

@@ -1,75 +1,79 @@
 """Removing what has had its time: broken uploads, tombstones, and jobs if the admin says so."""
 
 import time
-from collections.abc import Iterator
 from functools import partial
+from itertools import chain, repeat
 
-import trio
+from attrs import define
 
+from ...config.settings import Settings
 from ...model import job as rules
 from ...model.job import JobState
-from ..coordinator import Service
+from ...storage.interface import Storage, every_job
+from ...system.periodic import PeriodicTasks
+from ..active import ActiveTransfers
+from ..jobs import Jobs
+from ..reporting.metrics import Metrics
+from ..reporting.recorder import Recorder
+from ..states import JobStates
 
 _LONGEST_PAUSE = 3600.0
 _JOBS_PER_STEP = 100
 _STEP_PAUSE = 0.02
 
 
-async def expire_uploads(service: Service) -> None:
-    context = service.context
-    lifetime = context.settings.expire_uploads
-    while True:
-        await trio.sleep(min(lifetime / 2, 30))
-        with context.recorder.tolerating("expiring uploads"):
-            dropped = await context.background.run(context.storage.drop_uploads, lifetime)
-            context.metrics.expired.labels("upload").inc(dropped)
+@define
+class Expiry:
+    _settings: Settings
+    _storage: Storage
+    _states: JobStates
+    _jobs: Jobs
+    _active: ActiveTransfers
+    _recorder: Recorder
+    _metrics: Metrics
+    _tasks: PeriodicTasks
 
+    def start(self) -> None:
+        settings = self._settings
+        pauses = repeat(min(settings.expire_uploads / 2, 30))
+        self._tasks.start("expiring uploads", pauses, self._expire_uploads)
+        periods = [settings.expire_finished, settings.expire_idle, settings.expire_tombstones]
+        periods += [settings.expire_parts]
+        pause = min(_LONGEST_PAUSE, *(period / 2 for period in periods if period))
+        # The first sweep comes early, or a daemon that is restarted often would never make one.
+        self._tasks.start("expiring jobs", chain([min(pause, 60)], repeat(pause)), self.sweep)
 
-async def expire_jobs(service: Service) -> None:
-    context, settings = service.context, service.context.settings
-    periods = [settings.expire_finished, settings.expire_idle, settings.expire_tombstones]
-    periods += [settings.expire_parts]
-    pause = min(_LONGEST_PAUSE, *(period / 2 for period in periods if period))
-    # The first sweep comes early, or a daemon that is restarted often would never make one.
-    await trio.sleep(min(pause, 60))
-    while True:
-        with context.recorder.tolerating("expiring jobs"):
-            async for _ in context.background.batches(sweep(service), lambda _: 1, _JOBS_PER_STEP):
-                await trio.sleep(_STEP_PAUSE)
-        await trio.sleep(pause)
+    def _expire_uploads(self) -> None:
+        dropped = self._storage.drop_uploads(self._settings.expire_uploads)
+        self._metrics.expired.labels("upload").inc(dropped)
 
+    def sweep(self) -> None:
+        """Blocking. Looks at every job once."""
+        for count, state in enumerate(every_job(self._storage), 1):
+            with self._recorder.tolerating(f"expiring {state.job}"):
+                self._expire(state)
+            self._tasks.sleep(0 if count % _JOBS_PER_STEP else _STEP_PAUSE)
 
-def sweep(service: Service) -> Iterator[JobState]:
-    """Blocking. Looks at every job once."""
-    storage = service.context.storage
-    for owner in storage.owners():
-        for state in storage.jobs(owner):
-            with service.context.recorder.tolerating(f"expiring {state.job}"):
-                _expire(service, state)
-            yield state
+    def _expire(self, state: JobState) -> None:
+        settings, record, now = self._settings, state.record, time.time()
+        # A part that is under way may be the one that the others wait for.
+        stale = 0.0 if self._active.in_use(state.job) else now - settings.expire_parts
+        with self._states.pending(state.job) as pending:
+            self._metrics.expired.labels("upload").inc(pending.tidy(state, stale))
+        forget = partial(rules.forget, removed_before=now - settings.expire_tombstones)
+        # An update also clears away what a removal left when it was cut short.
+        if record.removed or forget(state) is not state:
+            self._states.update(state.job, forget)
+        elif (kind := self._reason(state, now)) and self._jobs.remove_unchanged(state):
+            self._metrics.expired.labels(kind).inc()
+            self._recorder.event(state.job, "expire", {"run": record.run, "reason": kind})
 
-
-def _expire(service: Service, state: JobState) -> None:
-    context, settings, record = service.context, service.context.settings, state.record
-    now = time.time()
-    # A part that is under way may be the one that the others wait for.
-    stale = 0.0 if service.jobs.in_use(state.job) else now - settings.expire_parts
-    context.metrics.expired.labels("upload").inc(context.aside.tidy(state, stale))
-    forget = partial(rules.forget, removed_before=now - settings.expire_tombstones)
-    # An update also clears away what a removal left when it was cut short.
-    if record.removed or forget(state) is not state:
-        context.update(state.job, forget)
-    elif (kind := _expiry(service, state, now)) and service.jobs.remove_unchanged(state):
-        context.metrics.expired.labels(kind).inc()
-        context.recorder.event(state.job, "expire", {"run": record.run, "reason": kind})
-
-
-def _expiry(service: Service, state: JobState, now: float) -> str | None:
-    settings, finished = service.context.settings, state.record.finished
-    if not state.exists:
+    def _reason(self, state: JobState, now: float) -> str | None:
+        settings, finished = self._settings, state.record.finished
+        if not state.exists:
+            return None
+        if settings.expire_finished and finished and finished <= now - settings.expire_finished:
+            return None if self._active.in_use(state.job) else "finished"
+        if settings.expire_idle and self._jobs.unused_since(state, now - settings.expire_idle):
+            return "idle"
         return None
-    if settings.expire_finished and finished and finished <= now - settings.expire_finished:
-        return None if service.jobs.in_use(state.job) else "finished"
-    if settings.expire_idle and service.jobs.unused_since(state, now - settings.expire_idle):
-        return "idle"
-    return None

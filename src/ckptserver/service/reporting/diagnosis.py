@@ -3,21 +3,22 @@
 import ipaddress
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from datetime import datetime
 from functools import lru_cache
 from itertools import islice
 
 from ...model.errors import CheckpointError
-from ...model.fields import Fields
 from ...model.job import JobState
 from ...model.manifest import read_digests
 from ...model.names import Job
 from ...model.progress import last_progress
+from ...protocol.requests import Diagnose
 from ...storage.interface import Storage
-from ..access import Identity
-from ..coordinator import Service
+from ..access import Caller, Identity
+from ..jobs import Jobs, Listing
+from ..space import SpaceAccounts
 from ..transfer.record import parse_log_line
 from .suspects import DIRECTION, Trial, find_suspects
 
@@ -31,28 +32,33 @@ _NO_EVIDENCE = frozenset({"not-found", "finished", "superseded", "invalid", "shu
 _PLATFORM_TRAITS = {"os": "os", "kernel": "kernel", "version": "client"}
 
 
-def diagnose(service: Service, identity: Identity, since: float) -> Iterator[Fields | None]:
-    """Yields the report, after a None for each step on the way."""
-    context, oldest = service.context, time.time() - since
+def diagnose(
+    storage: Storage,
+    jobs: Jobs,
+    accounts: SpaceAccounts,
+    read_log: Callable[[], Iterator[str]],
+    caller: Caller,
+    request: Diagnose,
+) -> Listing:
+    identity, oldest, lines = caller.identity, time.time() - (request.since or 0), read_log()
     trials: list[Trial] = []
-    lines = context.read_log()
     while len(trials) < _MOST_TRIALS and (batch := list(islice(lines, _LINES_PER_STEP))):
         trials += _trials(batch, identity, oldest)
         yield None
     stuck: Counter[str] = Counter()
     used = 0
-    for state in service.jobs.visible(identity):
+    for state in jobs.visible(identity):
         used += state.stored_bytes * (state.job.owner == identity.owner)
         if (
             state.record.changed >= oldest
-            and (starts := _fruitless(context.storage, state)) >= _FRUITLESS_STARTS
+            and (starts := _fruitless(storage, state)) >= _FRUITLESS_STARTS
         ):
             stuck[str(state.job)] = starts
         yield None
     causes = Counter(trial.cause for trial in trials if trial.cause)
-    space = context.storage.space()
+    space = storage.space()
     yield {
-        "room_bytes": max(space.free - context.ledger.min_free(space), 0),
+        "room_bytes": max(space.free - accounts.min_free(space), 0),
         "used_bytes": used,
         "transfers": len(trials),
         "causes": dict(causes.most_common()),

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import structlog
 
@@ -25,9 +26,11 @@ class Recorder:
         self._storage = storage
         self._metrics = metrics
         self._append_to_log = append_to_log
+        self.tolerating = partial(tolerating, metrics)
 
     def transfer(self, transfer: Transfer) -> None:
-        if not transfer.on_record:
+        closed_before, transfer.closed = transfer.closed, True
+        if closed_before or not transfer.on_record:
             return
         direction, metrics = transfer.direction, self._metrics
         metrics.transfers.labels(direction, transfer.outcome).inc()
@@ -50,6 +53,7 @@ class Recorder:
 
     def event(self, job: Job, event: str, facts: Fields) -> None:
         facts = {key: value for key, value in facts.items() if value is not None}
+        self._metrics.damage.inc(event == "damage")
         (log.error if event == "damage" else log.info)(event, job=str(job), **facts)
         self._append_history(job, event, facts)
 
@@ -57,10 +61,19 @@ class Recorder:
         with self.tolerating("writing a job's history"):
             self._storage.append_history(job, {"event": event, "time": time.time(), **facts})
 
-    @contextmanager
-    def tolerating(self, doing: str) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, CheckpointError) as error:
-            self._metrics.background_errors.inc()
-            log.error("background-error", doing=doing, error=str(error))
+
+def report_failure(metrics: Metrics, doing: str, error: Exception) -> None:
+    """For work that nobody waits for, or whose failure must not fail a request."""
+    metrics.background_errors.inc()
+    if isinstance(error, OSError | CheckpointError):
+        log.error("background-error", doing=doing, error=str(error))
+    else:
+        log.error("internal-error", doing=doing, exc_info=error)
+
+
+@contextmanager
+def tolerating(metrics: Metrics, doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, CheckpointError) as error:
+        report_failure(metrics, doing, error)

@@ -1,215 +1,94 @@
-"""One store, from its request to its commit."""
+"""Moving the bytes of one store: checking each block, and writing it beside the network."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import trio
-from attrs import field, frozen
+from attrs import define, field
 
-from ...model import job as rules
-from ...model.blocks import zero_digest
-from ...model.errors import CheckpointError, Damaged, NotFound, Unavailable, failure, server_failure
-from ...model.job import JobState
-from ...model.manifest import ManifestWriter, too_many_entries
-from ...model.parts import Part
+from ...model.blocks import digest_of, zero_digest
+from ...model.errors import CheckpointError, Damaged, Unavailable, failure, server_failure
+from ...model.manifest import ManifestWriter
 from ...model.summary import Summary, encode_summary
 from ...model.tree import FILE, FOLDER, Entry
+from ...protocol.frames import bad_digest
+from ...protocol.requests import Store
 from ...storage.interface import Reader, Upload
+from ...system.disk.buffers import BufferPool
 from ...system.disk.writequeue import WriteQueue
-from ..admission import Turn
-from ..context import Context
-from ..pending import StoreResult, group_of
-from ..space import Reservation
-from ..threads import Batches
-from .record import Transfer
+from ..threads import Batches, Lane
+from .record import RESUMABLE, Transfer
 from .verify import verify_place
 
-# After these the client may come back, so what has arrived is kept for it.
-_RESUMABLE = frozenset(
-    {"peer-reset", "peer-closed", "idle-timeout", "displaced", "shutdown"}
-    | {"bad-digest", "stale-block", "busy", "unavailable"}
-)
+Fill = Callable[[memoryview], Awaitable[int]]
+"""Fills a block and gives the count, which is short only at the end of a stream."""
+
 _MANIFEST_CHUNK = 256 << 10
-# Offering a smaller checkpoint's blocks takes longer than receiving them again.
-_WORTH_A_DELTA = 64 << 10
+_ACKNOWLEDGE_EVERY = 4 << 20
 
 
-@frozen(kw_only=True)
-class StoreRequest:
-    upload: str
-    run: int | None = None
-    label: str | None = None
-    meta: dict[str, str] = field(factory=dict)
-    require: dict[str, str] = field(factory=dict)
-    size: int | None = None
-    stored_size: int | None = None
-    """An estimate of `size` without its holes."""
-    entries: int | None = None
-    deadline: float | None = None
-    delta: bool = True
-    retain: bool = False
-    resumable: bool = True
-    part: Part | None = None
-    group: str | None = None
-    """Set the whole upload aside under this name, for `Jobs.commit_pending`."""
+class StoreGrant(NamedTuple):
+    request: Store
+    max_files: int
+    room: int
+    """The bytes that may be stored before more must be asked for."""
 
 
+@define(eq=False)
 class Incoming:
-    """Made by `Service.store`. Call `begin`, feed it entries and blocks, then `commit`."""
+    """It knows no job and no other store. All that it can ask for is its turn, and more room."""
 
-    def __init__(self, context: Context, transfer: Transfer, request: StoreRequest) -> None:
-        self.transfer = transfer
-        self.turn: Turn | None = None
-        self.on_written: Callable[[], None] = lambda: None
-        """Called in trio whenever `written` has grown."""
-        self._context = context
-        self._request = request
-        self._manifest = ManifestWriter(context.settings.max_files)
-        self._stored = 0
-        self._opened: Upload | None = None
-        self._reservation: Reservation | None = None
-        self._base: Reader | None = None
-        self._base_number = 0
-        self._path = b""
-        self._closed = False
-        self._batch_done = trio.Event()
+    _grant: StoreGrant
+    transfer: Transfer
+    upload: Upload
+    _base: Reader | None
+    _pool: BufferPool
+    _lane: Lane
+    _wait_for_turn: Callable[[], Awaitable[None]]
+    _ask_for_room: Callable[[int], Awaitable[int]]
+    _base_fault: Damaged | Unavailable | None = None
+    _path: bytes = b""
+    _batch_done: trio.Event = field(factory=trio.Event)
+    _acknowledged: int = 0
+    _manifest: ManifestWriter = field(init=False)
+    _queue: WriteQueue = field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self._manifest = ManifestWriter(self._grant.max_files)
         wake = partial(trio.lowlevel.current_trio_token().run_sync_soon, self._on_batch)
-        self._queue = WriteQueue(context.pool, lambda: self._upload.flush(), wake)
-        transfer.expected, transfer.label, transfer.run = request.size, request.label, request.run
-        self._rank = transfer.part = request.part.rank if request.part else None
-
-    @property
-    def _upload(self) -> Upload:
-        assert self._opened is not None, "begin() comes first"
-        return self._opened
-
-    @property
-    def written(self) -> int:
-        """The bytes of the checkpoint that a later connection could resume from."""
-        return self._queue.done
-
-    async def begin(self, on_queued: Callable[[], None] = lambda: None) -> StoreResult | None:
-        """Check the rules, reserve room and wait for a turn.
-
-        Returns the first answer if this upload has been committed before.
-        """
-        limit = self._context.settings.max_files
-        if (self._request.entries or 0) > limit:
-            raise too_many_entries(limit)
-        if repeated := await self._context.control.run(self._prepare):
-            return repeated
-        self.turn = self._context.enter_queue(self.transfer, self._request.deadline)
-        if self.turn.queued:
-            # A queued store holds no descriptors, or thousands of them would use up all.
-            await self._context.control.run(self._put_down)
-            on_queued()
-            await self.turn.wait()
-            return await self._context.control.run(self._prepare)
-        return None
-
-    def _prepare(self) -> StoreResult | None:
-        context, request, job = self._context, self._request, self.transfer.job
-        state = context.load(job)
-        rules.check_readable(state)
-        if request.part is not None:
-            if repeated := self._repeated_part(request.part):
-                return repeated
-        elif state.number_of(request.upload) is not None:
-            # Through an update, which makes sure that it is durable.
-            state = context.update(job, lambda same: same)
-            if (number := state.number_of(request.upload)) is not None:
-                self._closed = True  # the first attempt was the transfer
-                return StoreResult(number, state.summaries[number])
-        elif repeated := context.commits.get((job, request.upload)):
-            self._closed = True
-            return repeated
-        self.transfer.run = rules.writing_run(state, self.transfer.run)
-        if state.good:
-            self.transfer.likely_size = state.summaries[state.good[-1]].bytes
-        self._opened = context.storage.open_upload(job, request.upload)
-        if self._reservation is None:
-            size = next((n for n in (request.stored_size, request.size) if n is not None), 0)
-            earlier = self._upload.earlier_bytes
-            self._reservation = context.ledger.reserve(state, size, earlier, request.retain)
-        good = state.good if request.delta else []
-        if good and state.summaries[good[-1]].stored_bytes > _WORTH_A_DELTA:
-            self._open_base(state)
-        return None
-
-    def _repeated_part(self, part: Part) -> StoreResult | None:
-        job, run, request = self.transfer.job, self.transfer.run, self._request
-        repeated = self._context.aside.first_answer(job, request.upload, run, request.label, part)
-        self._closed = repeated is not None
-        return repeated
-
-    def _open_base(self, state: JobState) -> None:
-        self._base_number = state.good[-1]
-        parts = state.summaries[self._base_number].parts
-        if not (parts is None if self._rank is None else self._rank < (parts or 0)):
-            return
-        if self._context.unreachable_bases.get((state.job, self._base_number)):
-            return
-        # A store must not depend on its predecessor.
-        with suppress(NotFound, Damaged, Unavailable), self._reading_base():
-            self._base = self._context.storage.open_checkpoint(
-                state.job, self._base_number, self._rank
-            )
-
-    @contextmanager
-    def _reading_base(self) -> Iterator[None]:
-        """If the base is out of reach, the client's next try sends every block."""
-        try:
-            yield
-        except Unavailable:
-            self._context.unreachable_bases.put((self.transfer.job, self._base_number), True)
-            raise
-
-    def _put_down(self, keep: bool = True) -> None:
-        base, upload, self._base, self._opened = self._base, self._opened, None, None
-        try:
-            if base is not None:
-                base.close()
-        finally:
-            if upload is not None:
-                upload.close(keep)
+        self._queue = WriteQueue(self._pool, self.upload.flush, wake)
 
     def held_lists(self) -> list[Batches[bytes]]:
         """Manifest lines for the blocks that need not travel. Read each list to its end."""
-        sources = [self._upload.resume()] if self._upload.earlier_bytes else []
+        sources = [self.upload.resume()] if self.upload.earlier_bytes else []
         if self._base is not None:
-            sources.append(self._checked_base_manifest())
-        return [self._context.bulk.batches(lines, len, _MANIFEST_CHUNK) for lines in sources]
+            sources.append(self._checked_manifest(self._base))
+        return [self._lane.batches(lines, len, _MANIFEST_CHUNK) for lines in sources]
 
-    def _checked_base_manifest(self) -> Iterator[bytes]:
-        if self._base is None:
-            return
+    def _checked_manifest(self, base: Reader) -> Iterator[bytes]:
         try:
-            for _ in self._base.manifest():
+            for _ in base.manifest():
                 pass
         except Damaged as damage:
-            self._mark_base(damage)
+            self._base_fault = damage
         else:
-            yield from self._base.manifest()
-
-    def _mark_base(self, damage: Damaged) -> None:
-        # Not `found_damage`: if the mark cannot be written either, the disk is at fault, and may
-        # recover with the checkpoint whole.
-        with self._context.recorder.tolerating("marking a checkpoint as damaged"):
-            self._context.set_damage(self.transfer.job, self._base_number, str(damage))
+            yield from base.manifest()
 
     async def room(self) -> None:
         """Call before each entry or block: waits for the disk, and for this store's turn."""
         while self._queue.full and not self._queue.failed:
             await self._batch_done.wait()
-        if self.turn is not None and self.turn.queued:
-            await self.turn.wait()
+        await self._wait_for_turn()
 
     def _on_batch(self) -> None:
         self._batch_done.set()
         self._batch_done = trio.Event()
-        self.on_written()
+        self.transfer.written = self._queue.done
+        if self.transfer.written - self._acknowledged >= _ACKNOWLEDGE_EVERY:
+            self._acknowledged = self.transfer.written
+            self.transfer.notify()
 
     def add_entry(self, entry: Entry) -> None:
         self._end_file()
@@ -218,19 +97,29 @@ class Incoming:
         self.transfer.files = self._manifest.files
         if entry.kind == FILE:
             size = None if entry.open_ended else entry.size
-            self._put(partial(self._upload.begin_file, entry.path, size))
+            self._put(partial(self.upload.begin_file, entry.path, size))
         elif entry.kind == FOLDER:
-            self._put(partial(self._upload.add_folder, entry.path))
+            self._put(partial(self.upload.add_folder, entry.path))
 
-    async def add_data(self, block: memoryview, digest: bytes) -> None:
-        """The caller has checked the digest. The block goes back to its pool, come what may."""
+    async def add_data(self, size: int, fill: Fill, claimed: bytes | None = None) -> int:
+        """Receive a block and give its size. With no digest to check, zeros are found out here."""
+        buffer = self._pool.take_block(size)
         try:
-            offset = await self._add_stored(len(block), digest)
+            block = buffer[: (size := await fill(buffer))]
+            if claimed not in (None, digest := digest_of(block)):
+                raise bad_digest()
+            is_data = claimed is not None or digest != zero_digest(size)
+            offset = await self._add_stored(size, digest) if is_data else 0
         except BaseException:
-            self._context.pool.give(block)
+            self._pool.give(buffer)
             raise
-        write = partial(self._upload.write, offset, block, digest)
-        self._put(write, len(block), len(block), block)
+        if is_data:
+            self._put(partial(self.upload.write, offset, block, digest), size, size, buffer)
+        else:
+            self._pool.give(buffer)
+            if size:
+                self.add_zeros(size, digest)
+        return size
 
     async def add_held(self, size: int, digest: bytes) -> None:
         offset = await self._add_stored(size, digest)
@@ -240,48 +129,45 @@ class Incoming:
         if digest != zero_digest(size):
             raise failure("bad-digest", "a block of zeros has the wrong digest")
         offset = self._add_block(size, digest)
-        self._put(partial(self._upload.write_zeros, offset, size), covers=size)
+        self._put(partial(self.upload.write_zeros, offset, size), covers=size)
 
     def _reuse(self, path: bytes, offset: int, size: int, digest: bytes) -> None:
         try:
-            with self._reading_base():
-                self._upload.reuse(offset, size, digest, self._base)
-        except Unavailable:
+            self.upload.reuse(offset, size, digest, self._base)
+        except Unavailable as error:
+            self._base_fault = error
             raise
         except CheckpointError:
             # The client's word is not enough to condemn a checkpoint; its manifest is.
             try:
                 if self._base is not None:
-                    with self._reading_base():
-                        verify_place(self._base, path, [offset])
-            except Damaged as damage:
-                self._mark_base(damage)
+                    verify_place(self._base, path, [offset])
+            except (Damaged, Unavailable) as fault:
+                self._base_fault = fault
+                if isinstance(fault, Unavailable):
+                    raise
             raise
 
     async def _add_stored(self, size: int, digest: bytes) -> int:
         offset = self._add_block(size, digest)
-        reservation = self._reservation
-        assert reservation is not None
-        if self._stored + size > reservation.size:
-            grow = self._context.ledger.grow
-            await self._context.control.run(grow, reservation, self._stored + size)
-        self._stored += size
-        reservation.written = max(reservation.written, self._stored)
+        if (stored := self.transfer.stored + size) > self._grant.room:
+            self._grant = self._grant._replace(room=await self._ask_for_room(stored))
+        self.transfer.stored = stored
         return offset
 
     def _add_block(self, size: int, digest: bytes) -> int:
-        offset = self._manifest.add_block(size, digest)
+        offset, announced = self._manifest.add_block(size, digest), self._grant.request.size
         self.transfer.settled = self._manifest.size
-        if self._request.size is not None and self._manifest.size > self._request.size:
-            raise _wrong_total("bytes", self._request.size, self._manifest.size)
+        if announced is not None and self._manifest.size > announced:
+            raise _wrong_total("bytes", announced, self._manifest.size)
         return offset
 
     def _end_file(self) -> None:
         if (size := self._manifest.end_file()) is not None:
-            self._put(partial(self._upload.end_file, size))
+            self._put(partial(self.upload.end_file, size))
         if self._manifest.untaken >= _MANIFEST_CHUNK:
             lines = self._manifest.take()
-            self._put(partial(self._upload.add_manifest, lines), len(lines))
+            self._put(partial(self.upload.add_manifest, lines), len(lines))
 
     def _put(
         self,
@@ -295,83 +181,50 @@ class Incoming:
         except OSError as error:
             raise server_failure(error) from error
 
-    async def commit(self, files: int, size: int) -> StoreResult:
-        """Returns when the checkpoint is durable and on record."""
+    def end(self, files: int, size: int) -> None:
+        """All has been given, and these are the sender's totals."""
         self._end_file()
-        manifest = self._manifest
         for what, announced, arrived in (
-            ("bytes", self._request.size, manifest.size),
-            ("bytes", size, manifest.size),
-            ("files", files, manifest.files),
+            ("bytes", self._grant.request.size, self._manifest.size),
+            ("bytes", size, self._manifest.size),
+            ("files", files, self._manifest.files),
         ):
             if announced not in (None, arrived):
                 raise _wrong_total(what, announced, arrived)
-        if self.turn is not None:
-            # The link is free from here on, so the next store need not wait for our fsyncs.
-            self.turn.leave()
-        return await self._context.bulk.run(self._commit)
 
-    def _commit(self) -> StoreResult:
+    def seal(self) -> Summary:
+        """Blocking. Makes the upload durable, though nobody sees it before its commit."""
         self._queue.drain()
-        request, manifest, transfer = self._request, self._manifest, self.transfer
+        request, manifest, transfer = self._grant.request, self._manifest, self.transfer
         summary = Summary(
             job=str(transfer.job),
             upload=request.upload,
             run=transfer.run or 0,
             time=time.time(),
             label=request.label,
-            meta=request.meta,
+            meta=dict(request.meta),
             platform=transfer.caller.platform,
-            require=request.require,
+            require=dict(request.require),
             files=manifest.files,
             bytes=manifest.size,
-            stored_bytes=self._stored,
+            stored_bytes=transfer.stored,
             entries_bytes=manifest.length,
             entries_digest=manifest.digest,
             retain=request.retain,
-            parts=request.part.of if request.part else None,
+            parts=request.parts,
         )
-        self._upload.add_manifest(manifest.take() + encode_summary(summary))
-        self._upload.seal()
-        sealed = self._hand_over(summary)
-        transfer.number, transfer.expected = sealed.number, manifest.size
-        self.close(None)
-        return sealed
+        self.upload.add_manifest(manifest.take() + encode_summary(summary))
+        self.upload.seal()
+        return summary
 
-    def _hand_over(self, summary: Summary) -> StoreResult:
-        context, job, group = self._context, self.transfer.job, self._request.group
-        if summary.parts is not None:
-            group = group_of(summary.run, summary.label, summary.parts)
-        if group is not None:
-            return context.aside.put(job, group, self._rank, summary, self._upload)
-        commit = partial(rules.commit, summary=summary, keep=context.settings.keep)
-        state = context.update(job, commit, self._upload)
-        number = state.number_of(summary.upload)
-        assert number is not None
-        bare = summary._replace(meta={}, platform={}, require={})
-        context.commits.put((job, summary.upload), StoreResult(number, bare))
-        return StoreResult(number, state.summaries[number])
-
-    @property
-    def closed(self) -> bool:
-        return self._closed and self._reservation is None
-
-    def close(self, error: BaseException | None) -> None:
-        """Blocking. Lets go of everything, and puts the transfer on record once."""
-        self.transfer.end(error)
-        keep = self._request.resumable and self.transfer.outcome in _RESUMABLE
+    def close(self) -> Damaged | Unavailable | None:
+        """Blocking. Writes what is left, and gives once what was found wrong with the base."""
         try:
             self._queue.drain()
         except Exception as late:
-            keep = keep and getattr(late, "code", None) in _RESUMABLE
-        with self._context.recorder.tolerating("closing an upload"):
-            self._put_down(keep)
-        if self._reservation is not None:
-            self._context.ledger.release(self._reservation)
-            self._reservation = None
-        if not self._closed:
-            self._closed = True
-            self._context.recorder.transfer(self.transfer)
+            self.transfer.resumable &= getattr(late, "code", None) in RESUMABLE
+        fault, self._base_fault = self._base_fault, None
+        return fault
 
 
 def _wrong_total(what: str, announced: int | None, arrived: int) -> CheckpointError:

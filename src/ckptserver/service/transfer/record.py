@@ -11,6 +11,7 @@ from attrs import define, field
 from ...model.errors import WIRE_CODES, CheckpointError
 from ...model.fields import Fields
 from ...model.names import Job
+from ...protocol.requests import Restore, Store
 from ..access import Caller
 
 STORE, RESTORE = "store", "restore"
@@ -25,6 +26,11 @@ ENDINGS = (
     "incompatible",
 )
 OUTCOMES = (OK, *ENDINGS, *WIRE_CODES)
+# After these the client may come back, so what has arrived is kept for it.
+RESUMABLE = frozenset(
+    {"peer-reset", "peer-closed", "idle-timeout", "displaced", "shutdown"}
+    | {"bad-digest", "stale-block", "busy", "unavailable"}
+)
 
 # Everything but printable ASCII, and what would confuse a reader of `key=value` fields.
 _UNSAFE = re.compile(r"[^!-~]|[%=\"'\\]")
@@ -45,6 +51,9 @@ class Transfer:
     job: Job
     caller: Caller
     waiting_for_peer: Callable[[], bool] = lambda: False
+    notify: Callable[[], None] = lambda: None
+    """Tells the client how the transfer stands, ahead of the regular notice."""
+    resumable: bool = True
     on_record: bool = True
     """False while it is only asked for, or if it moves data within the server."""
     account: str | None = None
@@ -56,6 +65,11 @@ class Transfer:
     """The bytes of file data that really crossed the wire."""
     settled: int = 0
     """The bytes of file data that are dealt with, whether they travelled or not."""
+    stored: int = 0
+    """The bytes of a store that take room."""
+    written: int = 0
+    """The bytes of a store that a later connection could resume from."""
+    deadline: float | None = None
     files: int = 0
     number: int | None = None
     run: int | None = None
@@ -68,11 +82,21 @@ class Transfer:
     outcome: str | None = None
     detail: str | None = None
     ended_at: float = 0.0
+    closed: bool = False
     _began: float = field(factory=time.monotonic)
 
     @property
     def activity(self) -> int:
         return max(self.moved, self.settled)
+
+    @property
+    def may_resume(self) -> bool:
+        return self.resumable and self.outcome in RESUMABLE
+
+    def describe(self, request: Store | Restore) -> None:
+        self.run, self.part, self.deadline = request.run, request.part, request.deadline
+        if isinstance(request, Store):
+            self.expected, self.label = request.size, request.label
 
     def end(self, error: BaseException | None) -> None:
         """The first ending counts, so a lost reply does not turn a commit into a failure."""

@@ -30,7 +30,7 @@ def verify_all(reader: Reader) -> Steps:
             yield from reader.verify(entry, range(block_count(entry.size)))
 
 
-def verify_place(reader: Reader, path: bytes | None, offsets: Iterable[int]) -> None:
+def verify_place(reader: Reader, path: bytes, offsets: Iterable[int]) -> None:
     """Check the manifest, and the blocks of one file that someone suspects."""
     blocks = {offset // BLOCK_SIZE for offset in offsets}
     for entry in read_entries(reader.manifest(afresh=True)):

@@ -68,8 +68,8 @@ class BucketStorage(Catalog):
             self.collector.notice(key_of(job))
         return state_of(after, job), bool(data) and data[0].data_id in named
 
-    def open_upload(self, job: Job, upload_id: str) -> BucketUpload:
-        claim = self._disk.claim_upload(job, upload_id)
+    def claim_upload(self, job: Job, upload_id: str) -> BucketUpload:
+        claim = self._disk.claim_folder(job, upload_id)
         uploader = self._uploader(job, claim.folder)
         self.leases.hold(uploader.uploaded.data_id)
 

@@ -52,15 +52,16 @@ class LocalDisk:
     def reclaim(self) -> None:
         self.trash.empty()
 
-    def claim_upload(self, job: Job, upload_id: str) -> UploadClaim:
+    def claim_folder(self, job: Job, upload_id: str) -> UploadClaim:
         # Hashed with the job, so that nobody can name another job's upload.
         folder = f"{self.layout.uploads}/{short_hash(f'{upload_id}/{job}')}"
         with self._uploads_lock:
             if folder in self._open:
                 raise failure("busy", "this upload is still open on another connection")
             self._open[folder] = job.owner
-            self._kept.pop(folder, None)
-        return UploadClaim(folder, self._pool, partial(self._release_upload, folder))
+            earlier = self._kept.pop(folder, None)
+        size = disk_bytes(folder) if earlier else 0
+        return UploadClaim(folder, size, self._pool, partial(self._release_upload, folder))
 
     def _release_upload(self, folder: str, keep: bool, gone: bool) -> None:
         size = 0

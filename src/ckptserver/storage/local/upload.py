@@ -26,6 +26,7 @@ _HELD_BLOCKS_PER_LINE = 256
 
 class UploadClaim(NamedTuple):
     folder: str
+    earlier_bytes: int
     pool: BufferPool
     release: Callable[[bool, bool], None]
     """Is told whether to keep the folder, and whether it has been handed over."""
@@ -33,8 +34,7 @@ class UploadClaim(NamedTuple):
 
 class SpoolUpload:
     def __init__(self, claim: UploadClaim) -> None:
-        self.folder, self._pool, self._release = claim
-        self.earlier_bytes = 0
+        self.folder, self.earlier_bytes, self._pool, self._release = claim
         self._handed_over = False
         self._batch = SyncBatch()
         self._folders = [b"."]
@@ -47,18 +47,12 @@ class SpoolUpload:
         self._base_file: BlockFile | None = None
         self._in_place = bytearray()
         self._needs_sizing = False
-        try:
-            self._create()
-        except BaseException:
-            self.close(keep=False)
-            raise
 
-    def _create(self) -> None:
+    def open(self) -> None:
         try:
             os.mkdir(self.folder, 0o700)
         except FileExistsError:
             self._resumed = True
-            self.earlier_bytes = disk_bytes(self.folder)
             os.makedirs(f"{self.folder}/{_EARLIER}", 0o700, exist_ok=True)
             with suppress(FileNotFoundError):
                 moved = f"{self.folder}/{_EARLIER}/{os.urandom(8).hex()}"

@@ -139,10 +139,6 @@ class Spool(LocalDisk):
                 if state.known:
                     yield state
 
-    def all_jobs(self) -> Iterator[JobState]:
-        for owner in self.owners():
-            yield from self.jobs(owner)
-
     def _load_or_guess(self, job: Job) -> JobState:
         """One job's bad folder must not end a walk over all the others."""
         try:
@@ -161,8 +157,8 @@ class Spool(LocalDisk):
                 if "~" in owner + name and os.listdir(folder) and name_within(folder) is None:
                     yield folder
 
-    def open_upload(self, job: Job, upload_id: str) -> SpoolUpload:
-        return SpoolUpload(self.claim_upload(job, upload_id))
+    def claim_upload(self, job: Job, upload_id: str) -> SpoolUpload:
+        return SpoolUpload(self.claim_folder(job, upload_id))
 
     def open_checkpoint(self, job: Job, number: int, part: int | None = None) -> SpoolReader:
         folder = f"{self.layout.job(job)}/{number_name(number)}"

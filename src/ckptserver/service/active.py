@@ -1,0 +1,100 @@
+"""The transfers that are under way, each with its place in the queue of its direction."""
+
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+
+import trio
+
+from ..config.settings import Settings
+from ..model.fields import Fields
+from ..model.names import Job
+from .admission import TICK_SECONDS, Admission, Turn
+from .reporting.metrics import Metrics
+from .reporting.recorder import Recorder
+from .threads import Lane
+from .transfer.record import RESTORE, STORE, Transfer
+
+
+def _queue(direction: str, slots: int, metrics: Metrics) -> Admission:
+    queue = Admission(slots, metrics.queue_wait.labels(direction).observe)
+    metrics.active.labels(direction).set_function(lambda: len(queue.running) + len(queue.slow))
+    metrics.slow.labels(direction).set_function(lambda: len(queue.slow))
+    metrics.queued.labels(direction).set_function(lambda: len(queue.queued))
+    return queue
+
+
+class ActiveTransfers:
+    def __init__(
+        self, settings: Settings, metrics: Metrics, recorder: Recorder, lane: Lane
+    ) -> None:
+        self._recorder = recorder
+        self._lane = lane
+        self._queues = {
+            STORE: _queue(STORE, settings.max_stores, metrics),
+            RESTORE: _queue(RESTORE, settings.max_restores, metrics),
+        }
+        self._turns: dict[Transfer, Turn | None] = {}
+        self._entered = trio.Event()
+
+    def __len__(self) -> int:
+        return len(self._turns)
+
+    def in_use(self, job: Job) -> bool:
+        """May be called from any thread."""
+        return any(transfer.job == job for transfer in list(self._turns))
+
+    @asynccontextmanager
+    async def tracking(self, transfer: Transfer) -> AsyncIterator[ExitStack]:
+        """However the block ends, the transfer is on record once, and has let go of the stack.
+
+        Closing the stack blocks. Whoever is on a thread when the transfer ends may do it there.
+        """
+        held = ExitStack()
+        held.callback(self._recorder.transfer, transfer)
+        self._turns[transfer] = None
+        try:
+            yield held
+        except BaseException as error:
+            transfer.end(error)
+            raise
+        finally:
+            transfer.end(None)
+            self.release_slot(transfer)
+            if not transfer.closed:
+                await self._lane.run_surely(held.close)
+            self._turns.pop(transfer, None)
+
+    async def wait_for_turn(self, transfer: Transfer) -> None:
+        """The first call joins the queue. Call again between blocks, as a slot can be lost."""
+        if (turn := self._turns[transfer]) is None:
+            self._entered.set()
+            turn = self._queues[transfer.direction].enter(transfer, transfer.deadline)
+            self._turns[transfer] = turn
+            if turn.queued:
+                transfer.notify()
+        await turn.wait()
+
+    def release_slot(self, transfer: Transfer) -> None:
+        if turn := self._turns.get(transfer):
+            turn.leave()
+
+    def place_in_queue(self, transfer: Transfer) -> Fields | None:
+        if (turn := self._turns.get(transfer)) is None or not turn.queued:
+            return None
+        return {"position": turn.position(), "served": self._queues[transfer.direction].moved}
+
+    def counts(self) -> Fields:
+        counts = {}
+        for direction, queue in self._queues.items():
+            counts[f"{direction}s_active"] = len(queue.running) + len(queue.slow)
+            counts[f"{direction}s_queued"] = len(queue.queued)
+        return counts
+
+    async def tend_queues(self) -> None:
+        while True:
+            await self._entered.wait()
+            await trio.sleep(TICK_SECONDS)
+            for queue in self._queues.values():
+                queue.tick()
+            if not any(queue.busy for queue in self._queues.values()):
+                self._entered = trio.Event()

@@ -1,0 +1,116 @@
+"""Whether a store repeats an earlier one, and what follows if it does.
+
+A client whose connection breaks sends the same upload id again. The earlier try is then in one of
+three states. If it is still open, the retry displaces it. If it broke off, the retry stays in its
+run. If it was sealed, the retry gets the first answer and stores nothing.
+"""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
+
+import trio
+from attrs import define, field
+
+from ..model.errors import Damaged, NotFound, Superseded
+from ..model.job import JobState
+from ..model.names import Job
+from ..protocol.requests import Store
+from ..storage.interface import Storage
+from .pending import StoreResult, group_of
+from .recent import Recent
+from .states import JobStates
+from .threads import Lane
+from .transfer.record import OK, Ended, Transfer
+
+
+@define(eq=False)
+class Writer:
+    """The one store that may write an upload, or a part of a step."""
+
+    request: Store
+    scope: trio.CancelScope = field(factory=trio.CancelScope)
+    ended: trio.Event = field(factory=trio.Event)
+    displaced_by: set[str] = field(factory=set)
+
+    @contextmanager
+    def until_displaced(self) -> Iterator[None]:
+        with self.scope:
+            yield
+        if self.scope.cancelled_caught:
+            if self.request.upload in self.displaced_by:
+                raise Ended("displaced")
+            # Its client may be alive, and must not take the place back by retrying.
+            raise Superseded(f"a newer store of part {self.request.part} has replaced this one")
+
+
+@define
+class Retries:
+    _storage: Storage
+    _states: JobStates
+    _lane: Lane
+    _writers: dict[tuple[Job, str], Writer] = field(factory=dict)
+    _broken_runs: Recent[tuple[Job, str], int | None] = field(factory=lambda: Recent(16384))
+    """A client may not have heard which run it is in."""
+    _answers: Recent[tuple[Job, str], StoreResult] = field(factory=lambda: Recent(4096))
+    """Pruning may take a checkpoint out of the job's state before its client has the answer."""
+
+    @asynccontextmanager
+    async def sole_writer(self, transfer: Transfer, request: Store) -> AsyncIterator[Writer]:
+        key = upload = transfer.job, request.upload
+        if request.part is not None:
+            if (run := request.run) is None:
+                run = (await self._lane.run(self._states.load, transfer.job)).record.run
+            key = transfer.job, f"{group_of(run, request.label, request.parts)}/{request.part}"
+        while earlier := self._writers.get(key):
+            earlier.displaced_by.add(request.upload)
+            earlier.scope.cancel()
+            await earlier.ended.wait()
+        self._writers[key] = writer = Writer(request)
+        if transfer.run is None:
+            transfer.run = self._broken_runs.get(upload)
+        try:
+            yield writer
+        finally:
+            del self._writers[key]
+            if transfer.outcome != OK and request.run is None:
+                self._broken_runs.put(upload, transfer.run)
+            writer.ended.set()
+
+    def remember(self, job: Job, result: StoreResult) -> None:
+        bare = result.summary._replace(meta={}, platform={}, require={})
+        self._answers.put((job, bare.upload), StoreResult(result.number, bare))
+
+    def first_answer(self, state: JobState, run: int | None, request: Store) -> StoreResult | None:
+        """Blocking. What this upload was told before, if it has been sealed."""
+        if request.part is not None:
+            if result := self._pending_part(state, run, request, request.part):
+                return result
+            result = self._committed_part(self._states.load(state.job), request, request.part)
+        elif (number := state.number_of(request.upload)) is not None:
+            result = StoreResult(number, state.summaries[number])
+        else:
+            return self._answers.get((state.job, request.upload))
+        if result is not None:
+            self._states.update(state.job, lambda same: same)  # so that it is surely durable
+        return result
+
+    def _pending_part(
+        self, state: JobState, run: int | None, request: Store, part: int
+    ) -> StoreResult | None:
+        if run not in (None, state.record.run) or state.record.finished is not None:
+            return None
+        group = group_of(state.record.run, request.label, request.parts)
+        with self._states.pending(state.job) as pending:
+            return pending.complete(state.job, group, part, request.upload)
+
+    def _committed_part(self, state: JobState, request: Store, part: int) -> StoreResult | None:
+        for number, whole in state.summaries.items():
+            if (whole.label, whole.parts) == (request.label, request.parts):
+                with (
+                    suppress(NotFound, Damaged),
+                    closing(self._storage.open_checkpoint(state.job, number, part)) as reader,
+                ):
+                    if reader.summary.upload == request.upload:
+                        was_last = whole.upload == request.upload
+                        return StoreResult(number if was_last else None, reader.summary)
+        return None

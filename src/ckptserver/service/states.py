@@ -1,0 +1,92 @@
+"""Reading and changing jobs. Every change goes through here, so that what follows from it does."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from attrs import define, field
+
+from ..model import job as rules
+from ..model.errors import CheckpointError, Damaged
+from ..model.job import JobState
+from ..model.names import Job
+from ..model.summary import Summary
+from ..storage.interface import Storage, Transition, Upload
+from .pending import PendingUploads, StoreResult, group_of
+from .reporting.recorder import Recorder
+from .space import SpaceAccounts
+
+
+@define
+class JobStates:
+    """Its methods block."""
+
+    _storage: Storage
+    _pending: PendingUploads
+    _space: SpaceAccounts
+    _recorder: Recorder
+    _keep: int
+    _unwritten_damage: dict[tuple[Job, int], str] = field(factory=dict)
+
+    def load(self, job: Job) -> JobState:
+        return self._marked(self._storage.load(job))
+
+    def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
+        state = self._storage.update(job, lambda old: transition(self._marked(old)), upload)
+        with self._recorder.tolerating("dropping the parts of an earlier run"):
+            self._pending.tidy(state)
+        self._space.refresh(job)
+        return state
+
+    def change(self, job: Job, transition: Transition) -> tuple[JobState, JobState]:
+        """Like `update`, and gives the state before as well."""
+        seen: list[JobState] = []
+
+        def watched(state: JobState) -> JobState:
+            seen.append(state)
+            return transition(state)
+
+        after = self.update(job, watched)
+        return seen[-1], after
+
+    @contextmanager
+    def pending(self, job: Job) -> Iterator[PendingUploads]:
+        """For changing a job's pending uploads, which take space too."""
+        try:
+            yield self._pending
+        finally:
+            self._space.refresh(job)
+
+    def commit(
+        self, job: Job, summary: Summary, upload: Upload, part: int | None, group: str | None
+    ) -> StoreResult:
+        """Make a sealed upload a checkpoint. A part, or one with a `group`, is pending first."""
+        if part is not None:
+            group = group_of(summary.run, summary.label, summary.parts)
+        if group is not None:
+            with self.pending(job) as pending:
+                return pending.put(job, group, part, summary, upload)
+        state = self.update(job, partial(rules.commit, summary=summary, keep=self._keep), upload)
+        return StoreResult(state.number_of(summary.upload), summary)
+
+    def set_damage(self, job: Job, number: int, damage: str | None) -> None:
+        """Mark a checkpoint as damaged, or clear its mark."""
+        self._unwritten_damage.pop((job, number), None)
+        before, after = self.change(job, lambda state: rules.set_damage(state, number, damage))
+        if number in after.record.damaged and number not in before.record.damaged:
+            self._recorder.event(job, "damage", {"number": number, "detail": damage})
+
+    def found_damage(self, job: Job, number: int, damage: Damaged) -> None:
+        """Like `set_damage`, and a restore falls back even if the disk has turned read-only."""
+        with self._recorder.tolerating("marking a checkpoint as damaged"):
+            try:
+                self.set_damage(job, number, str(damage))
+            except (OSError, CheckpointError):
+                self._unwritten_damage[job, number] = str(damage)
+                raise
+
+    def _marked(self, state: JobState) -> JobState:
+        for number in state.checkpoints if self._unwritten_damage else ():
+            if damage := self._unwritten_damage.get((state.job, number)):
+                state = rules.set_damage(state, number, damage)
+        return state

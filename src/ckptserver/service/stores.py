@@ -1,0 +1,153 @@
+"""The decisions of a store, in their order: check, reserve, wait, open, and at the end commit."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+
+from attrs import define, field
+
+from ..config.settings import Settings
+from ..model import job as rules
+from ..model.errors import Damaged, NotFound, Unavailable
+from ..model.job import JobState
+from ..model.manifest import too_many_entries
+from ..model.names import Job
+from ..protocol.requests import Store
+from ..storage.interface import Reader, Storage, Upload
+from ..system.disk.buffers import BufferPool
+from .active import ActiveTransfers
+from .pending import StoreResult
+from .recent import Recent
+from .reporting.recorder import Recorder
+from .retries import Retries
+from .space import Reservation, SpaceAccounts
+from .states import JobStates
+from .threads import Lanes
+from .transfer.incoming import Incoming, StoreGrant
+from .transfer.record import Transfer
+
+Receive = Callable[[Incoming], Awaitable[None]]
+"""A front door's part: it gives the Incoming every entry and block."""
+
+# Offering a smaller checkpoint's blocks takes longer than receiving them again.
+_WORTH_A_DELTA = 64 << 10
+
+
+@define
+class Stores:
+    _settings: Settings
+    _storage: Storage
+    _states: JobStates
+    _space: SpaceAccounts
+    _retries: Retries
+    _active: ActiveTransfers
+    _recorder: Recorder
+    _lanes: Lanes
+    _pool: BufferPool
+    _unreachable_bases: Recent[tuple[Job, int], bool] = field(factory=lambda: Recent(4096))
+    """They are not offered for a delta again, so the client's next try sends every block."""
+
+    async def store(
+        self, transfer: Transfer, request: Store, receive: Receive, group: str | None = None
+    ) -> StoreResult:
+        """Returns when it is durable and on record. With a `group`, it is left pending there."""
+        control, active = self._lanes.control, self._active
+        transfer.describe(request)
+        transfer.caller.identity.check(transfer.job)
+        async with (
+            self._retries.sole_writer(transfer, request) as writer,
+            active.tracking(transfer) as held,
+        ):
+            with writer.until_displaced():
+                admitted = await control.run(self._admit, transfer, request, held)
+                if isinstance(admitted, StoreResult):
+                    transfer.on_record = False  # the first try was the transfer
+                    return admitted
+                state, upload, reservation = admitted
+                await active.wait_for_turn(transfer)
+                number, base = await control.run(self._open, transfer, request, state, upload, held)
+                grant = StoreGrant(request, self._settings.max_files, reservation.size)
+                wait = partial(active.wait_for_turn, transfer)
+                grow = partial(self._grow, reservation)
+                incoming = Incoming(
+                    grant, transfer, upload, base, self._pool, self._lanes.bulk, wait, grow
+                )
+                held.callback(self._close, incoming, number)
+                await receive(incoming)
+                # The link is free from here on, so the next store need not wait for our fsyncs.
+                active.release_slot(transfer)
+                return await self._lanes.bulk.run(self._commit, incoming, number, group, held)
+
+    def _admit(
+        self, transfer: Transfer, request: Store, held: ExitStack
+    ) -> StoreResult | tuple[JobState, Upload, Reservation]:
+        """It opens nothing, or thousands of queued stores would use up the descriptors."""
+        if (request.entries or 0) > self._settings.max_files:
+            raise too_many_entries(self._settings.max_files)
+        state = self._states.load(transfer.job)
+        rules.check_readable(state)
+        if result := self._retries.first_answer(state, transfer.run, request):
+            return result
+        transfer.run = rules.writing_run(state, transfer.run)
+        if state.good:
+            transfer.likely_size = state.summaries[state.good[-1]].bytes
+        reservation = Reservation(transfer, prunes=not request.retain)
+        held.callback(self._space.release, reservation)
+        upload = self._storage.claim_upload(transfer.job, request.upload)
+        held.callback(self._let_go, lambda: upload.close(keep=transfer.may_resume))
+        size = next((n for n in (request.stored_size, request.size) if n is not None), 0)
+        self._space.reserve(reservation, size, upload.earlier_bytes)
+        return state, upload, reservation
+
+    def _open(
+        self, transfer: Transfer, request: Store, state: JobState, upload: Upload, held: ExitStack
+    ) -> tuple[int, Reader | None]:
+        """Gives the checkpoint that a delta can be made against, if there is one."""
+        if transfer.waited:
+            rules.writing_run(state := self._states.load(transfer.job), transfer.run)
+        upload.open()
+        for number in state.good[-1:] if request.delta else ():
+            summary, part = state.summaries[number], request.part
+            alike = summary.parts is None if part is None else part < (summary.parts or 0)
+            reachable = not self._unreachable_bases.get((state.job, number))
+            if alike and reachable and summary.stored_bytes > _WORTH_A_DELTA:
+                # A store must not depend on its predecessor.
+                with suppress(NotFound, Damaged):
+                    try:
+                        base = self._storage.open_checkpoint(state.job, number, part)
+                    except Unavailable:
+                        self._unreachable_bases.put((state.job, number), True)
+                    else:
+                        held.callback(self._let_go, base.close)
+                        return number, base
+        return 0, None
+
+    async def _grow(self, reservation: Reservation, size: int) -> int:
+        return await self._lanes.control.run(self._space.grow, reservation, size)
+
+    def _commit(
+        self, incoming: Incoming, base_number: int, group: str | None, held: ExitStack
+    ) -> StoreResult:
+        transfer, summary = incoming.transfer, incoming.seal()
+        self._close(incoming, base_number)  # first, so that pruning counts no damaged base as good
+        result = self._states.commit(transfer.job, summary, incoming.upload, transfer.part, group)
+        if summary.parts is None and group is None:
+            self._retries.remember(transfer.job, result)
+        transfer.number, transfer.expected = result.number, summary.bytes
+        transfer.end(None)
+        held.close()
+        return result
+
+    def _close(self, incoming: Incoming, base_number: int) -> None:
+        job, base_fault = incoming.transfer.job, incoming.close()
+        if isinstance(base_fault, Unavailable):
+            self._unreachable_bases.put((job, base_number), True)
+        elif base_fault is not None:
+            # Not `found_damage`: if the mark cannot be written either, the disk is at fault, and
+            # may recover with the checkpoint whole.
+            with self._recorder.tolerating("marking a checkpoint as damaged"):
+                self._states.set_damage(job, base_number, str(base_fault))
+
+    def _let_go(self, close: Callable[[], None]) -> None:
+        with self._recorder.tolerating("closing an upload"):
+            close()
