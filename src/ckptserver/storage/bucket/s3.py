@@ -7,7 +7,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
+from obstore.exceptions import (
+    AlreadyExistsError,
+    BaseError,
+    PermissionDeniedError,
+    PreconditionError,
+    UnauthenticatedError,
+)
 from obstore.store import MemoryStore, S3Store
 
 from ...model.blocks import Buffer
@@ -22,10 +28,8 @@ _RETRY_SECONDS = 20.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _PAGE = 1000
 """The most keys that S3 lists or deletes in one request."""
-_STATUS = re.compile(r"status code: (\d{3})[^:\n]*")
-_CODE = re.compile(r"<Code>([\w.]+)</Code>")
 # Timeouts, a conflict with a concurrent write, and throttling. So is every status from 500.
-_TRANSIENT = {"408", "409", "429", "RequestTimeout", "SlowDown", "ExpiredToken"}
+_TRANSIENT = {408, 409, 429, "RequestTimeout", "SlowDown", "ExpiredToken"}
 _SIGNED_VARIABLES = (
     "AWS_ACCESS_KEY_ID",
     "AWS_SECRET_ACCESS_KEY",
@@ -33,7 +37,14 @@ _SIGNED_VARIABLES = (
     "AWS_REGION",
     "AWS_DEFAULT_REGION",
 )
-_FULL = {"507", "QuotaExceeded", "XMinioStorageFull"}
+_FULL = {507, "QuotaExceeded", "XMinioStorageFull"}
+_STATUS_OF_TYPE: dict[type, int] = {UnauthenticatedError: 401, PermissionDeniedError: 403}
+_CAUSES = {
+    "TimedOut": "it did not answer in time",
+    "ConnectionRefused": "the connection was refused",
+    "InvalidCertificate": "its certificate is not trusted; see AWS_CA_BUNDLE",
+    "dns error": "its host name is not known",
+}
 
 
 class Object(NamedTuple):
@@ -89,7 +100,7 @@ def connect(url: str, timeout: float) -> Store:
             name, prefix=prefix or None, config=config, client_options=options, retry_config=once
         )
     except (BaseError, ValueError) as error:
-        raise Invalid(f"the AWS_* variables do not suit {url}: {_cause(error)}") from None
+        raise Invalid(f"the AWS_* variables do not suit {url}: {_examine(error).cause}") from None
 
 
 class Bucket:
@@ -122,7 +133,7 @@ class Bucket:
             reply = self._store.get(key)
         except FileNotFoundError as error:
             # A missing bucket gives 404 too, and so may a proxy that has lost its engine.
-            if _STATUS.search(str(error)) and "<Code>NoSuchKey<" not in str(error):
+            if (fault := _examine(error)).status and fault.code != "NoSuchKey":
                 raise
             return None
         etag = reply.meta["e_tag"] or ""
@@ -201,34 +212,36 @@ class Bucket:
         return result
 
     def _failure(self, error: Exception) -> CheckpointError:
-        status, code = _STATUS.search(str(error)), _CODE.search(str(error))
-        signs = {match[1] for match in (status, code) if match}
-        if signs & _FULL:
-            return NoSpace(f"the bucket {self.url} is full ({_cause(error)}); tell its admin")
-        transient = status is None or status[1] >= "500" or signs & _TRANSIENT
-        return (_Transient if transient else Unavailable)(
-            f"the bucket {self.url} is unavailable ({_cause(error)})"
-        )
+        status, code, cause = _examine(error)
+        if {status, code} & _FULL:
+            return NoSpace(f"the bucket {self.url} is full ({cause}); tell its admin")
+        transient = status is None or status >= 500 or {status, code} & _TRANSIENT
+        kind = _Transient if transient else Unavailable
+        return kind(f"the bucket {self.url} is unavailable ({cause})")
 
 
 class _Transient(Unavailable):
     """Another try may succeed."""
 
 
-def _cause(error: Exception) -> str:
+class _Fault(NamedTuple):
+    status: int | None
+    code: str | None
+    cause: str
     """Clients are told this, so it names no key and no account."""
+
+
+def _examine(error: Exception) -> _Fault:
+    """The only reader of obstore's error text, which alone has S3's code and most statuses."""
     text = str(error)
+    found, coded = re.search(r"status code: (\d{3})", text), re.search(r"<Code>([\w.]+)</", text)
+    status = _STATUS_OF_TYPE.get(type(error)) or (int(found[1]) if found else None)
+    code = coded[1] if coded else None
     if "/latest/api/token" in text:
-        return "no credentials were found; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-    if status := _STATUS.search(text):
-        code = _CODE.search(text)
-        return f"HTTP {status[1]}" + (f" {code[1]}" if code else "")
-    for sign, cause in (
-        ("TimedOut", "it did not answer in time"),
-        ("ConnectionRefused", "the connection was refused"),
-        ("InvalidCertificate", "its certificate is not trusted; see AWS_CA_BUNDLE"),
-        ("dns error", "its host name is not known"),
-    ):
-        if sign in text:
-            return cause
-    return text.partition("\n")[0].rpartition(" - ")[2][:200]
+        cause = "no credentials were found; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+    elif status:
+        cause = f"HTTP {status} {code}" if code else f"HTTP {status}"
+    else:
+        plain = text.partition("\n")[0].rpartition(" - ")[2][:200]
+        cause = next((cause for sign, cause in _CAUSES.items() if sign in text), plain)
+    return _Fault(status, code, cause)
