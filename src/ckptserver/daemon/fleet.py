@@ -1,18 +1,16 @@
 """What `--remote` adds to a daemon. Only a daemon with that setting imports this."""
 
 import os
-from contextlib import ExitStack, closing
-from functools import partial
+from contextlib import ExitStack
 
 from ..config.settings import Settings
 from ..model.errors import CheckpointError
 from ..service.reporting.metrics import Metrics
-from ..service.reporting.recorder import tolerating
 from ..storage.bucket import opening
 from ..storage.bucket.layout import FORMAT
-from ..storage.bucket.s3 import Bucket, connect
+from ..storage.bucket.s3 import Bucket, Meters, connect
 from ..storage.bucket.storage import BucketStorage
-from ..storage.bucket.tasks import PROBE_TIMEOUT, BucketTasks
+from ..storage.bucket.watch import PROBE_TIMEOUT
 from ..storage.interface import every_job
 from ..storage.spool.storage import Spool
 from ..system.periodic import PeriodicTasks
@@ -33,16 +31,16 @@ def open_storage(
             f"the spool {spool.layout.root} holds jobs, which --remote would hide; "
             "put them into the bucket with `ckptserver move`"
         )
-    bucket, store_id = opening.open_bucket(settings.remote, spool, create)
-    opening.tie(spool, settings.remote, store_id)
-    storage = stack.enter_context(closing(BucketStorage(bucket, store_id, spool, settings)))
-    probe = Bucket(bucket.url, connect(bucket.url, PROBE_TIMEOUT))
-    bucket.on_error = probe.on_error = metrics.bucket_errors.inc
-    bucket.on_data = lambda direction, size: metrics.bucket_bytes.labels(direction).inc(size)
-    metrics.cache_bytes.set_function(lambda: storage.cache.size)
-    stack.enter_context(
-        closing(BucketTasks(storage, probe, partial(tolerating, metrics), collecting))
+    meters = Meters(
+        error=metrics.bucket_errors.inc,
+        data=lambda direction, size: metrics.bucket_bytes.labels(direction).inc(size),
     )
+    bucket = opening.open_bucket(settings.remote, spool, create, meters)
+    stack.callback(bucket.close)
+    opening.tie(spool, bucket)
+    storage = BucketStorage(bucket, spool, settings)
+    metrics.cache_bytes.set_function(lambda: storage.cache.size)
+    storage.start(tasks, collecting)
     return storage
 
 

@@ -12,13 +12,13 @@ from ..model.errors import CheckpointError, Damaged
 from ..model.job import JobState
 from ..model.names import Job
 from ..system.disk import durable
-from .bucket.data.uploader import UploadedData, Uploader, Workers
+from .bucket.data.uploader import UploadedData, Uploader
 from .bucket.jobs import receipts
 from .bucket.jobs.catalog import Catalog
-from .bucket.jobs.records import JobObject, Version, state_of, with_state
+from .bucket.jobs.records import JobObject, Version
 from .bucket.layout import key_of
 from .bucket.leases import Leases
-from .bucket.s3 import Bucket
+from .bucket.watch import WatchedBucket
 from .interface import every_job
 from .local.layout import number_name, part_folder
 from .spool.storage import Spool
@@ -48,18 +48,13 @@ def _succeeding(there: JobState | None, moved: JobState, repeated: bool) -> JobS
     return evolve(moved, record=record)
 
 
-def _replaced(before: JobObject, after: JobObject) -> list[int]:
-    return [number for number, ids in before.data.items() if after.data.get(number) != ids]
-
-
 class Mover:
     """It may be run again after any failure: the spool is left as it is until `retire_jobs`."""
 
-    def __init__(self, spool: Spool, bucket: Bucket, leases: Leases, workers: Workers) -> None:
+    def __init__(self, spool: Spool, bucket: WatchedBucket, leases: Leases) -> None:
         self._spool = spool
         self._bucket = bucket
         self._leases = leases
-        self._workers = workers
         self._catalog = Catalog(bucket)
 
     def check(self) -> None:
@@ -90,7 +85,7 @@ class Mover:
         uploaded: list[UploadedData] = []
         data, damaged = {}, {}
         for number, summary in state.checkpoints.items():
-            if earlier.data.get(number) and state_of(earlier, job).checkpoints[number] == summary:
+            if earlier.data.get(number) and earlier.state_of(job).checkpoints[number] == summary:
                 data[number] = earlier.data[number]
                 continue
             try:
@@ -107,12 +102,12 @@ class Mover:
                 self._catalog.check_present(job_key, uploaded, version)
             repeated = version.stored.moved_from == self._spool.store_id
             merged = _succeeding(version.stored.state, state, repeated)
-            stored = with_state(JobObject(doomed=version.stored.doomed), merged, data)
+            stored = JobObject(doomed=version.stored.doomed).with_state(merged, data)
             return evolve(stored, moved_from=self._spool.store_id)
 
         stored = self._catalog.records.change(job_key, edit)
         receipts.write(self._bucket, stored, data)
-        receipts.write(self._bucket, earlier, _replaced(earlier, stored), removed=True)
+        receipts.write_removals(self._bucket, earlier, stored)
         self._catalog.histories.replace(job_key, self._spool.history(job))
         return Moved(job, len(data), state.stored_bytes, damaged)
 
@@ -120,7 +115,7 @@ class Mover:
         job, summary = state.job, state.checkpoints[number]
         folder, uploaded = f"{self._spool.layout.job(job)}/{number_name(number)}", []
         for part in (None, *range((summary and summary.parts) or 0)):
-            uploader = Uploader(self._bucket, self._workers, key_of(job), part_folder(folder, part))
+            uploader = Uploader(self._bucket, job, part_folder(folder, part))
             self._leases.hold(data_id := uploader.uploaded.data_id)
             held.callback(self._leases.release, data_id)
             with closing(self._spool.open_checkpoint(job, number, part)) as reader:

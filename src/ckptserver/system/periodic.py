@@ -17,7 +17,7 @@ class _Stopped(BaseException):
 
 class PeriodicTasks:
     def __init__(self, on_error: Callable[[str, Exception], object]) -> None:
-        self._on_error = on_error
+        self.on_error = on_error
         self._stopped = threading.Event()
         self._threads: list[threading.Thread] = []
 
@@ -32,7 +32,7 @@ class PeriodicTasks:
                 except _Stopped:
                     return
                 except Exception as error:
-                    self._on_error(doing, error)
+                    self.on_error(doing, error)
 
         self._threads.append(thread := threading.Thread(target=run, name=doing, daemon=True))
         thread.start()

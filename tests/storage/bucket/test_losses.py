@@ -5,7 +5,7 @@ from obstore.exceptions import GenericError
 
 from ckptserver import CheckpointError, Damaged, NotFound, Unavailable
 from ckptserver.cli.daemon.check import check
-from ckptserver.storage.bucket import tasks as keeper
+from ckptserver.system.periodic import PeriodicTasks
 from tests.support.trees import MIB, contents, noise
 
 JOB_KEY = "alice/sim"
@@ -117,7 +117,7 @@ def test_an_object_that_cannot_be_read_stops_no_store(
 
 def test_a_check_starts_no_collector(join, bucket, monkeypatch):
     started = []
-    monkeypatch.setattr(keeper, "repeat", lambda doing, *_: started.append(doing))
+    monkeypatch.setattr(PeriodicTasks, "start", lambda _, doing, *__: started.append(doing))
     (server := join()).stop()
     assert started.count("collecting") == 1
     assert check(["--spool", str(server.spool), "--remote", bucket.url]) == 0

@@ -15,7 +15,7 @@ from ckptserver.model.errors import Unavailable
 from ckptserver.model.summary import encode_summary
 from ckptserver.storage.bucket.opening import open_bucket
 from ckptserver.storage.bucket.storage import BucketStorage
-from ckptserver.storage.spool.storage import Spool
+from ckptserver.storage.local.disk import LocalDisk
 from ckptserver.system.disk.buffers import BufferPool
 from tests.support.storage import JOB, contents, fill, open_upload, start, store
 
@@ -28,12 +28,13 @@ def storages(bucket, tmp_path):
     """Two servers' storages, in which nothing happens in the background."""
     with ExitStack() as stack:
         settings = Settings(remote=bucket.url, collect_after=GRACE)
-        spools = (closing(Spool(str(tmp_path / name), BufferPool(4))) for name in "ab")
-        made = [
-            BucketStorage(*open_bucket(bucket.url, spool, True), spool, settings)
-            for spool in map(stack.enter_context, spools)
-        ]
-        yield [stack.enter_context(closing(each)) for each in made]
+
+        def open_storage(name):
+            disk = stack.enter_context(closing(LocalDisk(str(tmp_path / name), BufferPool(4))))
+            opened = stack.enter_context(closing(open_bucket(bucket.url, disk, True)))
+            return BucketStorage(opened, disk, settings)
+
+        yield [open_storage(name) for name in "ab"]
 
 
 def collect(storage, between=lambda: None):

@@ -1,8 +1,8 @@
 """`ckptserver move`."""
 
 import os
-import threading
-from contextlib import ExitStack, closing, suppress
+import traceback
+from contextlib import closing
 
 from ...config.settings import Settings
 from ...config.units import format_size
@@ -11,6 +11,7 @@ from ...model.errors import CheckpointError, Damaged, Invalid, local_failure
 from ...model.names import plural, printable
 from ...storage.spool.storage import Spool
 from ...system.disk.buffers import BufferPool
+from ...system.periodic import PeriodicTasks
 from ..common import Parser
 from .config import add_flags, load_settings, spool_of
 
@@ -38,19 +39,21 @@ def move(arguments: list[str]) -> int:
         raise local_failure("move the spool", root, error) from None
 
 
+def _show_bug(doing: str, error: Exception) -> None:
+    if not isinstance(error, CheckpointError):  # a lease that lapses only wastes work
+        traceback.print_exception(error)
+
+
 def _move(spool: Spool, url: str, settings: Settings) -> int:
-    from ...storage.bucket import leases, opening, tasks
-    from ...storage.bucket.data.uploader import Workers
+    from ...storage.bucket import leases, opening
     from ...storage.move import Mover
 
-    bucket, store_id = opening.open_bucket(url, spool, create=True)
-    held, done = leases.Leases(bucket, settings.collect_after), threading.Event()
+    bucket = opening.open_bucket(url, spool, create=True)
+    held = leases.Leases(bucket, settings.collect_after)
+    mover = Mover(spool, bucket, held)
     jobs = checkpoints = size = damaged = 0
-    with ExitStack() as stack:
-        stack.callback(done.set)
-        pause = settings.collect_after / leases.RENEWALS_PER_LIFE
-        tasks.repeat("renewing", pause, held.renew, done, lambda _: suppress(CheckpointError))
-        mover = Mover(spool, bucket, held, stack.enter_context(Workers()))
+    with closing(PeriodicTasks(_show_bug)) as tasks:
+        held.keep_renewing(tasks)
         mover.check()
         for moved in mover.copy_jobs():
             jobs, checkpoints, size = jobs + 1, checkpoints + moved.checkpoints, size + moved.bytes
@@ -60,7 +63,7 @@ def _move(spool: Spool, url: str, settings: Settings) -> int:
                 print(printable(line), flush=True)
     held.renew()  # which deletes it, now that it holds nothing
     # In this order, so that a spool which has lost its jobs is never served without the bucket.
-    opening.tie(spool, url, store_id)
+    opening.tie(spool, bucket)
     retired = mover.retire_jobs()
     print(
         f"moved {plural(checkpoints, 'checkpoint')} of {plural(jobs, 'job')}, "

@@ -5,23 +5,28 @@ A commit reads the record, then sees that its objects are there, and then writes
 condition that it is unchanged. So it meets the mark, or misses an object, or loses its write.
 """
 
+import random
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from attrs import evolve
 
+from ...model.errors import CheckpointError
 from .jobs import receipts
 from .jobs.records import JobObject, Records, Version
 from .layout import DATA, data_folder, is_id
 from .leases import Leases
-from .s3 import Bucket
+from .watch import WatchedBucket
 
 _LEASES_FRESH_FOR = 1 / 8
+_GRACES_PER_SWEEP = 6
 
 
 class Collector:
-    def __init__(self, bucket: Bucket, records: Records, leases: Leases, grace: float) -> None:
+    def __init__(
+        self, bucket: WatchedBucket, records: Records, leases: Leases, grace: float
+    ) -> None:
         self._bucket = bucket
         self._records = records
         self._leases = leases
@@ -31,38 +36,50 @@ class Collector:
         self._unnamed_since: dict[str, dict[str, float]] = {}
         self._held: set[str] = set()
         self._held_read = -grace
+        self._outages_seen = 0
+        # At a time of its own, so that servers that start together do not sweep together.
+        self._next_sweep = time.monotonic() + grace * random.random()
 
     def notice(self, job_key: str) -> None:
         """This job may have left data behind."""
         with self._lock:
             self._due.setdefault(job_key, time.monotonic() + self._grace / 4)
 
-    def due(self) -> list[str]:
+    def collect(self, report: Callable[[str, Exception], object]) -> None:
+        """Visit the jobs that are due, and now and then all of them."""
+        if self._bucket.outage is not None:
+            return
         now = time.monotonic()
         with self._lock:
-            return [job_key for job_key, when in self._due.items() if when <= now]
+            job_keys = [job_key for job_key, when in self._due.items() if when <= now]
+        if now >= self._next_sweep:
+            job_keys += self._all_job_keys()
+            self._next_sweep = time.monotonic() + _GRACES_PER_SWEEP * self._grace
+        for job_key in dict.fromkeys(job_keys):
+            self._distrust_silence()
+            if self._bucket.outage is not None:
+                return
+            try:
+                self.visit(job_key)
+            except (OSError, CheckpointError) as error:
+                self.notice(job_key)
+                report(f"collecting {job_key}", error)
 
-    def all_job_keys(self) -> Iterator[str]:
+    def _all_job_keys(self) -> Iterator[str]:
         """For what dead servers have left."""
         self._read_leases()
         for owner in self._bucket.folders(DATA):
             yield from (f"{owner}/{name}" for name in self._bucket.folders(f"{DATA}/{owner}"))
 
-    def distrust_silence(self) -> None:
+    def _distrust_silence(self) -> None:
         """After an outage, every server gets its full time to say again what it holds."""
-        self._leases.distrust_silence()
-        self._unnamed_since = {}
+        if self._outages_seen != (ended := self._bucket.outages_ended):
+            self._outages_seen, self._unnamed_since = ended, {}
+            self._leases.distrust_silence()
 
     def visit(self, job_key: str) -> None:
         with self._lock:
             self._due.pop(job_key, None)
-        try:
-            self._visit(job_key)
-        except BaseException:
-            self.notice(job_key)
-            raise
-
-    def _visit(self, job_key: str) -> None:
         present = set(filter(is_id, self._bucket.folders(f"{DATA}/{job_key}")))
         version = self._records.read(job_key)
         earlier, now = self._unnamed_since.pop(job_key, {}), time.monotonic()

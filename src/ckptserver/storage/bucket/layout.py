@@ -68,21 +68,7 @@ def claim(bucket: Bucket, create: bool) -> str:
         bucket.swap(FORMAT, new_format(FORMAT_VERSION), None)
         if (found := bucket.peek(FORMAT)) is None and not pauses.wait():
             raise Unavailable(f"the bucket {bucket.url} does not keep what is written to it")
-    store_id = store_in(bucket, found)
-    bucket.confirm_absence = lambda: check_store(bucket, bucket.peek(FORMAT), store_id)
-    return store_id
-
-
-def check_store(bucket: Bucket, found: Object | None, store_id: str) -> None:
-    """Raises Unavailable unless `found` is the FORMAT of this store, and can still be served."""
-    problem = f"{bucket.url} no longer holds this server's store; tell its admin"
-    try:
-        if found is not None and store_in(bucket, found) == store_id:
-            return
-    except CheckpointError as error:
-        problem = str(error)
-    bucket.on_error()
-    raise Unavailable(problem)
+    return store_in(bucket, found)
 
 
 def store_in(bucket: Bucket, found: Object) -> str:

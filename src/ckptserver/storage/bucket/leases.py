@@ -8,13 +8,15 @@ import threading
 import time
 from collections import Counter
 from contextlib import suppress
+from itertools import repeat
 
 from ...model.errors import CheckpointError
 from ...model.fields import dump, load, optional_seconds, required
+from ...system.periodic import PeriodicTasks
 from .layout import SERVERS, is_id, new_id
 from .s3 import Bucket
 
-RENEWALS_PER_LIFE = 4
+_RENEWALS_PER_LIFE = 4
 
 
 class Leases:
@@ -41,7 +43,12 @@ class Leases:
         with self._lock:
             return list(self._held)
 
+    def keep_renewing(self, tasks: PeriodicTasks) -> None:
+        tasks.start("renewing the lease", repeat(self._lifetime / _RENEWALS_PER_LIFE), self.renew)
+
     def renew(self) -> None:
+        if self._bucket.outage is not None:
+            return
         key = f"{SERVERS}/{self._name}"
         if held := self._own():
             self._written = True

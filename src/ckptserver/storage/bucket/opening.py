@@ -7,14 +7,18 @@ from ...model.fields import dump, load, required
 from ...system.disk import durable
 from ..local.disk import LocalDisk
 from . import layout
-from .s3 import Bucket, connect
+from .s3 import UNMETERED, Bucket, Meters, connect
+from .watch import WatchedBucket
 
 _REQUEST_TIMEOUT = 60.0
 
 
-def open_bucket(url: str, disk: LocalDisk, create: bool) -> tuple[Bucket, str]:
-    """The bucket, which has passed its tests, and the id of its store."""
-    bucket, tied_to = Bucket(url, connect(url, _REQUEST_TIMEOUT)), _tied_to(disk)
+def open_bucket(
+    url: str, disk: LocalDisk, create: bool, meters: Meters = UNMETERED
+) -> WatchedBucket:
+    """The bucket, which has passed its tests."""
+    store = connect(url, _REQUEST_TIMEOUT)
+    bucket, tied_to = Bucket(url, store), _tied_to(disk)
     if tied_to is not None:
         found = bucket.peek_once(layout.FORMAT)
         if found is None or layout.store_in(bucket, found) != tied_to:
@@ -22,12 +26,13 @@ def open_bucket(url: str, disk: LocalDisk, create: bool) -> tuple[Bucket, str]:
                 f"the spool {disk.layout.root} belongs to a store that is not in {url}; "
                 "check --remote, or use an empty spool"
             )
-    return bucket, layout.claim(bucket, create)
+    return WatchedBucket(url, store, layout.claim(bucket, create), meters)
 
 
-def tie(disk: LocalDisk, url: str, store_id: str) -> None:
+def tie(disk: LocalDisk, bucket: WatchedBucket) -> None:
     if _tied_to(disk) is None:
-        durable.replace_file(disk.layout.remote, dump({"url": url, "store": store_id}) + b"\n")
+        fields = {"url": bucket.url, "store": bucket.store_id}
+        durable.replace_file(disk.layout.remote, dump(fields) + b"\n")
 
 
 def _tied_to(disk: LocalDisk) -> str | None:

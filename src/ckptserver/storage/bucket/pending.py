@@ -7,61 +7,48 @@ from contextlib import closing, suppress
 from ...model.job import JobState
 from ...model.names import Job
 from ...system.disk import durable
-from ..interface import Pending
-from ..local import pending
+from ..interface import Upload
 from ..local.disk import LocalDisk
-from ..local.layout import part_folder, short_hash
+from ..local.layout import MANIFEST, part_folder, short_hash
+from ..local.pending import PendingFolders, require
 from ..local.reader import SpoolReader, read_summary
 from .data.cache import Cache
 from .data.upload import BucketUpload
 from .data.uploader import UploadedData, Uploader
 from .jobs.catalog import Collected
 from .leases import Leases
+from .s3 import Bucket
 
-NewUploader = Callable[[Job, str], Uploader]
 Commit = Callable[[Sequence[UploadedData]], tuple[JobState, bool]]
 
 
-class PendingGroups:
+class PendingGroups(PendingFolders):
     """A member whose data is not known to be in the bucket, as after a restart, is sent again."""
 
-    def __init__(
-        self, disk: LocalDisk, cache: Cache, leases: Leases, uploader: NewUploader
-    ) -> None:
-        self._root = disk.layout.pending
-        self._trash = disk.trash
+    def __init__(self, disk: LocalDisk, bucket: Bucket, cache: Cache, leases: Leases) -> None:
+        super().__init__(lambda job: f"{disk.layout.pending}/{short_hash(str(job))}", disk.trash)
+        self._bucket = bucket
         self._cache = cache
         self._leases = leases
-        self._uploader = uploader
         self._ahead: dict[str, dict[int | None, UploadedData]] = {}
 
-    def _job_folder(self, job: Job) -> str:
-        return f"{self._root}/{short_hash(str(job))}"
-
-    def _folder(self, job: Job, group: str) -> str:
-        return pending.group_folder(self._job_folder(job), group)
-
-    def put(self, job: Job, group: str, part: int | None, upload: BucketUpload) -> None:
-        folder = self._folder(job, group)
+    def add(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
+        assert isinstance(upload, BucketUpload)
         durable.make_folders(self._job_folder(job))
-        self._forget(folder, part)
-        pending.put(upload, folder, part, self._trash)
+        self._forget(folder := self.folder(job, group), part)
+        super().add(job, group, part, upload)
         self._remember(folder, part, upload.uploaded)
 
-    def members(self, job: Job) -> list[Pending]:
-        return pending.members(self._job_folder(job), self._trash)
-
-    def open(self, job: Job, group: str, part: int | None) -> SpoolReader:
-        folder = self._folder(job, group)
-        pending.require(job, part_folder(folder, part))
-        return SpoolReader(folder, part, self._trash)
+    def open(self, job: Job, group: str, part: int | None = None) -> SpoolReader:
+        require(job, part_folder(self.folder(job, group), part))
+        return super().open(job, group, part)
 
     def commit(self, job: Job, group: str, manifest: bytes | None, commit: Commit) -> JobState:
-        pending.require(job, folder := self._folder(job, group))
+        require(job, folder := self.folder(job, group))
         members: list[int | None] = [None]
         if manifest is not None:
             self._forget(folder, None)
-            pending.write_manifest(folder, manifest)
+            durable.replace_file(f"{folder}/{MANIFEST}", manifest)
             members += range(read_summary(folder).parts or 0)
         try:
             state, taken = commit(data := [self._uploaded(job, folder, each) for each in members])
@@ -82,7 +69,7 @@ class PendingGroups:
 
     def drop(self, job: Job, group: str) -> bool:
         """Whether it had data in the bucket."""
-        folder = self._folder(job, group)
+        folder = self.folder(job, group)
         ahead = self._ahead.pop(folder, {})
         for each in ahead.values():
             self._leases.release(each.data_id)
@@ -95,7 +82,7 @@ class PendingGroups:
 
     def _uploaded(self, job: Job, folder: str, part: int | None) -> UploadedData:
         if part not in self._ahead.get(folder, ()):
-            uploader = self._uploader(job, part_folder(folder, part))
+            uploader = Uploader(self._bucket, job, part_folder(folder, part))
             self._remember(folder, part, uploader.uploaded)
             try:
                 with closing(SpoolReader(folder, part, self._trash)) as reader:

@@ -4,26 +4,24 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from obstore.exceptions import (
-    AlreadyExistsError,
-    BaseError,
-    PermissionDeniedError,
-    PreconditionError,
-    UnauthenticatedError,
-)
+from obstore import exceptions
 from obstore.store import MemoryStore, S3Store
 
 from ...model.blocks import Buffer
-from ...model.errors import CheckpointError, Invalid, NoSpace, Unavailable, local_failure
+from ...model.errors import CheckpointError, Invalid, NoSpace, Unavailable, failure, local_failure
 from ...system import backoff
 from ...system.disk import durable
 
 T = TypeVar("T")
 Store = S3Store | MemoryStore
 
+THREADS = 12
+RACE_PAUSE = 0.01
+"""The first pause after another server has won a conditional write."""
 _RETRY_SECONDS = 20.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _PAGE = 1000
@@ -38,7 +36,10 @@ _SIGNED_VARIABLES = (
     "AWS_DEFAULT_REGION",
 )
 _FULL = {507, "QuotaExceeded", "XMinioStorageFull"}
-_STATUS_OF_TYPE: dict[type, int] = {UnauthenticatedError: 401, PermissionDeniedError: 403}
+_STATUS_OF_TYPE: dict[type, int] = {
+    exceptions.UnauthenticatedError: 401,
+    exceptions.PermissionDeniedError: 403,
+}
 _CAUSES = {
     "TimedOut": "it did not answer in time",
     "ConnectionRefused": "the connection was refused",
@@ -57,6 +58,16 @@ class Listed(NamedTuple):
     """The rest of the key, after the folder that was listed."""
     size: int
     etag: str | None
+
+
+class Meters(NamedTuple):
+    """Counts for the metrics: a request that failed, and the file data of a store or a restore."""
+
+    error: Callable[[], None] = lambda: None
+    data: Callable[[str, int], None] = lambda direction, size: None
+
+
+UNMETERED = Meters()
 
 
 class Pauses:
@@ -99,26 +110,34 @@ def connect(url: str, timeout: float) -> Store:
         return S3Store(
             name, prefix=prefix or None, config=config, client_options=options, retry_config=once
         )
-    except (BaseError, ValueError) as error:
+    except (exceptions.BaseError, ValueError) as error:
         raise Invalid(f"the AWS_* variables do not suit {url}: {_examine(error).cause}") from None
 
 
 class Bucket:
-    def __init__(self, url: str, store: Store) -> None:
+    def __init__(self, url: str, store: Store, meters: Meters = UNMETERED) -> None:
         self.url = url
+        self.meters = meters
         self.outage: str | None = None
         """While this is set, requests fail at once, so that no thread waits in vain."""
         self.answered = 0.0
-        self.on_error: Callable[[], None] = lambda: None
-        self.on_data: Callable[[str, int], None] = lambda direction, size: None
-        self.confirm_absence: Callable[[], None] = lambda: None
-        """Raises unless the bucket is still the store that it was, so that "none" is true."""
         self._store = store
+        self._threads = ThreadPoolExecutor(THREADS, "ckpt-bucket")
+
+    def begin(self, work: Callable[..., T], *arguments: object) -> "Future[T]":
+        """Do a transfer on one of the bucket's threads."""
+        try:
+            return self._threads.submit(work, *arguments)
+        except RuntimeError:
+            raise failure("busy", "no thread can be started for the bucket; try again") from None
 
     def get(self, key: str) -> Object | None:
         if (found := self.peek(key)) is None:
-            self.confirm_absence()
+            self._confirm_absence()
         return found
+
+    def _confirm_absence(self) -> None:
+        """A bucket that knows its store raises if that has gone, so that "none" is true."""
 
     def peek(self, key: str) -> Object | None:
         """Like `get`, where a wrong None does no harm."""
@@ -153,7 +172,7 @@ class Bucket:
         def write() -> bool:
             try:
                 self._store.put(key, content, mode=mode)
-            except (AlreadyExistsError, PreconditionError):
+            except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
                 return False
             return True
 
@@ -181,20 +200,20 @@ class Bucket:
             for each in page:
                 yield Listed(each["path"][len(folder) + 1 :], each["size"], each["e_tag"])
         if last is None:
-            self.confirm_absence()
+            self._confirm_absence()
 
     def folders(self, folder: str) -> list[str]:
         """The names in `folder` that have something below them. Some engines list empty ones."""
         found = self._request(lambda: self._store.list_with_delimiter(folder))["common_prefixes"]
         if not found:
-            self.confirm_absence()
+            self._confirm_absence()
         return [each.rpartition("/")[2] for each in found]
 
     def _request(self, call: Callable[[], T]) -> T:
         pauses = Pauses()
         while True:
             if (outage := self.outage) is not None:
-                self.on_error()
+                self.meters.error()
                 raise Unavailable(outage)
             try:
                 return self._once(call)
@@ -205,8 +224,8 @@ class Bucket:
     def _once(self, call: Callable[[], T]) -> T:
         try:
             result = call()
-        except (BaseError, OSError, ValueError) as error:
-            self.on_error()
+        except (exceptions.BaseError, OSError, ValueError) as error:
+            self.meters.error()
             raise self._failure(error) from None
         self.answered = time.monotonic()
         return result

@@ -3,49 +3,59 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import repeat
 
 from ...config.settings import Settings
 from ...model.errors import Damaged, NotFound
 from ...model.job import JobState
 from ...model.names import Job
-from ..interface import Pending, Reader, Transition, Upload
+from ...system.periodic import PeriodicTasks
+from ..interface import Transition, Upload
 from ..local.disk import LocalDisk
 from .collector import Collector
 from .data.cache import Cache
 from .data.reader import BucketData, BucketReader
 from .data.upload import BucketUpload
-from .data.uploader import UploadedData, Uploader, Workers
+from .data.uploader import UploadedData, Uploader
 from .jobs.catalog import Catalog
-from .jobs.records import state_of
 from .layout import data_folder, key_of
 from .leases import Leases
 from .pending import PendingGroups
-from .s3 import Bucket
+from .watch import WatchedBucket
+
+_PROBE_PAUSE = 1.0
 
 
 class BucketStorage(Catalog):
-    def __init__(self, bucket: Bucket, store_id: str, disk: LocalDisk, settings: Settings) -> None:
+    def __init__(self, bucket: WatchedBucket, disk: LocalDisk, settings: Settings) -> None:
         super().__init__(bucket)
-        self.store_id = store_id
-        self.bucket = bucket
-        self.grace = settings.collect_after
+        self.store_id = bucket.store_id
+        self._grace = settings.collect_after
         limit = disk.space().total // 2 if settings.cache_size is None else settings.cache_size
         self.cache = Cache(disk.layout.cache, disk.trash, limit, lambda: disk.space().free)
-        self.leases = Leases(bucket, self.grace)
+        self.leases = Leases(bucket, self._grace)
         self.space = disk.space
         self.drop_uploads = disk.drop_uploads
         self.kept_upload_bytes = disk.kept_upload_bytes
         self._disk = disk
-        self._workers = Workers()
-        self._pending = PendingGroups(disk, self.cache, self.leases, self._uploader)
-        self.collector = Collector(bucket, self.records, self.leases, self.grace)
+        self._pending = PendingGroups(disk, bucket, self.cache, self.leases)
+        self.add_pending = self._pending.add
+        self.list_pending = self._pending.members
+        self.open_pending = self._pending.open
+        self.collector = Collector(bucket, self.records, self.leases, self._grace)
 
-    def close(self) -> None:
-        self._workers.shutdown(wait=False)
+    def start(self, tasks: PeriodicTasks, collecting: bool) -> None:
+        """Begin the work in the background. Only with `collecting` does that delete any data."""
+        pause = min(_PROBE_PAUSE, self._grace / 4)
+        tasks.start("watching the bucket", repeat(pause), self._bucket.probe)
+        self.leases.keep_renewing(tasks)
+        if collecting:
+            collect = partial(self.collector.collect, tasks.on_error)
+            tasks.start("collecting", repeat(self._grace / 8), collect)
 
     @property
     def outage(self) -> str | None:
-        return self.bucket.outage and "the bucket is unavailable"
+        return self._bucket.outage and "the bucket is unavailable"
 
     def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
         if upload is None:
@@ -53,8 +63,9 @@ class BucketStorage(Catalog):
         assert isinstance(upload, BucketUpload)
         state, taken = self._update(job, transition, [upload.uploaded])
         if taken:
-            with suppress(OSError):  # a restore then reads the bucket
-                upload.hand_over(partial(self.cache.adopt, data_id=upload.uploaded.data_id))
+            # If this fails, a restore reads the bucket.
+            with suppress(OSError), upload.handing_over() as folder:
+                self.cache.adopt(folder, upload.uploaded.data_id)
         return state
 
     def _update(
@@ -66,11 +77,11 @@ class BucketStorage(Catalog):
         for data_id in before.referenced - named:
             self.cache.drop(data_id)
             self.collector.notice(key_of(job))
-        return state_of(after, job), bool(data) and data[0].data_id in named
+        return after.state_of(job), bool(data) and data[0].data_id in named
 
     def claim_upload(self, job: Job, upload_id: str) -> BucketUpload:
         claim = self._disk.claim_folder(job, upload_id)
-        uploader = self._uploader(job, claim.folder)
+        uploader = Uploader(self._bucket, job, claim.folder)
         self.leases.hold(uploader.uploaded.data_id)
 
         def closed(handed_over: bool) -> None:
@@ -79,19 +90,6 @@ class BucketStorage(Catalog):
                 self.collector.notice(key_of(job))
 
         return BucketUpload(claim, uploader, closed)
-
-    def _uploader(self, job: Job, folder: str) -> Uploader:
-        return Uploader(self.bucket, self._workers, key_of(job), folder)
-
-    def add_pending(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
-        assert isinstance(upload, BucketUpload)
-        self._pending.put(job, group, part, upload)
-
-    def list_pending(self, job: Job) -> list[Pending]:
-        return self._pending.members(job)
-
-    def open_pending(self, job: Job, group: str, part: int | None = None) -> Reader:
-        return self._pending.open(job, group, part)
 
     def commit_pending(
         self, job: Job, group: str, transition: Transition, manifest: bytes | None
@@ -113,10 +111,8 @@ class BucketStorage(Catalog):
         def is_kept() -> bool:
             return data_id in self.read(job).referenced
 
-        source = BucketData(self.bucket, data_id, data_folder(key_of(job), data_id), is_kept)
-        self.leases.hold(data_id)
-        release = partial(self.leases.release, data_id)
-        return BucketReader(source, self.cache, self._disk.trash, self._workers, release)
+        source = BucketData(self._bucket, data_id, data_folder(key_of(job), data_id), is_kept)
+        return BucketReader(source, self.cache, self._disk.trash, self.leases)
 
     def reclaim(self) -> None:
         """The cache gives way to uploads."""

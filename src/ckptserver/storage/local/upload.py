@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ...model import paths
@@ -144,7 +144,9 @@ class SpoolUpload:
             os.ftruncate(fd, size)
         self._file = None
         self._batch.add(fd)
-        self._close_base_file()
+        base_file, self._base_file = self._base_file, None
+        if base_file is not None:
+            durable.let_go(base_file.fd)
 
     def add_manifest(self, lines: Buffer) -> None:
         durable.write_all(self._manifest, lines)
@@ -164,9 +166,10 @@ class SpoolUpload:
         self._batch.add(os.open(self.folder, durable.FOLDER_FLAGS))
         self._batch.sync()
 
-    def hand_over(self, move: Callable[[str], None]) -> None:
-        """Let `move` take the sealed folder away."""
-        move(self.folder)
+    @contextmanager
+    def handing_over(self) -> Iterator[str]:
+        """For moving the sealed folder away. Once that has succeeded, `close` leaves it alone."""
+        yield self.folder
         self._handed_over = True
 
     def close(self, keep: bool) -> None:
@@ -177,11 +180,6 @@ class SpoolUpload:
         while self._fds:
             durable.let_go(self._fds.pop())
         self._release(keep, self._handed_over)
-
-    def _close_base_file(self) -> None:
-        file, self._base_file = self._base_file, None
-        if file is not None:
-            durable.let_go(file.fd)
 
     def _borrow(self) -> memoryview:
         self._borrowed.append(self._pool.take())

@@ -20,10 +20,10 @@ from ...system.disk import durable
 from ...system.disk.buffers import BufferPool
 from ...system.locks import KeyedLocks
 from .. import history
-from ..interface import Pending, Transition, Upload
-from ..local import pending
+from ..interface import Transition, Upload
 from ..local.disk import LocalDisk
-from ..local.layout import HISTORY, RECORD, component, is_component, number_name
+from ..local.layout import HISTORY, MANIFEST, RECORD, component, is_component, number_name
+from ..local.pending import PendingFolders
 from ..local.reader import SpoolReader
 from ..local.upload import SpoolUpload
 from .jobfolder import load_state, name_within
@@ -41,6 +41,10 @@ class Spool(LocalDisk):
         super().__init__(root, pool, create)
         self._locks = KeyedLocks(threading.Lock)
         self._synced: set[Job] = set()
+        self._pending = PendingFolders(self.layout.job, self.trash)
+        self.add_pending = self._pending.add
+        self.list_pending = self._pending.members
+        self.open_pending = self._pending.open
 
     def load(self, job: Job) -> JobState:
         with self._locks[job]:
@@ -49,7 +53,8 @@ class Spool(LocalDisk):
     def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
         def publish(target: str) -> None:
             assert isinstance(upload, SpoolUpload)
-            upload.hand_over(lambda source: self._publish(source, target))
+            with upload.handing_over() as source:
+                self._publish(source, target)
 
         return self._update(job, transition, publish)
 
@@ -169,30 +174,16 @@ class Spool(LocalDisk):
                 raise NotFound(f"{job} no longer has checkpoint {number}") from None
             return SpoolReader(folder, part, self.trash)
 
-    def _group(self, job: Job, group: str) -> str:
-        return pending.group_folder(self.layout.job(job), group)
-
-    def add_pending(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
-        assert isinstance(upload, SpoolUpload)
-        pending.put(upload, self._group(job, group), part, self.trash)
-
-    def list_pending(self, job: Job) -> list[Pending]:
-        return pending.members(self.layout.job(job), self.trash)
-
-    def open_pending(self, job: Job, group: str, part: int | None = None) -> SpoolReader:
-        pending.require(job, folder := self._group(job, group))
-        return SpoolReader(folder, part, self.trash)
-
     def commit_pending(
         self, job: Job, group: str, transition: Transition, manifest: bytes | None
     ) -> JobState:
-        folder = self._group(job, group)
+        folder = self._pending.folder(job, group)
         if manifest is not None:
-            pending.write_manifest(folder, manifest)
+            durable.replace_file(f"{folder}/{MANIFEST}", manifest)
         return self._update(job, transition, partial(self._publish, folder))
 
     def drop_pending(self, job: Job, group: str) -> None:
-        if os.path.lexists(folder := self._group(job, group)):
+        if os.path.lexists(folder := self._pending.folder(job, group)):
             self.ballast.with_room(partial(self.trash.add, folder), urgent=True)
 
     def append_history(self, job: Job, event: Fields) -> None:

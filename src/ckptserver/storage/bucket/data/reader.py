@@ -21,10 +21,10 @@ from ...local.layout import FILES, MANIFEST
 from ...local.reader import SpoolReader
 from ...local.trash import Trash
 from ..layout import manifest_name, pack_name
+from ..leases import Leases
 from ..s3 import Bucket
 from .cache import Cache
 from .packs import PACK_BYTES, Block, PackMap, blocks_in
-from .uploader import Workers
 
 log = structlog.get_logger()
 
@@ -60,26 +60,19 @@ class BucketData(NamedTuple):
 
     def pack(self, index: int) -> memoryview:
         content = self.get(pack_name(index))
-        self.bucket.on_data("restore", len(content))
+        self.bucket.meters.data("restore", len(content))
         return memoryview(content)
 
 
 class BucketReader:
-    def __init__(
-        self,
-        source: BucketData,
-        cache: Cache,
-        trash: Trash,
-        workers: Workers,
-        on_close: Callable[[], None],
-    ) -> None:
+    def __init__(self, source: BucketData, cache: Cache, trash: Trash, leases: Leases) -> None:
         self._source = source
         self._cache = cache
-        self._workers = workers
         self._last_wanted = -2
         self._examined: tuple[int, memoryview, dict[Block, int]] | None = None
         with ExitStack() as self._held:
-            self._held.callback(on_close)
+            leases.hold(source.data_id)
+            self._held.callback(leases.release, source.data_id)
             try:
                 self._open_copy(trash)
             except _BadCopy:
@@ -182,9 +175,8 @@ class BucketReader:
         with self._copy.lock:
             begun = self._copy.packs.get(pack)
             if begun is None or (begun.done() and not _succeeded(begun)):
-                begun = self._copy.packs[pack] = self._workers.begin(
-                    self._fetch_pack, pack_map, pack
-                )
+                begun = self._source.bucket.begin(self._fetch_pack, pack_map, pack)
+                self._copy.packs[pack] = begun
             return begun
 
     def _fetch_pack(self, pack_map: PackMap, pack: int) -> None:

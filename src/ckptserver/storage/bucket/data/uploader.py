@@ -8,40 +8,29 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from itertools import groupby
 from typing import NamedTuple, TypeVar
 
 from ....model import paths
 from ....model.blocks import digest_of
-from ....model.errors import Damaged, failure
+from ....model.errors import Damaged
 from ....model.limits import BLOCK_SIZE
 from ....model.manifest import read_entries
+from ....model.names import Job
 from ....system.disk import durable
 from ....system.disk.blockfile import BlockFile
 from ....system.disk.buffers import aligned
 from ...interface import Reader, as_damage
 from ...local.layout import FILES, MANIFEST
-from ..layout import data_folder, manifest_name, new_id, pack_name
-from ..s3 import Bucket
+from ..layout import data_folder, key_of, manifest_name, new_id, pack_name
+from ..s3 import THREADS, Bucket
 from .packs import PACK_BYTES, Block, blocks_in
 
 T = TypeVar("T")
 
-THREADS = 12
 _buffers = threading.local()
-
-
-class Workers(ThreadPoolExecutor):
-    def __init__(self) -> None:
-        super().__init__(THREADS, "ckpt-bucket")
-
-    def begin(self, work: Callable[..., T], *arguments: object) -> "Future[T]":
-        try:
-            return self.submit(work, *arguments)
-        except RuntimeError:
-            raise failure("busy", "no thread can be started for the bucket; try again") from None
 
 
 class UploadedData(NamedTuple):
@@ -53,11 +42,10 @@ class UploadedData(NamedTuple):
 class Uploader:
     """Sends one local folder that is laid out as a checkpoint, under a data id of its own."""
 
-    def __init__(self, bucket: Bucket, workers: Workers, job_key: str, folder: str) -> None:
+    def __init__(self, bucket: Bucket, job: Job, folder: str) -> None:
         self.uploaded = UploadedData(new_id(), {})
         self._bucket = bucket
-        self._workers = workers
-        self._target = data_folder(job_key, self.uploaded.data_id)
+        self._target = data_folder(key_of(job), self.uploaded.data_id)
         self._folder = folder
         self._packs: list[list[Block]] = []
         self._filling: list[Block] = []
@@ -119,7 +107,7 @@ class Uploader:
         while self._running and (len(self._running) >= THREADS or self._running[0].done()):
             self._running.popleft().result()
         self.uploaded.sizes[name] = size
-        self._running.append(self._workers.begin(send, f"{self._target}/{name}", what))
+        self._running.append(self._bucket.begin(send, f"{self._target}/{name}", what))
 
     def _send_manifest(self, key: str, offset: int) -> None:
         with durable.opened(f"{self._folder}/{MANIFEST}", os.O_RDONLY) as fd:
@@ -135,7 +123,7 @@ class Uploader:
                 with as_damage(paths.shown(path)):
                     filled += _read_checked(files, path, list(own), buffer, filled)
         self._bucket.put(key, buffer[:filled])
-        self._bucket.on_data("store", filled)
+        self._bucket.meters.data("store", filled)
 
 
 def _buffer() -> memoryview:

@@ -13,10 +13,11 @@ from ...interface import Transition
 from ...local.layout import component, is_component
 from ..data.uploader import UploadedData
 from ..layout import DATA, HISTORY, JOBS, data_folder, key_of
-from ..s3 import Bucket, Listed
+from ..s3 import Listed
+from ..watch import WatchedBucket
 from . import receipts
 from .history import Histories
-from .records import JobObject, Records, Version, state_of, with_state
+from .records import JobObject, Records, Version
 
 _READ_AT_ONCE = 8
 _STATES_REMEMBERED = 20_000
@@ -33,7 +34,7 @@ class Collected(Unavailable):
 class Catalog:
     """The part of a bucket's storage that needs no disk."""
 
-    def __init__(self, bucket: Bucket) -> None:
+    def __init__(self, bucket: WatchedBucket) -> None:
         self.records = Records(bucket)
         self.histories = Histories(bucket)
         self._bucket = bucket
@@ -43,7 +44,7 @@ class Catalog:
         return self._read_or_guess(job, self.records.read(key_of(job)))
 
     def load(self, job: Job) -> JobState:
-        return state_of(self.read(job), job)
+        return self.read(job).state_of(job)
 
     def _read_or_guess(self, job: Job, version: Version) -> JobObject:
         if version.unreadable is None:
@@ -59,23 +60,21 @@ class Catalog:
         def edit(version: Version) -> JobObject:
             nonlocal before
             before = self._read_or_guess(job, version)
-            state = transition(state_of(before, job))
+            state = transition(before.state_of(job))
             if state.unreadable:
                 return version.stored
             added = dict.fromkeys(state.checkpoints.keys() - before.data.keys(), ids)
             if added:
                 self.check_present(key_of(job), data, version)
-            return with_state(before, state, added)
+            return before.with_state(state, added)
 
         after = self.records.change(key_of(job), edit)
-        if after == JobObject() and state_of(before, job).unreadable:
+        if after == JobObject() and before.state_of(job).unreadable:
             return before, before
         # The change is durable by now, so a failure from here on must not be called its failure.
         with suppress(CheckpointError):
             receipts.write(self._bucket, after, after.data.keys() - before.data.keys())
-            receipts.write(
-                self._bucket, before, before.data.keys() - after.data.keys(), removed=True
-            )
+            receipts.write_removals(self._bucket, before, after)
             if after == before:  # as when a client repeats a commit whose server died
                 receipts.write_missing(self._bucket, after, sorted(after.data)[-1:])
             if before.state is not None and after.state is None:

@@ -8,9 +8,7 @@ from ....model.fields import Fields, dump
 from ....system.locks import KeyedLocks
 from ... import history
 from ..layout import HISTORY
-from ..s3 import Bucket, Pauses
-
-_FIRST_PAUSE = 0.01
+from ..s3 import RACE_PAUSE, Bucket, Pauses
 
 
 class Histories:
@@ -35,7 +33,7 @@ class Histories:
                 self._add(f"{HISTORY}/{job_key}", _lines(events), is_known)
 
     def _add(self, key: str, lines: bytes, is_known: Callable[[], bool]) -> None:
-        found, pauses = self._bucket.peek(key), Pauses(_FIRST_PAUSE)
+        found, pauses = self._bucket.peek(key), Pauses(RACE_PAUSE)
         if found is None and not is_known():
             return
         while True:

@@ -26,6 +26,11 @@ def write(bucket: Bucket, stored: JobObject, numbers: Iterable[int], removed: bo
         bucket.put(key, content)
 
 
+def write_removals(bucket: Bucket, before: JobObject, after: JobObject) -> None:
+    gone = [number for number, ids in before.data.items() if after.data.get(number) != ids]
+    write(bucket, before, gone, removed=True)
+
+
 def write_missing(bucket: Bucket, stored: JobObject, numbers: Iterable[int]) -> None:
     """For a server that died just after its commit. Never undoes the note of a removal."""
     for key, content in _encode(stored, numbers, removed=False):

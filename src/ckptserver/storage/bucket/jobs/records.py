@@ -13,10 +13,9 @@ from ....model.record import parse_record, record_fields
 from ....model.summary import checksummed, load_checksummed, parse_summary
 from ....system.locks import KeyedLocks
 from ..layout import DATA, HISTORY, JOBS, RECEIPT, is_id, new_id
-from ..s3 import Bucket, Pauses
+from ..s3 import RACE_PAUSE, Bucket, Pauses
 
 _WRITES_REMEMBERED = 32
-_FIRST_PAUSE = 0.01
 
 
 @frozen(kw_only=True)
@@ -35,6 +34,28 @@ class JobObject:
     @property
     def referenced(self) -> set[str]:
         return {data_id for ids in self.data.values() for data_id in ids}
+
+    def state_of(self, job: Job) -> JobState:
+        return self.state or JobState(job)
+
+    def with_state(self, state: JobState, added: Mapping[int, tuple[str, ...]]) -> "JobObject":
+        """One write makes a removal whole, so no mark of a checkpoint that has gone is kept."""
+        if state == self.state_of(state.job) and not added:
+            return self
+        numbers, record = state.checkpoints.keys(), state.record
+        record = evolve(
+            record,
+            floor=state.highest if state.highest not in numbers else record.floor,
+            damaged={number: why for number, why in record.damaged.items() if number in numbers},
+            rejected=frozenset(record.rejected & numbers),
+            removed=frozenset(),
+        )
+        data = {**self.data, **added}
+        return JobObject(
+            state=evolve(state, record=record) if state.known else None,
+            data={number: data[number] for number in numbers},
+            doomed=self.doomed,
+        )
 
 
 @frozen
@@ -74,7 +95,7 @@ class Records:
     def change(self, job_key: str, edit: Callable[[Version], JobObject]) -> JobObject:
         """Returns when the result of `edit`, which may be called again, is in the bucket."""
         with self._locks[job_key]:
-            old, write, pauses = self.read(job_key), new_id(), Pauses(_FIRST_PAUSE)
+            old, write, pauses = self.read(job_key), new_id(), Pauses(RACE_PAUSE)
             while (stored := edit(old)) != old.stored:
                 if self._bucket.swap(f"{JOBS}/{job_key}", _encode(stored, old, write), old.etag):
                     break
@@ -126,29 +147,3 @@ def parse_ids(items: list[str]) -> tuple[str, ...]:
     if not all(isinstance(item, str) and is_id(item) for item in items):
         raise Damaged("an id is malformed")
     return tuple(items)
-
-
-def state_of(stored: JobObject, job: Job) -> JobState:
-    return stored.state or JobState(job)
-
-
-def with_state(
-    stored: JobObject, state: JobState, added: Mapping[int, tuple[str, ...]]
-) -> JobObject:
-    """One write makes a removal whole, so no mark of a checkpoint that has gone is kept."""
-    if state == state_of(stored, state.job) and not added:
-        return stored
-    numbers, record = state.checkpoints.keys(), state.record
-    record = evolve(
-        record,
-        floor=state.highest if state.highest not in numbers else record.floor,
-        damaged={number: why for number, why in record.damaged.items() if number in numbers},
-        rejected=frozenset(record.rejected & numbers),
-        removed=frozenset(),
-    )
-    data = {**stored.data, **added}
-    return JobObject(
-        state=evolve(state, record=record) if state.known else None,
-        data={number: data[number] for number in numbers},
-        doomed=stored.doomed,
-    )
