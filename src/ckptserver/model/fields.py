@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from .errors import Invalid, failure
@@ -83,6 +84,23 @@ def text_map(fields: Mapping[str, Any], name: str) -> dict[str, str]:
     if not all(type(item) is str for item in value.values()):
         raise failure("protocol", f"the field '{name}' must map text to text")
     return value
+
+
+_READERS: dict[object, Callable[[Mapping[str, Any], str], object]] = {
+    str: partial(required, kind=str),
+    str | None: partial(optional, kind=str),
+    int: count,
+    int | None: optional_count,
+    bool: flag,
+    float: lambda fields, name: optional_seconds(fields, name) or 0.0,
+    float | None: optional_seconds,
+    Mapping[str, str]: text_map,
+}
+
+
+def read_annotated(cls: type, fields: Mapping[str, Any]) -> Fields:
+    """The arguments for a class, each read as its annotation says."""
+    return {name: _READERS[kind](fields, name) for name, kind in cls.__annotations__.items()}
 
 
 def check_number(what: str, number: int | None) -> int | None:

@@ -1,21 +1,11 @@
 """What is known of a checkpoint as a whole: the last two lines of its manifest."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from .blocks import digest_of
 from .errors import CheckpointError, Damaged
-from .fields import (
-    Fields,
-    count,
-    dump,
-    flag,
-    load,
-    optional,
-    optional_count,
-    optional_seconds,
-    required,
-    text_map,
-)
+from .fields import Fields, dump, load, read_annotated
 
 """A key of `meta` that `ckpt run` writes and the doctor reads. Its first word is a run's number."""
 
@@ -26,9 +16,9 @@ class Summary(NamedTuple):
     run: int
     time: float
     label: str | None
-    meta: dict[str, str]
-    platform: dict[str, str]
-    require: dict[str, str]
+    meta: Mapping[str, str]
+    platform: Mapping[str, str]
+    require: Mapping[str, str]
     files: int
     bytes: int
     stored_bytes: int
@@ -42,23 +32,7 @@ class Summary(NamedTuple):
 
 
 def parse_summary(fields: Fields) -> Summary:
-    return Summary(
-        job=required(fields, "job", str),
-        upload=required(fields, "upload", str),
-        run=count(fields, "run"),
-        time=optional_seconds(fields, "time") or 0.0,
-        label=optional(fields, "label", str),
-        meta=text_map(fields, "meta"),
-        platform=text_map(fields, "platform"),
-        require=text_map(fields, "require"),
-        files=count(fields, "files"),
-        bytes=count(fields, "bytes"),
-        stored_bytes=count(fields, "stored_bytes"),
-        entries_bytes=count(fields, "entries_bytes"),
-        entries_digest=required(fields, "entries_digest", str),
-        retain=flag(fields, "retain"),
-        parts=optional_count(fields, "parts"),
-    )
+    return Summary(**read_annotated(Summary, fields))
 
 
 def _checksum_line(line: bytes) -> bytes:

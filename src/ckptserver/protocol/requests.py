@@ -5,8 +5,7 @@ means. They are namespaces, since importing attrs or dataclasses would slow ever
 """
 
 import re
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, ClassVar, Self, dataclass_transform
 
@@ -17,15 +16,6 @@ from ..model.names import check_label, check_pairs, check_text, parse_job
 from ..model.parts import check_part, check_storable
 
 _ENDINGS = ("evicted", "failed", "interrupted")
-_READERS: dict[object, Callable[[Fields, str], object]] = {
-    str: partial(fields.required, kind=str),
-    str | None: partial(fields.optional, kind=str),
-    int: fields.count,
-    int | None: fields.optional_count,
-    bool: fields.flag,
-    float | None: fields.optional_seconds,
-    Mapping[str, str]: fields.text_map,
-}
 
 
 @dataclass_transform(kw_only_default=True)
@@ -51,9 +41,7 @@ class Request(SimpleNamespace):
 
     @classmethod
     def from_message(cls, message: Fields) -> Self:
-        return cls(
-            **{name: _READERS[of](message, name) for name, of in cls.__annotations__.items()}
-        )
+        return cls(**fields.read_annotated(cls, message))
 
     def replace(self, **changes: object) -> Self:
         return type(self)(**vars(self) | changes)
@@ -143,7 +131,7 @@ class RemoveEmpty(Request, kind="remove_empty"):
 
 
 class RemoveIdle(Request, kind="remove_idle"):
-    idle: float | None
+    idle: float
     dry_run: bool = False
 
     def check(self) -> None:
@@ -165,7 +153,7 @@ class Verify(Request, kind="verify"):
 
 
 class Diagnose(Request, kind="diagnose"):
-    since: float | None
+    since: float
 
     def check(self) -> None:
         if not self.since:

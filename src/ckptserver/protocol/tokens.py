@@ -6,7 +6,7 @@ import hmac
 from typing import NamedTuple
 
 from ..model.errors import CheckpointError, Denied
-from ..model.fields import dump, flag, load, optional, optional_seconds, required
+from ..model.fields import dump, load, read_annotated
 
 _PREFIX = "ckpt1"
 
@@ -47,14 +47,7 @@ def parse_claims(encoded: str) -> Claims:
     try:
         standard = encoded.replace("-", "+").replace("_", "/") + "=" * (-len(encoded) % 4)
         fields = load(binascii.a2b_base64(standard, strict_mode=True))
-        return Claims(
-            key_id=required(fields, "key_id", str),
-            token_id=required(fields, "token_id", str),
-            owner=required(fields, "owner", str),
-            job=optional(fields, "job", str),
-            admin=flag(fields, "admin"),
-            expires=optional_seconds(fields, "expires"),
-        )
+        return Claims(**read_annotated(Claims, fields))
     except (ValueError, CheckpointError):
         raise Denied("the token is malformed; copy it again, whole") from None
 

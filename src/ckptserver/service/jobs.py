@@ -166,11 +166,10 @@ class Jobs:
 
     def remove_idle(self, caller: Caller, request: requests.RemoveIdle) -> Listing:
         """Yields each job that goes, and None for each that stays."""
-        idle = request.idle or 0
         for state in self.visible(caller.identity):
-            goes = self.unused_since(state, time.time() - idle)
+            goes = self.unused_since(state, time.time() - request.idle)
             if goes and not request.dry_run and (goes := self.remove_unchanged(state)):
-                self._record(caller, state.job, "remove", run=state.record.run, idle=idle)
+                self._record(caller, state.job, "remove", run=state.record.run, idle=request.idle)
             yield job_view(state) if goes else None
 
     def unused_since(self, state: JobState, moment: float) -> bool:

@@ -4,11 +4,11 @@ import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from attrs import define
+from attrs import define, field
 
 from ..config.settings import Settings
 from ..config.units import format_size
@@ -51,21 +51,19 @@ class _Usage(NamedTuple):
     """What the job's next commit will free by pruning."""
 
 
+@define
 class SpaceAccounts:
     """Its methods block. An owner's usage is read on first need, and then follows updates."""
 
-    def __init__(
-        self, storage: Storage, settings: Settings, pending_bytes: Callable[[Job], int]
-    ) -> None:
-        self._pending_bytes = pending_bytes
-        self._storage = storage
-        self._settings = settings
-        self._lock = threading.Lock()
-        self._reservations: set[Reservation] = set()
-        self._readings = itertools.count(1)
-        self._usage: dict[Job, _Usage] = {}
-        self._totals: Counter[str] = Counter()
-        self._scanned: dict[str, float] = {}
+    _storage: Storage
+    _settings: Settings
+    _pending_bytes: Callable[[Job], int]
+    _lock: threading.Lock = field(factory=threading.Lock)
+    _reservations: set[Reservation] = field(factory=set)
+    _readings: Iterator[int] = field(factory=lambda: itertools.count(1))
+    _usage: dict[Job, _Usage] = field(factory=dict)
+    _totals: Counter[str] = field(factory=Counter)
+    _scanned: dict[str, float] = field(factory=dict)
 
     @property
     def outstanding(self) -> int:

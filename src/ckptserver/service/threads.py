@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, Self, TypeVar, TypeVarTuple
 
 import trio
+from attrs import define
 
 from ..model.errors import CheckpointError, failure, server_failure
 
@@ -62,20 +63,18 @@ class Lanes(NamedTuple):
     """For requests whose work grows with the spool."""
 
 
+@define
 class Batches(Generic[T]):
     """A blocking iterator's items, in batches that are neither heavy nor slow to come.
 
     A class, since an async generator that is left early would need an owner to close it.
     """
 
-    def __init__(
-        self, lane: Lane, items: Iterator[T], weigh: Callable[[T], int], limit: int
-    ) -> None:
-        self._lane = lane
-        self._items = items
-        self._weigh = weigh
-        self._limit = limit
-        self._ended = False
+    _lane: Lane
+    _items: Iterator[T]
+    _weigh: Callable[[T], int]
+    _limit: int
+    _ended: bool = False
 
     def __aiter__(self) -> Self:
         return self

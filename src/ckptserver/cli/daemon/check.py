@@ -1,7 +1,6 @@
 """`ckptserver check`."""
 
 import json
-import os
 from contextlib import ExitStack
 from itertools import chain
 
@@ -10,21 +9,20 @@ import attrs
 from ...config.units import format_size
 from ...daemon.logs import configure_logging
 from ...daemon.opening import open_service
-from ...model.errors import Damaged, Invalid
+from ...model.errors import Damaged
 from ...model.names import plural, printable
 from ...service.maintenance.check import Finding, Report
-from ..common import Parser
-from .config import add_flags, load_settings, spool_of
+from .config import check_own, load_settings, spool_of, subcommand
 
 
 def check(arguments: list[str]) -> int:
-    parser = Parser(
-        prog="ckptserver check",
-        description="Read every checkpoint of a stopped spool, and compare it with its manifest.\n"
+    parser = subcommand(
+        "check",
+        ("spool", "remote"),
+        "Read every checkpoint of a stopped spool, and compare it with its manifest.\n"
         "It changes nothing without --repair, and never deletes. Exits 7 if it finds damage.",
-        epilog="example:\n  ckptserver check --spool /var/ckpt",
+        "ckptserver check --spool /var/ckpt",
     )
-    add_flags(parser, ("spool", "remote"))
     parser.add_argument(
         "--repair",
         action="store_true",
@@ -38,10 +36,8 @@ def check(arguments: list[str]) -> int:
     report = Report()
     with ExitStack() as stack:
         service, spool, *_ = open_service(stack, settings, create=False)
-        if flags.repair and os.stat(spool.layout.format).st_uid != os.geteuid():
-            raise Invalid(
-                "run --repair as the spool's owner, or the daemon could not read the result"
-            )
+        if flags.repair:
+            check_own(spool.layout.format)
         nameless = (Finding(path, None, "no file names its job") for path in spool.nameless())
         for finding in chain(service.check(flags.repair, report), nameless):
             report.findings.append(finding)

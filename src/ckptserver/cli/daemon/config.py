@@ -11,6 +11,7 @@ from ...config.settings import Settings, parse_path, parse_switch
 from ...config.textfile import parse_settings
 from ...model.errors import Invalid, reason
 from ...system.disk import durable
+from ..common import Parser
 
 _FIELDS = attrs.fields_dict(Settings)
 _PATHS = [name for name, each in _FIELDS.items() if each.metadata["parse"] is parse_path]
@@ -70,7 +71,20 @@ def _from_file(path: str) -> dict[str, tuple[str, str]]:
     return given
 
 
+def subcommand(name: str, settings: Collection[str], description: str, *examples: str) -> Parser:
+    epilog = "examples:\n" + "\n".join(f"  {example}" for example in examples)
+    parser = Parser(prog=f"ckptserver {name}", description=description, epilog=epilog)
+    add_flags(parser, settings)
+    return parser
+
+
 def spool_of(settings: Settings) -> str:
     if not settings.spool:
         raise Invalid("no spool is named; give --spool DIR")
     return settings.spool
+
+
+def check_own(path: str) -> None:
+    """For a command that writes to the spool."""
+    if os.path.exists(path) and os.stat(path).st_uid != os.geteuid():
+        raise Invalid("run this as the spool's owner, or the daemon could not read the result")

@@ -18,19 +18,19 @@ from ...daemon.opening import open_service
 from ...model.errors import Invalid, reason
 from ...model.names import plural, printable
 from ...service.coordinator import Service
-from ..common import Parser, argument
-from .config import add_flags, load_settings, spool_of
+from ..common import argument
+from .config import check_own, load_settings, spool_of, subcommand
 
 
 def import_condor(arguments: list[str]) -> int:
-    parser = Parser(
-        prog="ckptserver import-condor",
-        description="Copy the checkpoints of Condor's checkpoint server into a stopped spool.\n"
+    parser = subcommand(
+        "import-condor",
+        ("spool", "remote"),
+        "Copy the checkpoints of Condor's checkpoint server into a stopped spool.\n"
         "OLD is only read, and a repeat takes only what is new. Exits 1 if a file failed.",
-        epilog="example:\n  ckptserver import-condor /var/lib/condor/ckpt --spool /var/ckpt",
+        "ckptserver import-condor /var/lib/condor/ckpt --spool /var/ckpt",
     )
     parser.add_argument("old", metavar="OLD", type=argument(parse_path), help="its CKPT_SERVER_DIR")
-    add_flags(parser, ("spool", "remote"))
     parser.add_argument("--json", action="store_true", help="print every file's outcome as JSON")
     flags = parser.parse_args(arguments)
     settings = load_settings(flags)
@@ -61,8 +61,7 @@ def import_condor(arguments: list[str]) -> int:
 def _check_spool(spool: str, old: str) -> None:
     if Path(os.path.realpath(spool)).is_relative_to(os.path.realpath(old)):
         raise Invalid(f"the spool {spool} lies in {old}, which must stay as it is; choose another")
-    if os.path.isdir(spool) and os.stat(spool).st_uid != os.geteuid():
-        raise Invalid("run this as the spool's owner, or the daemon could not read the result")
+    check_own(spool)
 
 
 async def _import_all(service: Service, spool: str, old: int, quiet: bool) -> list[Outcome]:

@@ -8,18 +8,17 @@ from ...daemon.opening import open_service
 from ...model.errors import Invalid, local_failure
 from ...model.names import printable
 from ...storage.local.layout import Layout
-from ..common import Parser
-from .config import add_flags, load_settings, spool_of
+from .config import load_settings, spool_of, subcommand
 
 
 def init(arguments: list[str]) -> None:
-    parser = Parser(
-        prog="ckptserver init",
-        description="Make a spool and its key without serving, for a daemon with --no-create.\n"
+    parser = subcommand(
+        "init",
+        ("spool", "key_file", "remote"),
+        "Make a spool and its key without serving, for a daemon with --no-create.\n"
         "Run it as the daemon's user. It keeps a spool or a key that is there already.",
-        epilog="example:\n  runuser -u ckptserver -- ckptserver init --spool /var/ckpt",
+        "runuser -u ckptserver -- ckptserver init --spool /var/ckpt",
     )
-    add_flags(parser, ("spool", "key_file", "remote"))
     settings = load_settings(parser.parse_args(arguments))
     layout = Layout(spool_of(settings))
     existed = os.path.exists(layout.format)

@@ -12,14 +12,10 @@ from ...model.errors import CheckpointError, Invalid
 from ...model.names import check_owner, parse_job
 from ...protocol import tokens
 from ...storage.local.layout import Layout
-from ..common import Parser, argument, say
-from .config import add_flags, load_settings, spool_of
+from ..common import argument, say
+from .config import load_settings, spool_of, subcommand
 
-
-def _parser(name: str, description: str, examples: str) -> Parser:
-    parser = Parser(prog=f"ckptserver {name}", description=description, epilog=examples)
-    add_flags(parser, ("spool", "key_file"))
-    return parser
+_SETTINGS = ("spool", "key_file")
 
 
 def _key_file(flags: Namespace, must_exist: bool = True) -> str:
@@ -36,13 +32,13 @@ def _key_file(flags: Namespace, must_exist: bool = True) -> str:
 
 
 def token(arguments: list[str]) -> None:
-    parser = _parser(
+    parser = subcommand(
         "token",
+        _SETTINGS,
         "Print a token. Keep it as secret as a password.",
-        "examples:\n"
-        "  ckptserver token alice --spool /var/ckpt > alice.token\n"
-        "  ckptserver token alice --spool /var/ckpt --job sim --expires 14d\n"
-        "  ckptserver token shadow --spool /var/ckpt --admin",
+        "ckptserver token alice --spool /var/ckpt > alice.token",
+        "ckptserver token alice --spool /var/ckpt --job sim --expires 14d",
+        "ckptserver token shadow --spool /var/ckpt --admin",
     )
     parser.add_argument("owner", metavar="OWNER", type=argument(check_owner))
     scope = parser.add_mutually_exclusive_group()
@@ -67,10 +63,11 @@ def token(arguments: list[str]) -> None:
 
 
 def revoke(arguments: list[str]) -> None:
-    parser = _parser(
+    parser = subcommand(
         "revoke",
+        _SETTINGS,
         "Revoke one token. A running daemon refuses its next request.",
-        "example:\n  ckptserver revoke - --spool /var/ckpt < alice.token",
+        "ckptserver revoke - --spool /var/ckpt < alice.token",
     )
     parser.add_argument("token", metavar="TOKEN", help="the token, its id, or - to read one a line")
     flags = parser.parse_args(arguments)
@@ -91,12 +88,13 @@ def _token_id(given: str, key_file: str) -> str:
 
 
 def key(arguments: list[str]) -> None:
-    parser = _parser(
+    parser = subcommand(
         "key",
+        _SETTINGS,
         "list: show the keys.\n"
         "rotate: add a key, which signs from now on. Earlier tokens stay good.\n"
         "retire ID: drop a key, and with it every token that it signed.",
-        "example:\n  ckptserver key rotate --spool /var/ckpt",
+        "ckptserver key rotate --spool /var/ckpt",
     )
     parser.add_argument("action", choices=("list", "rotate", "retire"))
     parser.add_argument("id", metavar="ID", nargs="?")

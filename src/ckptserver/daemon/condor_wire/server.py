@@ -60,7 +60,8 @@ class CondorServer:
         except OSError as error:
             raise local_failure("write to the spool", settings.spool, error) from None
         self._ports = Ports(settings, metrics)
-        self._transfers = Transfers(service, settings, metrics, self._files, self._ports)
+        self._transfers = Transfers(service, settings, self._files, self._ports)
+        metrics.condor_grants.set_function(self._transfers.__len__)
         self._silent: dict[trio.CancelScope, tuple[str, float]] = {}
         """The peer of each connection that has sent no request yet, and since when."""
         self._open = 0

@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import trio
+from attrs import define, field
 
 from ...config.settings import Settings
 from ...model.errors import CheckpointError, Damaged, NotFound
 from ...service.coordinator import Service
-from ...service.reporting.metrics import Metrics
 from ...service.transfer.record import STORE, Ended, Transfer
 from ..channel import Channel, peer_lost
 from . import packets
@@ -29,18 +29,18 @@ _CLOSE_SECONDS = 1.0
 _POLL_SECONDS = 0.05
 
 
+@define
 class Transfers:
-    def __init__(
-        self, service: Service, settings: Settings, metrics: Metrics, files: Files, ports: Ports
-    ) -> None:
-        self._service = service
-        self._settings = settings
-        self._files = files
-        self._ports = ports
-        self._slots: set[Transfer] = set()
-        self._unused: set[trio.CancelScope] = set()
-        self._stopping = False
-        metrics.condor_grants.set_function(lambda: len(self._slots))
+    _service: Service
+    _settings: Settings
+    _files: Files
+    _ports: Ports
+    _slots: set[Transfer] = field(factory=set)
+    _unused: set[trio.CancelScope] = field(factory=set)
+    _stopping: bool = False
+
+    def __len__(self) -> int:
+        return len(self._slots)
 
     def wind_down(self) -> None:
         self._stopping = True

@@ -7,6 +7,7 @@ from typing import Any
 
 import h11
 import trio
+from attrs import define, field
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
@@ -16,16 +17,14 @@ _MAX_REQUEST_BYTES = 16 << 10
 _TEXT = "text/plain; charset=utf-8"
 
 
+@define
 class Monitoring:
     """It answers from memory, so a slow disk cannot slow a scrape."""
 
-    def __init__(
-        self, registry: CollectorRegistry, trouble: Callable[[], str | None], nursery: trio.Nursery
-    ) -> None:
-        self._registry = registry
-        self._trouble = trouble
-        self._nursery = nursery
-        self._open: dict[trio.CancelScope, None] = {}
+    _registry: CollectorRegistry
+    _trouble: Callable[[], str | None]
+    _nursery: trio.Nursery
+    _open: dict[trio.CancelScope, None] = field(factory=dict)
 
     def admit(self, sock: socket.socket, address: Any) -> None:
         if len(self._open) >= _MAX_CONNECTIONS:

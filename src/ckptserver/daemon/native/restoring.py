@@ -6,13 +6,7 @@ import trio
 
 from ...model import limits, paths
 from ...model.errors import failure
-from ...model.fields import (
-    Fields,
-    count,
-    flag,
-    optional,
-    required,
-)
+from ...model.fields import Fields, count, flag, optional, required
 from ...protocol import compression, frames
 from ...protocol.messages import unexpected
 from ...protocol.requests import Restore

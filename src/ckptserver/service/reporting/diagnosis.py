@@ -40,7 +40,7 @@ def diagnose(
     caller: Caller,
     request: Diagnose,
 ) -> Listing:
-    identity, oldest, lines = caller.identity, time.time() - (request.since or 0), read_log()
+    identity, oldest, lines = caller.identity, time.time() - request.since, read_log()
     trials: list[Trial] = []
     while len(trials) < _MOST_TRIALS and (batch := list(islice(lines, _LINES_PER_STEP))):
         trials += _trials(batch, identity, oldest)

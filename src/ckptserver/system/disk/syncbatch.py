@@ -3,9 +3,8 @@
 import os
 import threading
 from collections import deque
-from contextlib import suppress
 
-from .durable import start_writeback
+from .durable import let_go, start_writeback
 
 _BATCH_FILES = 32
 _BATCHES_AT_ONCE = 4
@@ -49,7 +48,8 @@ class SyncBatch:
     def abandon(self) -> bool:
         """Returns whether no fsync has failed."""
         self._join(0)
-        _close_all(self._fds)
+        let_go(*self._fds)
+        self._fds = []
         return self._error is None
 
     def _sync(self, fds: list[int]) -> None:
@@ -61,7 +61,7 @@ class SyncBatch:
                 os.close(fds.pop())
         except BaseException as error:
             self._error = self._error or error
-            _close_all(fds)
+            let_go(*fds)
 
     def _join(self, leaving: int) -> None:
         while len(self._threads) > leaving:
@@ -70,9 +70,3 @@ class SyncBatch:
     def _check(self) -> None:
         if self._error is not None:
             raise self._error
-
-
-def _close_all(fds: list[int]) -> None:
-    while fds:
-        with suppress(OSError):
-            os.close(fds.pop())
