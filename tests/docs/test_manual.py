@@ -168,13 +168,15 @@ def test_the_table_of_packages_has_every_package_with_its_imports():
     assert {name.strip("`"): set(codes(imports)) for name, _, imports in rows} == real
 
 
+def test_the_walk_through_a_store_names_at_most_ten_real_files_once_each():
+    walk = (ROOT / "docs/architecture.md").read_text().split("## A store")[1].split("\n## ")[0]
+    files = re.findall(r"`([\w/]+\.py)`", walk)
+    assert 0 < len(files) == len(set(files)) <= 10
+    assert all((SOURCE / name).is_file() for name in files)
+
+
 def test_the_table_of_targets_has_every_target_and_marks_those_that_ci_calls():
-    makefiles = [
-        ROOT / "Makefile",
-        *ROOT.glob("*/targets.mk"),
-        *ROOT.glob("tests/system/*/targets.mk"),
-    ]
-    phony = re.findall(r"^\.PHONY:(.*)", "".join(path.read_text() for path in makefiles), re.M)
+    phony = re.findall(r"^\.PHONY:(.*)", (ROOT / "Makefile").read_text(), re.M)
     assert sorted(first_column("../CONTRIBUTING", "Target")) == sorted(" ".join(phony).split())
     marked = {
         name for row in table("../CONTRIBUTING", "Target") if row[-1] for name in codes(row[0])
