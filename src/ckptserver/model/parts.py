@@ -17,7 +17,11 @@ class Part(NamedTuple):
 def check_part(rank: int | None, of: int | None) -> Part | None:
     if rank is None and of is not None:
         raise failure("protocol", "the field 'part' is missing")
-    return None if rank is None else _checked(Part(rank, of))
+    if of is not None and of > MAX_PARTS:
+        raise failure("limit", f"the checkpoint has {of} parts, and the limit is {MAX_PARTS}")
+    if of is not None and (rank or 0) >= of:
+        raise Invalid(f"there is no part {rank} of {of}: parts count from 0")
+    return None if rank is None else Part(rank, of)
 
 
 def parse_part(name: PartName) -> Part:
@@ -26,15 +30,7 @@ def parse_part(name: PartName) -> Part:
     digits = all(text.isascii() and text.isdigit() and len(text) < 19 for text in texts)
     if not digits or not 1 <= len(texts) <= 2:
         raise Invalid(f"{name!r} is not a part; write it like 0/4 for the first of four")
-    return _checked(Part(int(texts[0]), int(texts[1]) if texts[1:] else None))
-
-
-def _checked(part: Part) -> Part:
-    if part.of is not None and part.of > MAX_PARTS:
-        raise failure("limit", f"the checkpoint has {part.of} parts, and the limit is {MAX_PARTS}")
-    if part.of is not None and part.rank >= part.of:
-        raise Invalid(f"there is no part {part.rank} of {part.of}: parts count from 0")
-    return part
+    return Part(int(texts[0]), int(texts[1]) if texts[1:] else None)
 
 
 def check_storable(part: Part, label: str | None) -> None:

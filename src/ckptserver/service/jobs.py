@@ -28,7 +28,6 @@ from .transfer.verify import verify_checkpoint
 
 _LOOK_AGAIN_SECONDS = 1.0
 
-
 Listing = Generator[Fields | int | None, None, None]
 """Yields items. Whatever else it yields only shows that the work goes on."""
 
@@ -45,7 +44,7 @@ class Jobs:
     def start(self, caller: Caller, request: requests.Start) -> Fields:
         job = caller.job(request.job)
         start = partial(rules.start, key=request.key, reopen=request.reopen, now=time.time())
-        before, after = self._states.change(job, start)
+        before, after = self._states.update(job, start)
         run, resume_from = after.record.run, after.record.resume_from
         if run != before.record.run:
             self._record(caller, job, "start", run=run, resume_from=resume_from, **caller.platform)
@@ -54,7 +53,7 @@ class Jobs:
 
     def finish(self, caller: Caller, request: requests.Finish) -> Fields:
         job, run = caller.job(request.job), request.run
-        before, after = self._states.change(job, partial(rules.finish, run=run, now=time.time()))
+        before, after = self._states.update(job, partial(rules.finish, run=run, now=time.time()))
         if before.record.finished is None:
             self._record(caller, job, "finish", run=after.record.run)
         return job_view(after)
@@ -70,7 +69,7 @@ class Jobs:
     def reject(self, caller: Caller, request: requests.Reject) -> Fields:
         job, number, undo = caller.job(request.job), request.number, request.undo
         reject = partial(rules.reject, number=number, undo=undo, now=time.time())
-        before, after = self._states.change(job, reject)
+        before, after = self._states.update(job, reject)
         if before.record.rejected != after.record.rejected:
             event = "unreject" if undo else "reject"
             self._record(caller, job, event, run=after.record.run, number=number)
@@ -79,7 +78,7 @@ class Jobs:
     def remove(self, caller: Caller, request: requests.Remove) -> Fields:
         job, number, removal = caller.job(request.job), request.number, request.key
         remove = partial(rules.remove, number=number, removal=removal, now=time.time())
-        before, _ = self._states.change(job, remove)
+        before, _ = self._states.update(job, remove)
         if before.record.removal != removal:
             self._record(caller, job, "remove", run=before.record.run, number=number)
         return {"job": str(job)}
@@ -119,9 +118,8 @@ class Jobs:
             return pending.drop(job, group)
 
     def record_import(self, transfer: Transfer) -> None:
-        self._recorder.event(
-            transfer.job, "import", {"run": transfer.run, "number": transfer.number}
-        )
+        facts = {"run": transfer.run, "number": transfer.number}
+        self._recorder.event(transfer.job, "import", facts)
 
     def _record(self, caller: Caller, job: Job, event: str, /, **facts: object) -> None:
         who = {"user": caller.identity.owner, "peer": caller.address}
@@ -190,7 +188,7 @@ class Jobs:
                 else state
             )
 
-        before, after = self._states.change(seen.job, remove)
+        before, after = self._states.update(seen.job, remove)
         return before.exists and not after.exists
 
     def verify(self, caller: Caller, request: requests.Verify) -> Listing:

@@ -1,24 +1,18 @@
 """A mapping that forgets its oldest entries."""
 
-import threading
 from collections import OrderedDict
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Recent(Generic[K, V]):
+class Recent(OrderedDict[K, V]):
     def __init__(self, most: int) -> None:
+        super().__init__()
         self._most = most
-        self._entries: OrderedDict[K, V] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, key: K) -> V | None:
-        return self._entries.get(key)
 
     def put(self, key: K, value: V) -> None:
-        with self._lock:
-            self._entries[key] = value
-            if len(self._entries) > self._most:
-                self._entries.popitem(last=False)
+        self[key] = value
+        if len(self) > self._most:
+            self.popitem(last=False)

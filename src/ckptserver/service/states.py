@@ -31,22 +31,20 @@ class JobStates:
     def load(self, job: Job) -> JobState:
         return self._marked(self._storage.load(job))
 
-    def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
-        state = self._storage.update(job, lambda old: transition(self._marked(old)), upload)
-        with self._recorder.tolerating("dropping the parts of an earlier run"):
-            self._pending.tidy(state)
-        self._space.refresh(job)
-        return state
-
-    def change(self, job: Job, transition: Transition) -> tuple[JobState, JobState]:
-        """Like `update`, and gives the state before as well."""
+    def update(
+        self, job: Job, transition: Transition, upload: Upload | None = None
+    ) -> tuple[JobState, JobState]:
+        """Gives the state before and after."""
         seen: list[JobState] = []
 
         def watched(state: JobState) -> JobState:
-            seen.append(state)
-            return transition(state)
+            seen.append(self._marked(state))
+            return transition(seen[-1])
 
-        after = self.update(job, watched)
+        after = self._storage.update(job, watched, upload)
+        with self._recorder.tolerating("dropping the parts of an earlier run"):
+            self._pending.tidy(after)
+        self._space.refresh(job)
         return seen[-1], after
 
     @contextmanager
@@ -66,13 +64,13 @@ class JobStates:
         if group is not None:
             with self.pending(job) as pending:
                 return pending.put(job, group, part, summary, upload)
-        state = self.update(job, partial(rules.commit, summary=summary, keep=self._keep), upload)
+        _, state = self.update(job, partial(rules.commit, summary=summary, keep=self._keep), upload)
         return StoreResult(state.number_of(summary.upload), summary)
 
     def set_damage(self, job: Job, number: int, damage: str | None) -> None:
         """Mark a checkpoint as damaged, or clear its mark."""
         self._unwritten_damage.pop((job, number), None)
-        before, after = self.change(job, lambda state: rules.set_damage(state, number, damage))
+        before, after = self.update(job, lambda state: rules.set_damage(state, number, damage))
         if number in after.record.damaged and number not in before.record.damaged:
             self._recorder.event(job, "damage", {"number": number, "detail": damage})
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import trio
 from attrs import define, field
@@ -114,7 +114,8 @@ class Incoming:
             self._pool.give(buffer)
             raise
         if is_data:
-            self._put(partial(self.upload.write, offset, block, digest), size, size, buffer)
+            write = partial(self.upload.write, offset, block, digest)
+            self._put(write, weight=size, covers=size, buffer=buffer)
         else:
             self._pool.give(buffer)
             if size:
@@ -167,17 +168,11 @@ class Incoming:
             self._put(partial(self.upload.end_file, size))
         if self._manifest.untaken >= _MANIFEST_CHUNK:
             lines = self._manifest.take()
-            self._put(partial(self.upload.add_manifest, lines), len(lines))
+            self._put(partial(self.upload.add_manifest, lines), weight=len(lines))
 
-    def _put(
-        self,
-        work: Callable[[], None],
-        weight: int = 0,
-        covers: int = 0,
-        buffer: memoryview | None = None,
-    ) -> None:
+    def _put(self, work: Callable[[], None], **cost: Any) -> None:
         try:
-            self._queue.put(work, weight, covers, buffer)
+            self._queue.put(work, **cost)
         except OSError as error:
             raise server_failure(error) from error
 
