@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from configparser import ConfigParser
 from ipaddress import IPv4Network
 from typing import Any, TypeVar
 
@@ -9,22 +10,20 @@ from attrs import field, frozen
 
 from ..model.errors import Invalid
 from .address import DEFAULT_PORT, parse_host_port
-from .networks import parse_ipv4_host, parse_networks, parse_port_range
 from .units import parse_age, parse_size, parse_time
 
 T = TypeVar("T")
 
 _METRICS_PORT = 5655
+_LOG_LEVELS = ("debug", "info", "warning", "error")
 # S3 allows keys of 1024 bytes, and a store's own names take under 300.
 _MAX_BUCKET_URL = 512
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
-_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 
 
 def parse_switch(text: str) -> bool:
-    if text.lower() not in _TRUTH:
+    if text.lower() not in ConfigParser.BOOLEAN_STATES:
         raise Invalid(f"{text!r} is neither true nor false")
-    return _TRUTH[text.lower()]
+    return ConfigParser.BOOLEAN_STATES[text.lower()]
 
 
 def parse_path(text: str) -> str:
@@ -69,17 +68,40 @@ def _address(default_port: int) -> Callable[[str], tuple[str, int]]:
     return parse
 
 
+def _ipv4_host(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", text) or text.isdigit():
+        raise Invalid(f"{text!r} is not an IPv4 address or a host name; the ports are fixed")
+    return text
+
+
+def _networks(text: str) -> tuple[IPv4Network, ...]:
+    networks = []
+    for item in text.replace(",", " ").split() or [text]:
+        try:
+            networks.append(IPv4Network(item))
+        except ValueError:
+            raise Invalid(
+                f"{item!r} is not an IPv4 network; write it like 10.1.0.0/16 or 10.1.2.3"
+            ) from None
+    return tuple(networks)
+
+
+def _port_range(text: str) -> range:
+    if match := re.fullmatch(r"\s*([0-9]{1,5})\s*(?:-\s*([0-9]{1,5})\s*)?", text):
+        low, high = int(match[1]), int(match[2] or match[1])
+        if 0 < low <= high <= 65535:
+            return range(low, high + 1)
+    raise Invalid(f"{text!r} is not a range of ports; write it like 9600-9699")
+
+
 def _or_off(parse: Callable[[str], T]) -> Callable[[str], T | None]:
     return lambda text: None if text.lower() in ("off", "false") else parse(text)
 
 
-def _one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text.lower() not in choices:
-            raise Invalid(f"{text!r} is not one of {', '.join(choices)}")
-        return text.lower()
-
-    return parse
+def _log_level(text: str) -> str:
+    if text.lower() not in _LOG_LEVELS:
+        raise Invalid(f"{text!r} is not one of {', '.join(_LOG_LEVELS)}")
+    return text.lower()
 
 
 def _setting(parse: Callable[[str], Any], default: str | None, metavar: str, help: str) -> Any:
@@ -104,9 +126,7 @@ class Settings:
         "HOST:PORT|off",
         "where /metrics and /healthz are served",
     )
-    log_level: str = _setting(
-        _one_of("debug", "info", "warning", "error"), "info", "LEVEL", "the least that is logged"
-    )
+    log_level: str = _setting(_log_level, "info", "LEVEL", "the least that is logged")
 
     key_file: str | None = _setting(
         parse_path, None, "FILE", "the keyring that signs tokens, if not SPOOL/key"
@@ -179,13 +199,13 @@ class Settings:
     )
 
     condor: str | None = _setting(
-        _or_off(parse_ipv4_host), "off", "HOST", "serve Condor's old wire there, on 5651-5653"
+        _or_off(_ipv4_host), "off", "HOST", "serve Condor's legacy protocol there, on 5651-5653"
     )
     condor_allow: tuple[IPv4Network, ...] = _setting(
-        parse_networks, "127.0.0.0/8", "NETWORKS", "the submit and execute machines that it answers"
+        _networks, "127.0.0.0/8", "NETWORKS", "the submit and execute machines that it answers"
     )
     condor_data_ports: range | None = _setting(
-        parse_port_range, None, "LOW-HIGH", "its data ports, if not any that are free"
+        _port_range, None, "LOW-HIGH", "its data ports, if not any that are free"
     )
     condor_max_transfers: int = _setting(_count, "50", "N", "its stores and restores at once")
     condor_max_stores: int = _setting(_count, "50", "N", "the stores among them")

@@ -13,17 +13,10 @@ from ..storage.bucket.storage import BucketStorage
 from ..storage.bucket.watch import PROBE_TIMEOUT
 from ..storage.interface import every_job
 from ..storage.spool.storage import Spool
-from ..system.periodic import PeriodicTasks
 
 
 def open_storage(
-    stack: ExitStack,
-    settings: Settings,
-    spool: Spool,
-    create: bool,
-    metrics: Metrics,
-    tasks: PeriodicTasks,
-    collecting: bool,
+    stack: ExitStack, settings: Settings, spool: Spool, create: bool, metrics: Metrics
 ) -> BucketStorage:
     assert settings.remote is not None
     if any(every_job(spool)) or any(spool.nameless()):
@@ -40,7 +33,6 @@ def open_storage(
     opening.tie(spool, bucket)
     storage = BucketStorage(bucket, spool, settings)
     metrics.cache_bytes.set_function(lambda: storage.cache.size)
-    storage.start(tasks, collecting)
     return storage
 
 

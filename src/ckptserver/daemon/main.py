@@ -14,13 +14,13 @@ from ..config.settings import Settings
 from ..model.errors import CheckpointError
 from .auth.handshake import Greeter
 from .auth.keyring import KeyFile
-from .auth.tls import Tls, load_tls
+from .auth.tls import load_tls
 from .condor_wire.server import CondorServer
 from .disk import DiskMaintenance
 from .http.monitoring import Monitoring
 from .listeners import accept_forever, listen_local, listen_tcp
 from .native.connections import Connections
-from .opening import needing_s3, open_service
+from .opening import open_service
 from .systemd import SystemdNotifier
 
 log = structlog.get_logger()
@@ -31,10 +31,10 @@ class Daemon:
 
     def __init__(self, stack: ExitStack, settings: Settings) -> None:
         self._settings = settings
-        tls = self._load_tls()
+        tls = load_tls(settings.tls_cert, settings.tls_key)
         if settings.remote is not None and settings.key_file is not None:
-            with needing_s3():
-                from . import fleet
+            from . import fleet
+
             fleet.check_key_file(settings.remote, settings.key_file)
         self._opened = opened = open_service(
             stack, settings, not settings.no_create, collecting=True
@@ -49,17 +49,11 @@ class Daemon:
             listen_tcp(stack, *settings.metrics, "--metrics") if settings.metrics else []
         )
         self.metrics_port = self._metrics[0].getsockname()[1] if self._metrics else None
-        self.condor = None
-        if host := settings.condor:
-            self.condor = CondorServer(stack, self.service, settings, opened.metrics, host)
+        self.condor = CondorServer(stack, opened, settings) if settings.condor else None
         self._greeter = Greeter(settings, self.storage.store_id, keys, tls, addresses)
         self._systemd = SystemdNotifier(stack)
         self._stop = trio.Event()
         self._drain = trio.CancelScope()
-
-    def _load_tls(self) -> Tls | None:
-        cert_file = self._settings.tls_cert
-        return None if cert_file is None else load_tls(cert_file, self._settings.tls_key)
 
     def stop(self) -> None:
         """The first call stops accepting and lets transfers finish; a second cuts them off."""
@@ -70,7 +64,7 @@ class Daemon:
     def reload(self) -> None:
         self._systemd.reloading()
         try:
-            self._greeter.tls = self._load_tls()
+            self._greeter.tls = load_tls(self._settings.tls_cert, self._settings.tls_key)
         except CheckpointError as error:
             log.error("certificate-not-reloaded", error=str(error))
         else:

@@ -1,8 +1,7 @@
 """Putting a service together on the storage that the settings name."""
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import NamedTuple
 
@@ -18,17 +17,6 @@ from ..system.disk.buffers import BufferPool
 from ..system.periodic import PeriodicTasks
 
 _POOL_BLOCKS = 96
-
-
-@contextmanager
-def needing_s3() -> Iterator[None]:
-    """For the imports of what only `--remote` needs."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] != "obstore":
-            raise
-        raise CheckpointError("--remote needs the S3 client; install ckptserver[s3]") from None
 
 
 class Opened(NamedTuple):
@@ -51,9 +39,10 @@ def open_service(
         storage = spool = stack.enter_context(closing(Spool(settings.spool, pool, create)))
         stack.callback(tasks.close)
         if settings.remote is not None:
-            with needing_s3():
-                from . import fleet
-            storage = fleet.open_storage(stack, settings, spool, create, metrics, tasks, collecting)
+            from . import fleet
+
+            storage = fleet.open_storage(stack, settings, spool, create, metrics)
+            storage.start(tasks, collecting)
         elif os.path.lexists(spool.layout.remote):
             raise CheckpointError(
                 f"the spool {spool.layout.root} is only a cache; "

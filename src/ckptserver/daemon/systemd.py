@@ -3,7 +3,6 @@
 import os
 import socket
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 
 import structlog
@@ -23,14 +22,12 @@ _PAUSE_WHEN_FULL = 0.05
 class SystemdNotifier:
     """Without NOTIFY_SOCKET it does nothing. A manager that is deaf or gone stops no transfer."""
 
-    def __init__(self, stack: ExitStack, environ: Mapping[str, str] = os.environ) -> None:
-        name = environ.get("NOTIFY_SOCKET", "")
+    def __init__(self, stack: ExitStack) -> None:
+        name = os.environ.get("NOTIFY_SOCKET", "")
         self._address = "\0" + name[1:] if name.startswith("@") else name
-        self._watchdog_seconds = _watchdog_seconds(environ) if name else 0
+        self._watchdog_seconds = _watchdog_seconds() if name else 0
         # Opened now, so that a shortage of descriptors does not look like a hang.
-        self._socket = (
-            stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)) if name else None
-        )
+        self._socket = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
         self._unsent: list[str] = []
         self._news = trio.Event()
         self._serving = False
@@ -74,17 +71,15 @@ class SystemdNotifier:
             await trio.sleep(self._watchdog_seconds / _BEATS_PER_WATCHDOG_PERIOD)
 
     def _tell(self, message: str) -> None:
-        self._unsent.append(message)
-        self._flush()
-        self._news.set()
+        if self._address:
+            self._unsent.append(message)
+            self._flush()
+            self._news.set()
 
     def _flush(self) -> None:
         while self._unsent:
             try:
-                if self._socket is not None:
-                    self._socket.sendto(
-                        self._unsent[0].encode(), socket.MSG_DONTWAIT, self._address
-                    )
+                self._socket.sendto(self._unsent[0].encode(), socket.MSG_DONTWAIT, self._address)
             except BlockingIOError:
                 return
             except OSError as error:
@@ -92,11 +87,11 @@ class SystemdNotifier:
             del self._unsent[0]
 
 
-def _watchdog_seconds(environ: Mapping[str, str]) -> float:
+def _watchdog_seconds() -> float:
     """Zero if no watchdog watches this process."""
-    if environ.get("WATCHDOG_PID", str(os.getpid())) != str(os.getpid()):
+    if os.environ.get("WATCHDOG_PID", str(os.getpid())) != str(os.getpid()):
         return 0
-    text = environ.get("WATCHDOG_USEC", "")
+    text = os.environ.get("WATCHDOG_USEC", "")
     return int(text) / 1e6 if text.isdecimal() and len(text) <= 20 else 0
 
 

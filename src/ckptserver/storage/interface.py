@@ -22,17 +22,15 @@ Steps = Generator[int, None, None]
 """Work that yields the bytes of each step, so that it can be paced and stopped."""
 
 # A shortage of descriptors or a wrong permission says nothing about the data.
-_DAMAGE_ERRNOS = frozenset(
-    {
-        errno.ENOENT,
-        errno.ENOTDIR,
-        errno.EISDIR,
-        errno.ELOOP,
-        errno.EIO,
-        errno.EBADMSG,
-        errno.EUCLEAN,
-    }
-)
+_DAMAGE_ERRNOS = {
+    errno.ENOENT,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.ELOOP,
+    errno.EIO,
+    errno.EBADMSG,
+    errno.EUCLEAN,
+}
 
 
 class ReadFault(Damaged):

@@ -106,8 +106,7 @@ class Mover:
             return evolve(stored, moved_from=self._spool.store_id)
 
         stored = self._catalog.records.change(job_key, edit)
-        receipts.write(self._bucket, stored, data)
-        receipts.write_removals(self._bucket, earlier, stored)
+        receipts.write(self._bucket, earlier, stored, data)
         self._catalog.histories.replace(job_key, self._spool.history(job))
         return Moved(job, len(data), state.stored_bytes, damaged)
 

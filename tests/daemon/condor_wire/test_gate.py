@@ -6,7 +6,6 @@ import socket
 import pytest
 
 from ckptserver import CheckpointError, Invalid
-from ckptserver.daemon.condor_wire import exchange
 from ckptserver.daemon.condor_wire import server as door
 from tests.support.servers import eventually
 from tests.support.shadow import (
@@ -104,7 +103,7 @@ def test_a_stalled_job_loses_its_slot(old, shadow):
 def test_silent_connections_stall_nobody_and_give_way(server, shadow, stack, monkeypatch):
     monkeypatch.setattr(door, "_MAX_SILENT", 3)
     monkeypatch.setattr(door, "_SILENT_SECONDS", 0.2)
-    monkeypatch.setattr(exchange, "_REQUEST_SECONDS", 1000)
+    monkeypatch.setattr(door, "_REQUEST_SECONDS", 1000)
     silent = [stack.enter_context(shadow.send(STORE, b"")) for _ in range(8)]
     assert read_all(silent[0]) == b""
     shadow.checkpoint(b"state")
@@ -114,7 +113,7 @@ def test_silent_connections_stall_nobody_and_give_way(server, shadow, stack, mon
 def test_a_burst_past_a_limit_waits_and_is_answered(old, shadow, monkeypatch, limit):
     monkeypatch.setattr(door, limit, 2)
     monkeypatch.setattr(door, "_SILENT_SECONDS", 1000)
-    monkeypatch.setattr(exchange, "_REQUEST_SECONDS", 1000)
+    monkeypatch.setattr(door, "_REQUEST_SECONDS", 1000)
     server = old("--condor-max-transfers", 1)
     burst = [shadow.send(SERVICE, b"") for _ in range(20)]
     eventually(lambda: server.daemon.condor._open >= 2)
@@ -128,7 +127,7 @@ def test_the_address_with_most_silent_connections_gives_way(
 ):
     monkeypatch.setattr(door, "_MAX_SILENT", 3)
     monkeypatch.setattr(door, "_SILENT_SECONDS", 0)
-    monkeypatch.setattr(exchange, "_REQUEST_SECONDS", 1000)
+    monkeypatch.setattr(door, "_REQUEST_SECONDS", 1000)
     slow = shadow.send(SERVICE, b"")
     crowd = [stack.enter_context(connect((host, SERVICE), STRANGER)) for _ in range(8)]
     assert read_all(crowd[0]) == b""
@@ -137,7 +136,7 @@ def test_the_address_with_most_silent_connections_gives_way(
 
 
 def test_a_request_that_never_ends_is_dropped(server, host, monkeypatch):
-    monkeypatch.setattr(exchange, "_REQUEST_SECONDS", 0.05)
+    monkeypatch.setattr(door, "_REQUEST_SECONDS", 0.05)
     shadow = Shadow(host, 32)
     assert shadow.ask(STORE, shadow.store_packet(TMP, 1, ticket=7)) == b""
 

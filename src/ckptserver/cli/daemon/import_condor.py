@@ -18,6 +18,7 @@ from ...daemon.opening import open_service
 from ...model.errors import Invalid, reason
 from ...model.names import plural, printable
 from ...service.coordinator import Service
+from ...system.disk.durable import FOLDER_FLAGS
 from ..common import argument
 from .config import check_own, load_settings, spool_of, subcommand
 
@@ -34,15 +35,18 @@ def import_condor(arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print every file's outcome as JSON")
     flags = parser.parse_args(arguments)
     settings = load_settings(flags)
-    _check_spool(spool_of(settings), flags.old)
+    spool, old = spool_of(settings), flags.old
+    if Path(os.path.realpath(spool)).is_relative_to(os.path.realpath(old)):
+        raise Invalid(f"the spool {spool} lies in {old}, which must stay as it is; choose another")
+    check_own(spool)
     configure_logging("critical")
     with ExitStack() as stack:
         try:
-            stack.callback(os.close, old := importing.open_old_spool(flags.old))
+            stack.callback(os.close, folder := importing.open_quietly(old, FOLDER_FLAGS))
         except OSError as error:
-            raise Invalid(f"cannot read the old spool {flags.old}: {reason(error)}") from None
+            raise Invalid(f"cannot read the old spool {old}: {reason(error)}") from None
         service = open_service(stack, settings, create=not settings.no_create).service
-        outcomes = trio.run(_import_all, service, settings.spool, old, flags.json)
+        outcomes = trio.run(_import_all, service, spool, folder, flags.json)
     counts = Counter(outcome.result for outcome in outcomes)
     if flags.json:
         print(json.dumps([outcome._asdict() for outcome in outcomes]))
@@ -53,15 +57,9 @@ def import_condor(arguments: list[str]) -> int:
             f"there already, {counts[SKIPPED]} skipped, {counts[FAILED]} failed"
         )
     if counts[SKIPPED] == len(outcomes) and not any(outcome.job for outcome in outcomes):
-        warning = f"{flags.old} has no checkpoint at ADDRESS/OWNER/NAME; is it the CKPT_SERVER_DIR?"
+        warning = f"{old} has no checkpoint at ADDRESS/OWNER/NAME; is it the CKPT_SERVER_DIR?"
         print(printable(f"ckptserver: warning: {warning}"), file=sys.stderr)
     return 1 if counts[FAILED] else 0
-
-
-def _check_spool(spool: str, old: str) -> None:
-    if Path(os.path.realpath(spool)).is_relative_to(os.path.realpath(old)):
-        raise Invalid(f"the spool {spool} lies in {old}, which must stay as it is; choose another")
-    check_own(spool)
 
 
 async def _import_all(service: Service, spool: str, old: int, quiet: bool) -> list[Outcome]:

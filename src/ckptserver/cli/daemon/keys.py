@@ -57,9 +57,8 @@ def token(arguments: list[str]) -> None:
         say("ckptserver", f"note that this token is for the job {flags.owner}/{job}")
     print(made.reveal())
     if sys.stderr.isatty():
-        say(
-            "ckptserver", f"its id, for revoking it, is {tokens.parse_claims(made.claims).token_id}"
-        )
+        token_id = tokens.parse_claims(made.claims).token_id
+        say("ckptserver", f"its id, for revoking it, is {token_id}")
 
 
 def revoke(arguments: list[str]) -> None:

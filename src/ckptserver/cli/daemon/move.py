@@ -1,39 +1,33 @@
 """`ckptserver move`."""
 
-import os
 import traceback
 from contextlib import closing
 
 from ...config.settings import Settings
 from ...config.units import format_size
-from ...daemon.opening import needing_s3
 from ...model.errors import CheckpointError, Damaged, Invalid, local_failure
 from ...model.names import plural, printable
 from ...storage.spool.storage import Spool
 from ...system.disk.buffers import BufferPool
 from ...system.periodic import PeriodicTasks
-from ..common import Parser
-from .config import add_flags, load_settings, spool_of
+from .config import check_own, load_settings, spool_of, subcommand
 
 
 def move(arguments: list[str]) -> int:
-    parser = Parser(
-        prog="ckptserver move",
-        description="Move the jobs of a stopped spool into a bucket, and make the store there if\n"
+    parser = subcommand(
+        "move",
+        ("spool", "remote"),
+        "Move the jobs of a stopped spool into a bucket, and make the store there if\n"
         "need be. It can be repeated, and never deletes. Exits 7 if it meets damage.",
-        epilog="example:\n  ckptserver move --spool /var/ckpt --remote s3://ckpt/site",
+        "ckptserver move --spool /var/ckpt --remote s3://ckpt/site",
     )
-    add_flags(parser, ("spool", "remote"))
     settings = load_settings(parser.parse_args(arguments))
     root = spool_of(settings)
     if settings.remote is None:
         raise Invalid("no bucket is named; give --remote s3://BUCKET/PREFIX")
     try:
-        with closing(Spool(root, BufferPool(1), create=False)) as spool, needing_s3():
-            if os.stat(spool.layout.format).st_uid != os.geteuid():
-                raise Invalid(
-                    "run this as the spool's owner, or the daemon could not use the spool"
-                )
+        with closing(Spool(root, BufferPool(1), create=False)) as spool:
+            check_own(spool.layout.format)
             return _move(spool, settings.remote, settings)
     except OSError as error:
         raise local_failure("move the spool", root, error) from None

@@ -2,8 +2,7 @@
 
 import re
 import ssl
-
-from attrs import frozen
+from typing import NamedTuple
 
 from ...model.errors import Invalid, reason
 from ...system.disk import durable
@@ -11,14 +10,15 @@ from ...system.disk import durable
 _FIRST_CERTIFICATE = re.compile("-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.S)
 
 
-@frozen
-class Tls:
+class Tls(NamedTuple):
     context: ssl.SSLContext
     certificate: bytes
     """In DER, for binding proofs to the connection."""
 
 
-def load_tls(cert_file: str, key_file: str | None) -> Tls:
+def load_tls(cert_file: str | None, key_file: str | None) -> Tls | None:
+    if cert_file is None:
+        return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     # A resumed session would show no certificate to bind the proofs to.

@@ -4,28 +4,15 @@ import socket
 from contextlib import suppress
 
 import structlog
-import trio
 
 from ...service.reporting.metrics import Metrics
-from ...service.transfer.record import Ended
 from ..channel import Channel
 from . import packets
-from .packets import Port, Reply, RequestPacket, Status
+from .packets import Reply, RequestPacket, Status
 
 log = structlog.get_logger()
 
-_REQUEST_SECONDS = 5.0
 _ROUTINE = (Status.OK, Status.NO_SUCH_FILE)
-
-
-async def read_request(channel: Channel, port: Port) -> RequestPacket | None:
-    packet = b""
-    with suppress(Ended), trio.move_on_after(_REQUEST_SECONDS):
-        for bits in packets.WORD_SIZES:
-            packet += await channel.payload(packets.request_length(port, bits) - len(packet))
-            if request := packets.parse_request(port, bits, packet):
-                return request
-    return None
 
 
 class Exchange:

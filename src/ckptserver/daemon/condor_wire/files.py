@@ -1,4 +1,4 @@
-"""The old wire's files: what storing, finding, renaming and deleting one do to its job."""
+"""The legacy protocol's files: what storing, finding, renaming and deleting one do to its job."""
 
 import os
 import time
@@ -239,10 +239,8 @@ class Files:
                 block[:] = (await anext(blocks))[0]
                 return len(block)
 
-            writing, request = (
-                transfer_of(STORE, target, caller),
-                store_request(target, size, order),
-            )
+            writing = transfer_of(STORE, target, caller)
+            request = store_request(target, size, order)
             await self._service.store(
                 writing, request, partial(write_image, size, fill), target.group
             )

@@ -22,17 +22,13 @@ from .packets import MAX_SIZE
 
 _PATH = b"image"
 _ORDER = "granted_ns"
-_IMPORTED = "imported"
+IMPORT_MARK = "imported"
 
 
 def order_of(summary: Summary) -> int:
     """When its store was granted. Within a job this always grows, whatever the clock does."""
     text = summary.meta.get(_ORDER, "")
     return int(text) if text.isdecimal() and len(text) < 30 else int(summary.time * 1e9)
-
-
-def is_imported(summary: Summary) -> bool:
-    return _IMPORTED in summary.meta
 
 
 def transfer_of(direction: str, file: File, caller: Caller, **more: Any) -> Transfer:
@@ -43,13 +39,13 @@ def transfer_of(direction: str, file: File, caller: Caller, **more: Any) -> Tran
 def store_request(
     file: File, size: int | None, order: int, run: int | None = None, imported: bool = False
 ) -> Store:
-    meta = {_ORDER: str(order)} | ({_IMPORTED: "yes"} if imported else {})
+    meta = {_ORDER: str(order)} | ({IMPORT_MARK: "yes"} if imported else {})
     return Store(job=str(file.job), upload=os.urandom(16).hex(), run=run, size=size, meta=meta)
 
 
 def check_size(size: int) -> None:
     if size > MAX_SIZE:
-        raise failure("limit", f"the old wire cannot carry a file of more than {MAX_SIZE} bytes")
+        raise failure("limit", f"the legacy protocol carries a file of at most {MAX_SIZE} bytes")
 
 
 async def write_image(size: int | None, fill: Fill, incoming: Incoming) -> None:
@@ -81,7 +77,7 @@ async def read_image(outgoing: Outgoing) -> tuple[int, Batches[bytes]]:
         lines = [chunk async for batch in outgoing.manifest() for chunk in batch]
         files = [entry for entry in read_entries(lines) if entry.kind == FILE]
     if not files:
-        raise failure("unsupported", "the old wire carries only a checkpoint that is one file")
+        raise failure("unsupported", "the legacy protocol carries only a checkpoint of one file")
     await outgoing.lane.run(_probe, outgoing, files[0])
     return files[0].size, outgoing.lane.batches(_checked(outgoing, files[0]), lambda _: 1, 1)
 

@@ -13,7 +13,7 @@ from ...service.coordinator import Service
 from ...service.transfer.incoming import Incoming
 from ...service.transfer.record import STORE, Ended
 from ...system.disk.blockfile import read_into
-from .images import is_imported, order_of, store_request, transfer_of, write_image
+from .images import IMPORT_MARK, order_of, store_request, transfer_of, write_image
 from .marks import Marks
 from .names import caller_at, file_of
 from .packets import MAX_SIZE, Refusal
@@ -39,16 +39,12 @@ class Found(NamedTuple):
     fd: int
 
 
-def _open(name: str, flags: int, dir_fd: int | None) -> int:
+def open_quietly(name: str, flags: int, dir_fd: int | None = None) -> int:
     # The old server removes files by their access time, so even that is kept where it can be.
     try:
         return os.open(name, flags | os.O_NOATIME, dir_fd=dir_fd)
     except PermissionError:
         return os.open(name, flags, dir_fd=dir_fd)
-
-
-def open_old_spool(path: str) -> int:
-    return _open(path, os.O_RDONLY | os.O_DIRECTORY, None)
 
 
 def walk(folder: int, above: tuple[str, ...] = ()) -> Iterator[Found | Outcome]:
@@ -63,7 +59,7 @@ def walk(folder: int, above: tuple[str, ...] = ()) -> Iterator[Found | Outcome]:
                 yield Outcome(path, SKIPPED, f"it is {what} {_LEVELS[len(above)]}")
                 continue
             with ExitStack() as stack:
-                fd = _open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, folder)
+                fd = open_quietly(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, folder)
                 stack.callback(os.close, fd)
                 yield from [Found(path, fd)] if last else walk(fd, (*above, name))
         except OSError as error:
@@ -97,7 +93,7 @@ async def _import(service: Service, spool: str, found: Found) -> Outcome:
     if file.group is not None:
         return Outcome(found.path, SKIPPED, "it was never committed")
     if not 0 < size <= MAX_SIZE:
-        why = "it is too large for the old wire to restore" if size else "it is empty"
+        why = "it is too large for the legacy protocol to restore" if size else "it is empty"
         return Outcome(found.path, SKIPPED, why)
     taken, version = Marks(spool, "condor-imported"), (file.job, size, order)
     state = service.jobs.state(caller := caller_at(address), file.job)
@@ -130,7 +126,7 @@ def _reason_to_leave(
         newest = state.summaries[state.good[-1]]
         if (order_of(newest), newest.bytes) == (order, size):
             return PRESENT, None
-        if not is_imported(newest) and (taken_before or order_of(newest) > order):
+        if IMPORT_MARK not in newest.meta and (taken_before or order_of(newest) > order):
             return SKIPPED, "the spool has a newer checkpoint"
     elif not state.checkpoints and (
         taken_before or (state.highest and state.record.changed * 1e9 > order)

@@ -35,7 +35,7 @@ def file_of(address: str, owner: bytes, name: bytes) -> File:
         if len(text) > limit:
             raise Refusal(
                 Status.BAD_REQUEST,
-                f"the {what} has {len(text)} bytes, and the old wire carries {limit}",
+                f"the {what} has {len(text)} bytes, and the legacy protocol carries {limit}",
             )
         if text in _NO_NAMES or b"/" in text:
             raise Refusal(

@@ -1,5 +1,6 @@
-"""The old wire's fixed-size packets. They are C structs, so 32-bit and 64-bit clients differ.
+"""The legacy protocol's fixed-size packets.
 
+They are C structs, so 32-bit and 64-bit clients differ.
 A word is a big-endian u32, which a 64-bit client follows with four zero bytes.
 """
 

@@ -2,7 +2,7 @@
 
 import socket
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import chain, repeat
 from typing import Any
@@ -12,17 +12,16 @@ import trio
 
 from ...config.settings import Settings
 from ...model.errors import CheckpointError, NotFound, local_failure
-from ...service.coordinator import Service
-from ...service.reporting.metrics import Metrics
 from ...service.transfer.record import Ended
 from ...system.periodic import PeriodicTasks
 from ..channel import Channel
 from ..listeners import accept_forever
+from ..opening import Opened
 from . import packets
-from .exchange import Exchange, read_request
+from .exchange import Exchange
 from .files import Files
 from .names import caller_at, file_of
-from .packets import Port, Refusal, Reply, Status
+from .packets import Port, Refusal, Reply, RequestPacket, Status
 from .ports import Ports, listen
 from .transfers import Transfers
 
@@ -31,6 +30,7 @@ log = structlog.get_logger()
 _MAX_SILENT = 256
 _MAX_WAITING = 2048
 _SILENT_SECONDS = 1.0
+_REQUEST_SECONDS = 5.0
 _POLL_SECONDS = 0.02
 _HOUR, _DAY = 3600.0, 86400.0
 
@@ -49,19 +49,18 @@ _WHEN_FAILED = {
 class CondorServer:
     """Making one takes the ports, which `stack` lets go again."""
 
-    def __init__(
-        self, stack: ExitStack, service: Service, settings: Settings, metrics: Metrics, host: str
-    ) -> None:
+    def __init__(self, stack: ExitStack, opened: Opened, settings: Settings) -> None:
+        assert settings.condor is not None
         self._settings = settings
-        self._metrics = metrics
-        self.listeners = listen(stack, host)
+        self._metrics = metrics = opened.metrics
+        self.listeners = listen(stack, settings.condor)
         try:
-            self._files = Files(service, settings.spool, metrics)
+            self._files = Files(opened.service, settings.spool, metrics)
         except OSError as error:
             raise local_failure("write to the spool", settings.spool, error) from None
         self._ports = Ports(settings, metrics)
-        self._transfers = Transfers(service, settings, self._files, self._ports)
-        metrics.condor_grants.set_function(self._transfers.__len__)
+        self._transfers = Transfers(opened.service, settings, self._files, self._ports)
+        metrics.condor_grants.set_function(lambda: len(self._transfers.slots))
         self._silent: dict[trio.CancelScope, tuple[str, float]] = {}
         """The peer of each connection that has sent no request yet, and since when."""
         self._open = 0
@@ -102,10 +101,9 @@ class CondorServer:
         return True
 
     def _admit(self, tasks: trio.Nursery, port: Port, sock: socket.socket, address: Any) -> None:
-        if not self._ports.admits(sock, address[0]):
-            return
-        self._open += 1
-        tasks.start_soon(self._converse, port, sock, address[0])
+        if self._ports.admits(sock, address[0]):
+            self._open += 1
+            tasks.start_soon(self._converse, port, sock, address[0])
 
     async def _converse(self, port: Port, sock: socket.socket, peer: str) -> None:
         try:
@@ -119,13 +117,16 @@ class CondorServer:
         finally:
             self._open -= 1
 
-    async def _read_request(
-        self, channel: Channel, port: Port, peer: str
-    ) -> packets.RequestPacket | None:
-        with trio.CancelScope() as scope:
+    async def _read_request(self, channel: Channel, port: Port, peer: str) -> RequestPacket | None:
+        packet = b""
+        with suppress(Ended), trio.move_on_after(_REQUEST_SECONDS) as scope:
             self._silent[scope] = peer, trio.current_time()
             try:
-                return await read_request(channel, port)
+                for bits in packets.WORD_SIZES:
+                    missing = packets.request_length(port, bits) - len(packet)
+                    packet += await channel.payload(missing)
+                    if request := packets.parse_request(port, bits, packet):
+                        return request
             finally:
                 self._silent.pop(scope, None)
         return None
@@ -140,8 +141,12 @@ class CondorServer:
                 await self._transfers.restore(exchange)
             else:
                 exchange.answer(await self._service(exchange))
+        except Refusal as error:
+            exchange.answer(Reply(error.status), str(error))
         except (CheckpointError, Ended) as error:
-            exchange.answer(_refusal(kind, error), str(error))
+            absent = isinstance(error, NotFound) and kind == "restore"
+            reply = Reply(Status.NOTHING_TO_RESTORE) if absent else _WHEN_FAILED[kind]
+            exchange.answer(reply, str(error))
         except Exception:
             log.exception("internal-error", peer=exchange.peer)
             exchange.answer(_WHEN_FAILED[kind], "the server met a bug")
@@ -157,11 +162,3 @@ class CondorServer:
             return Reply(await files.delete(caller, file))
         target = file_of(exchange.peer, request.owner, request.new_name)
         return Reply(await files.rename(caller, file, target))
-
-
-def _refusal(kind: str, error: Exception) -> Reply | None:
-    if isinstance(error, Refusal):
-        return Reply(error.status)
-    if isinstance(error, NotFound) and kind == "restore":
-        return Reply(Status.NOTHING_TO_RESTORE)
-    return _WHEN_FAILED[kind]

@@ -35,12 +35,9 @@ class Transfers:
     _settings: Settings
     _files: Files
     _ports: Ports
-    _slots: set[Transfer] = field(factory=set)
+    slots: set[Transfer] = field(factory=set)
     _unused: set[trio.CancelScope] = field(factory=set)
     _stopping: bool = False
-
-    def __len__(self) -> int:
-        return len(self._slots)
 
     def wind_down(self) -> None:
         self._stopping = True
@@ -50,8 +47,8 @@ class Transfers:
     @contextmanager
     def _slot(self, exchange: Exchange) -> Iterator[tuple[File, Transfer]]:
         request, settings = exchange.request, self._settings
-        stores = sum(each.direction == STORE for each in self._slots)
-        if len(self._slots) >= settings.condor_max_transfers:
+        stores = sum(each.direction == STORE for each in self.slots)
+        if len(self.slots) >= settings.condor_max_transfers:
             raise Refusal(Status.BUSY, "the server is at its --condor-max-transfers")
         if request.kind == STORE and stores >= settings.condor_max_stores:
             raise Refusal(Status.BUSY, "the server is at its --condor-max-stores")
@@ -65,11 +62,11 @@ class Transfers:
             account=file.account,
             waiting_for_peer=exchange.waiting_for_peer,
         )
-        self._slots.add(transfer)
+        self.slots.add(transfer)
         try:
             yield file, transfer
         finally:
-            self._slots.discard(transfer)
+            self.slots.discard(transfer)
 
     async def _grant(
         self, exchange: Exchange, transfer: Transfer, listener: socket.socket, size: int = 0
@@ -90,13 +87,12 @@ class Transfers:
 
     async def store(self, exchange: Exchange) -> None:
         with ExitStack() as stack:
-            channel = None
             try:
                 with self._slot(exchange) as (file, transfer):
-                    if ((size := exchange.request.size) or 0) > packets.MAX_SIZE:
-                        raise Refusal(
-                            Status.BAD_REQUEST, f"the old wire cannot carry a file of {size} bytes"
-                        )
+                    size = exchange.request.size
+                    if (size or 0) > packets.MAX_SIZE:
+                        why = f"the legacy protocol cannot carry a file of {size} bytes"
+                        raise Refusal(Status.BAD_REQUEST, why)
                     listener = stack.enter_context(self._ports.data_port(exchange.own_address))
                     async with self._files.storing(transfer, file, size) as store:
                         channel = await self._grant(exchange, transfer, listener)
@@ -106,11 +102,10 @@ class Transfers:
                         )
                         verdict = packets.acknowledgement(size)
             except (CheckpointError, Ended):
-                if channel is None:
+                if exchange.data_channel is None:
                     raise
                 verdict = packets.FAILED
             # Only now, with the slot free for the request that follows at once.
-            assert channel is not None
             await channel.say_last(verdict)
 
     async def restore(self, exchange: Exchange) -> None:
@@ -135,15 +130,18 @@ class Transfers:
                 with self._ports.data_port(exchange.own_address) as listener:
                     channel = await self._grant(exchange, transfer, listener, size)
                 stack.callback(channel.close)
-                with _counting_delivered(channel, transfer):
+                try:
                     while transfer.moved < size:
                         await outgoing.wait_for_turn()
                         [block] = await anext(blocks)
                         transfer.settled = transfer.moved = transfer.moved + len(block)
                         await channel.send(block)
                     self._service.transfers.release_slot(transfer)
-                    self._slots.discard(transfer)  # the next request may follow at once
+                    self.slots.discard(transfer)  # the next request may follow at once
                     await _await_delivery(channel, self._settings.idle_timeout)
+                except Ended:
+                    transfer.moved = max(transfer.moved - channel.undelivered(), 0)
+                    raise
 
 
 async def _receive(channel: Channel, transfer: Transfer, block: memoryview) -> int:
@@ -154,15 +152,6 @@ async def _receive(channel: Channel, transfer: Transfer, block: memoryview) -> i
         if ending.cause != "peer-closed":  # a reset is no end of a stream
             raise
     return transfer.moved - before
-
-
-@contextmanager
-def _counting_delivered(channel: Channel, transfer: Transfer) -> Iterator[None]:
-    try:
-        yield
-    except Ended:
-        transfer.moved = max(transfer.moved - channel.undelivered(), 0)
-        raise
 
 
 async def _await_delivery(channel: Channel, idle_timeout: float) -> None:

@@ -24,13 +24,11 @@ _GRACES_PER_SWEEP = 6
 
 
 class Collector:
-    def __init__(
-        self, bucket: WatchedBucket, records: Records, leases: Leases, grace: float
-    ) -> None:
+    def __init__(self, bucket: WatchedBucket, records: Records, leases: Leases) -> None:
         self._bucket = bucket
         self._records = records
         self._leases = leases
-        self._grace = grace
+        self._grace = grace = leases.lifetime
         self._lock = threading.Lock()
         self._due: dict[str, float] = {}
         self._unnamed_since: dict[str, dict[str, float]] = {}

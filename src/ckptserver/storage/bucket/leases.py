@@ -22,7 +22,7 @@ _RENEWALS_PER_LIFE = 4
 class Leases:
     def __init__(self, bucket: Bucket, lifetime: float) -> None:
         self._bucket = bucket
-        self._lifetime = lifetime
+        self.lifetime = lifetime
         self._name = new_id()
         self._lock = threading.Lock()
         self._held: Counter[str] = Counter()
@@ -44,7 +44,7 @@ class Leases:
             return list(self._held)
 
     def keep_renewing(self, tasks: PeriodicTasks) -> None:
-        tasks.start("renewing the lease", repeat(self._lifetime / _RENEWALS_PER_LIFE), self.renew)
+        tasks.start("renewing the lease", repeat(self.lifetime / _RENEWALS_PER_LIFE), self.renew)
 
     def renew(self) -> None:
         if self._bucket.outage is not None:
@@ -52,7 +52,7 @@ class Leases:
         key = f"{SERVERS}/{self._name}"
         if held := self._own():
             self._written = True
-            fields = {"write": new_id(), "seconds": self._lifetime, "data": held}
+            fields = {"write": new_id(), "seconds": self.lifetime, "data": held}
             self._bucket.put(key, dump(fields) + b"\n")
         elif self._written:
             self._bucket.delete([key])
@@ -66,7 +66,7 @@ class Leases:
                 continue
             if (found := self._bucket.get(f"{SERVERS}/{name}")) is None:
                 continue
-            lifetime, data = self._lifetime, []
+            lifetime, data = self.lifetime, []
             with suppress(CheckpointError):
                 fields = load(found.content)
                 data = required(fields, "data", list)

@@ -8,13 +8,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from obstore import exceptions
-from obstore.store import MemoryStore, S3Store
-
 from ...model.blocks import Buffer
 from ...model.errors import CheckpointError, Invalid, NoSpace, Unavailable, failure, local_failure
 from ...system import backoff
 from ...system.disk import durable
+
+try:
+    from obstore import exceptions
+    from obstore.store import MemoryStore, S3Store
+except ModuleNotFoundError:
+    raise CheckpointError("--remote needs the S3 client; install ckptserver[s3]") from None
 
 T = TypeVar("T")
 Store = S3Store | MemoryStore

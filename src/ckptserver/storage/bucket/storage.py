@@ -30,10 +30,8 @@ class BucketStorage(Catalog):
     def __init__(self, bucket: WatchedBucket, disk: LocalDisk, settings: Settings) -> None:
         super().__init__(bucket)
         self.store_id = bucket.store_id
-        self._grace = settings.collect_after
-        limit = disk.space().total // 2 if settings.cache_size is None else settings.cache_size
-        self.cache = Cache(disk.layout.cache, disk.trash, limit, lambda: disk.space().free)
-        self.leases = Leases(bucket, self._grace)
+        self.cache = Cache(disk, settings.cache_size)
+        self.leases = Leases(bucket, settings.collect_after)
         self.space = disk.space
         self.drop_uploads = disk.drop_uploads
         self.kept_upload_bytes = disk.kept_upload_bytes
@@ -42,16 +40,16 @@ class BucketStorage(Catalog):
         self.add_pending = self._pending.add
         self.list_pending = self._pending.members
         self.open_pending = self._pending.open
-        self.collector = Collector(bucket, self.records, self.leases, self._grace)
+        self.collector = Collector(bucket, self.records, self.leases)
 
     def start(self, tasks: PeriodicTasks, collecting: bool) -> None:
         """Begin the work in the background. Only with `collecting` does that delete any data."""
-        pause = min(_PROBE_PAUSE, self._grace / 4)
+        pause = min(_PROBE_PAUSE, self.leases.lifetime / 4)
         tasks.start("watching the bucket", repeat(pause), self._bucket.probe)
         self.leases.keep_renewing(tasks)
         if collecting:
             collect = partial(self.collector.collect, tasks.on_error)
-            tasks.start("collecting", repeat(self._grace / 8), collect)
+            tasks.start("collecting", repeat(self.leases.lifetime / 8), collect)
 
     @property
     def outage(self) -> str | None:
@@ -84,12 +82,13 @@ class BucketStorage(Catalog):
         uploader = Uploader(self._bucket, job, claim.folder)
         self.leases.hold(uploader.uploaded.data_id)
 
-        def closed(handed_over: bool) -> None:
+        def release(keep: bool, handed_over: bool) -> None:
             self.leases.release(uploader.uploaded.data_id)
             if uploader.uploaded.sizes and not handed_over:
                 self.collector.notice(key_of(job))
+            claim.release(keep, handed_over)
 
-        return BucketUpload(claim, uploader, closed)
+        return BucketUpload(claim._replace(release=release), uploader)
 
     def commit_pending(
         self, job: Job, group: str, transition: Transition, manifest: bytes | None
@@ -112,7 +111,7 @@ class BucketStorage(Catalog):
             return data_id in self.read(job).referenced
 
         source = BucketData(self._bucket, data_id, data_folder(key_of(job), data_id), is_kept)
-        return BucketReader(source, self.cache, self._disk.trash, self.leases)
+        return BucketReader(source, self.cache, self.leases)
 
     def reclaim(self) -> None:
         """The cache gives way to uploads."""

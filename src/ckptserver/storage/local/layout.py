@@ -105,8 +105,9 @@ class Layout:
         if not os.path.exists(self.format):
             self._check_may_create(create)
             os.makedirs(self.root, 0o700, exist_ok=True)
-        lock = self._lock()
+        lock = os.open(f"{self.root}/lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
+            self._lock(lock)
             if not os.path.exists(self.format):
                 durable.sync_path(self.root)
                 durable.replace_file(self.format, new_format(FORMAT_VERSION))
@@ -142,15 +143,10 @@ class Layout:
                 "put that file back, or choose an empty folder"
             )
 
-    def _lock(self) -> int:
-        fd = os.open(f"{self.root}/lock", os.O_RDWR | os.O_CREAT, 0o600)
+    def _lock(self, fd: int) -> None:
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            os.close(fd)
-            if not isinstance(error, BlockingIOError):
-                raise
+        except BlockingIOError:
             raise CheckpointError(
                 f"the spool {self.root} is in use by another ckptserver; stop that one first"
             ) from None
-        return fd

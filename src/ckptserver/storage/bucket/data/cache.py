@@ -6,7 +6,6 @@ Data never changes under its id, so a copy cannot be out of date.
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 
@@ -14,8 +13,8 @@ from attrs import define, field
 
 from ....model.errors import Damaged
 from ....model.summary import Summary
+from ...local.disk import LocalDisk
 from ...local.reader import read_summary
-from ...local.trash import Trash
 from ..layout import is_id, new_id
 from .packs import PackMap
 
@@ -47,12 +46,12 @@ def _cost(summary: Summary) -> int:
 class Cache:
     """Copies that are being read stay, even beyond the limit."""
 
-    def __init__(self, folder: str, trash: Trash, limit: int, free: Callable[[], int]) -> None:
+    def __init__(self, disk: LocalDisk, limit: int | None) -> None:
         self.size = 0
-        self._folder = folder
-        self._trash = trash
-        self._limit = limit
-        self._free = free
+        self.trash = disk.trash
+        self._folder = folder = disk.layout.cache
+        self._space = disk.space
+        self._limit = disk.space().total // 2 if limit is None else limit
         self._lock = threading.Lock()
         self._copies: OrderedDict[str, Copy] = OrderedDict()
         os.makedirs(folder, 0o700, exist_ok=True)
@@ -62,7 +61,7 @@ class Cache:
             if is_id(entry.name):
                 self._take_in(entry.name)
             elif entry.name.endswith(_TEMPORARY):  # nothing says how much of it is there
-                trash.add(entry.path)
+                self.trash.add(entry.path)
 
     def adopt(self, folder: str, data_id: str) -> None:
         """Take a synced folder whose data is in the bucket."""
@@ -79,7 +78,7 @@ class Cache:
         try:
             copy = Copy(data_id, folder, _cost(read_summary(folder)), whole=True, has_manifest=True)
         except Damaged:
-            return self._trash.add(folder)
+            return self.trash.add(folder)
         with self._lock:
             self._forget(self._copies.get(data_id))
             self._copies[data_id] = copy
@@ -110,14 +109,14 @@ class Cache:
     def grow(self, copy: Copy, size: int, files: int) -> None:
         """Call before writing to a copy."""
         cost = size + files * _FILE_COST
-        short = max(2 * cost - self._free(), 0)
+        short = max(2 * cost - self._space().free, 0)
         with self._lock:
             if self._has(copy):
                 copy.size += cost
                 self.size += cost
             self._shrink_to(min(self._limit, self.size - short))
         if short:
-            self._trash.empty()
+            self.trash.empty()
 
     def drop(self, data_id: str, only: Copy | None = None) -> None:
         """Its present readers keep it."""
@@ -151,4 +150,4 @@ class Cache:
 
     def _delete(self, copy: Copy) -> None:
         with suppress(OSError):  # the next start finds it
-            self._trash.add(copy.folder)
+            self.trash.add(copy.folder)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count, groupby
 from typing import NamedTuple
 
@@ -19,7 +19,6 @@ from ....system.disk.blockfile import BlockFile
 from ...interface import Steps, as_damage
 from ...local.layout import FILES, MANIFEST
 from ...local.reader import SpoolReader
-from ...local.trash import Trash
 from ..layout import manifest_name, pack_name
 from ..leases import Leases
 from ..s3 import Bucket
@@ -65,7 +64,7 @@ class BucketData(NamedTuple):
 
 
 class BucketReader:
-    def __init__(self, source: BucketData, cache: Cache, trash: Trash, leases: Leases) -> None:
+    def __init__(self, source: BucketData, cache: Cache, leases: Leases) -> None:
         self._source = source
         self._cache = cache
         self._last_wanted = -2
@@ -74,13 +73,13 @@ class BucketReader:
             leases.hold(source.data_id)
             self._held.callback(leases.release, source.data_id)
             try:
-                self._open_copy(trash)
+                self._open_copy()
             except _BadCopy:
-                self._open_copy(trash)
+                self._open_copy()
             self._held = self._held.pop_all()
         self.summary = self._local.summary
 
-    def _open_copy(self, trash: Trash) -> None:
+    def _open_copy(self) -> None:
         self._copy = copy = self._cache.hold(self._source.data_id)
         self._held.callback(self._cache.release, copy)
         with copy.lock, ExitStack() as judging:
@@ -88,7 +87,8 @@ class BucketReader:
                 judging.enter_context(self._own_copy())
             else:
                 self._fetch_manifest()
-            self._local = self._held.enter_context(closing(SpoolReader(copy.folder, None, trash)))
+            self._local = SpoolReader(copy.folder, None, self._cache.trash)
+            self._held.callback(self._local.close)
             for _ in self._local.manifest():
                 pass
             copy.has_manifest = True
@@ -124,7 +124,12 @@ class BucketReader:
 
     def manifest(self, afresh: bool = False) -> Iterator[bytes]:
         if afresh:
-            self._compare_manifests()
+            with self._own_copy():
+                own = self._own_pieces()
+                for _ in self._local.manifest():
+                    pass
+            if list(map(digest_of, self._source.manifest())) != own:
+                raise Damaged("the manifest is broken: its checksum is wrong")
         with self._own_copy():
             yield from self._local.manifest()
 
@@ -211,14 +216,6 @@ class BucketReader:
                 for _ in self._local.verify(entry, blocks if self._copy.whole else cached):
                     yield 0
         yield 0  # so that a run of empty files can be paced and stopped too
-
-    def _compare_manifests(self) -> None:
-        with self._own_copy():
-            own = self._own_pieces()
-            for _ in self._local.manifest():
-                pass
-        if list(map(digest_of, self._source.manifest())) != own:
-            raise Damaged("the manifest is broken: its checksum is wrong")
 
     def _in_bucket(self, pack: int, block: Block) -> memoryview:
         if self._examined is None or self._examined[0] != pack:

@@ -1,6 +1,6 @@
 """An upload that goes to the spool as always, and on to the bucket while it arrives."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ....model.blocks import Buffer
@@ -14,13 +14,9 @@ from .uploader import Uploader
 class BucketUpload(SpoolUpload):
     """Only the spool's copy outlives a connection: the next one sends it under a new data id."""
 
-    def __init__(
-        self, claim: UploadClaim, uploader: Uploader, on_close: Callable[[bool], None]
-    ) -> None:
-        """`on_close` is told whether the upload was handed over."""
+    def __init__(self, claim: UploadClaim, uploader: Uploader) -> None:
         self.uploaded = uploader.uploaded
         self._uploader = uploader
-        self._on_close = on_close
         super().__init__(claim)
 
     def write(self, offset: int, block: Buffer, digest: bytes) -> None:
@@ -43,11 +39,8 @@ class BucketUpload(SpoolUpload):
             self._uploader.wait()
 
     def close(self, keep: bool) -> None:
-        try:
-            self._uploader.cancel()
-            super().close(keep)
-        finally:
-            self._on_close(self._handed_over)
+        self._uploader.cancel()
+        super().close(keep)
 
 
 @contextmanager

@@ -9,9 +9,9 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from functools import partial
 from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ....model import paths
 from ....model.blocks import digest_of
@@ -27,8 +27,6 @@ from ...local.layout import FILES, MANIFEST
 from ..layout import data_folder, key_of, manifest_name, new_id, pack_name
 from ..s3 import THREADS, Bucket
 from .packs import PACK_BYTES, Block, blocks_in
-
-T = TypeVar("T")
 
 _buffers = threading.local()
 
@@ -69,8 +67,8 @@ class Uploader:
         """Call when all that was added is in its files. Waits while too many are on their way."""
         packs, self._packs = self._packs, []
         for blocks in packs:
-            name = pack_name(len(self.uploaded.sizes))
-            self._begin(name, sum(block.size for block in blocks), self._send_pack, blocks)
+            size = sum(block.size for block in blocks)
+            self._begin(pack_name(len(self.uploaded.sizes)), size, partial(self._send_pack, blocks))
 
     def send_rest(self) -> None:
         """Call when the manifest is whole too."""
@@ -80,7 +78,7 @@ class Uploader:
         # The last piece is short, if need be empty, so a reader knows where to stop.
         for index, offset in enumerate(range(0, size + 1, PACK_BYTES)):
             length = min(PACK_BYTES, size - offset)
-            self._begin(manifest_name(index), length, self._send_manifest, offset)
+            self._begin(manifest_name(index), length, partial(self._send_manifest, offset))
 
     def send_all(self, reader: Reader) -> UploadedData:
         """For a folder that is already whole, and that `reader` reads."""
@@ -103,17 +101,17 @@ class Uploader:
         while self._running:
             self._running.pop().cancel()
 
-    def _begin(self, name: str, size: int, send: Callable[[str, T], None], what: T) -> None:
+    def _begin(self, name: str, size: int, send: Callable[[str], None]) -> None:
         while self._running and (len(self._running) >= THREADS or self._running[0].done()):
             self._running.popleft().result()
         self.uploaded.sizes[name] = size
-        self._running.append(self._bucket.begin(send, f"{self._target}/{name}", what))
+        self._running.append(self._bucket.begin(send, f"{self._target}/{name}"))
 
-    def _send_manifest(self, key: str, offset: int) -> None:
+    def _send_manifest(self, offset: int, key: str) -> None:
         with durable.opened(f"{self._folder}/{MANIFEST}", os.O_RDONLY) as fd:
             self._bucket.put(key, os.pread(fd, PACK_BYTES, offset))
 
-    def _send_pack(self, key: str, blocks: list[Block]) -> None:
+    def _send_pack(self, blocks: list[Block], key: str) -> None:
         buffer, filled = _buffer(), 0
         with (
             as_damage("its folder"),
@@ -121,24 +119,22 @@ class Uploader:
         ):
             for path, own in groupby(blocks, lambda block: block.path):
                 with as_damage(paths.shown(path)):
-                    filled += _read_checked(files, path, list(own), buffer, filled)
+                    filled = _read_checked(files, path, list(own), buffer, filled)
         self._bucket.put(key, buffer[:filled])
         self._bucket.meters.data("store", filled)
 
 
 def _buffer() -> memoryview:
-    with suppress(AttributeError):
-        return memoryview(_buffers.own)
-    _buffers.own = buffer = aligned(PACK_BYTES + 2 * BLOCK_SIZE)
-    return buffer
+    if not hasattr(_buffers, "own"):
+        _buffers.own = aligned(PACK_BYTES + 2 * BLOCK_SIZE)
+    return memoryview(_buffers.own)
 
 
 def _read_checked(files: int, path: bytes, blocks: list[Block], buffer: memoryview, at: int) -> int:
-    start = at
     with durable.opened(path, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=files) as fd:
         file = BlockFile(fd)
         for block in blocks:
             if digest_of(file.read(block.offset, buffer[at : at + block.size])) != block.digest:
                 raise Damaged(f"{paths.shown(path)} has a bad block at byte {block.offset}")
             at += block.size
-    return at - start
+    return at

@@ -73,8 +73,7 @@ class Catalog:
             return before, before
         # The change is durable by now, so a failure from here on must not be called its failure.
         with suppress(CheckpointError):
-            receipts.write(self._bucket, after, after.data.keys() - before.data.keys())
-            receipts.write_removals(self._bucket, before, after)
+            receipts.write(self._bucket, before, after, after.data.keys() - before.data.keys())
             if after == before:  # as when a client repeats a commit whose server died
                 receipts.write_missing(self._bucket, after, sorted(after.data)[-1:])
             if before.state is not None and after.state is None:

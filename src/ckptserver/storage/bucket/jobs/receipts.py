@@ -21,25 +21,22 @@ class _Receipt(NamedTuple):
     removed: bool
 
 
-def write(bucket: Bucket, stored: JobObject, numbers: Iterable[int], removed: bool = False) -> None:
-    for key, content in _encode(stored, numbers, removed):
-        bucket.put(key, content)
-
-
-def write_removals(bucket: Bucket, before: JobObject, after: JobObject) -> None:
+def write(bucket: Bucket, before: JobObject, after: JobObject, added: Iterable[int]) -> None:
+    """The receipts of what a change has added, and then the notes of what it has removed."""
     gone = [number for number, ids in before.data.items() if after.data.get(number) != ids]
-    write(bucket, before, gone, removed=True)
+    for key, content in (*_encode(after, added), *_encode(before, gone, removed=True)):
+        bucket.put(key, content)
 
 
 def write_missing(bucket: Bucket, stored: JobObject, numbers: Iterable[int]) -> None:
     """For a server that died just after its commit. Never undoes the note of a removal."""
-    for key, content in _encode(stored, numbers, removed=False):
+    for key, content in _encode(stored, numbers):
         if bucket.peek(key) is None:
             bucket.swap(key, content, None)
 
 
 def _encode(
-    stored: JobObject, numbers: Iterable[int], removed: bool
+    stored: JobObject, numbers: Iterable[int], removed: bool = False
 ) -> Iterator[tuple[str, bytes]]:
     for number in numbers:
         state, ids = stored.state, stored.data[number]
