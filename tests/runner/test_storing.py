@@ -143,7 +143,7 @@ class Watched:
         os.rename(self.root / old, self.root / new)
 
     def take(self, moment):
-        return Snapshot.take(self.folder, Patterns(["log"], "."), self.warnings.append, moment)
+        return Snapshot(self.folder, Patterns(["log"], "."), self.warnings.append, moment)
 
     def look(self):
         if (snapshot := self.watcher.look(self.take)) is None:

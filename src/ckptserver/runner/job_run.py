@@ -14,12 +14,11 @@ from ..model.names import plural
 from ..system.backoff import pauses
 from ..system.process import raise_descriptor_limit
 from .commit_socket import CommitSocket
-from .options import Reporter, RunOptions
+from .options import RunOptions
 from .program_loop import ProgramLoop
 from .progress import FINAL, JobProgress
 from .schedulers.base import Scheduler
 from .signals import Evicted, Signals
-from .store_queue import StoreQueue
 from .workdir.folder import Folder
 
 RESTART_STATUS = 85
@@ -36,13 +35,10 @@ def _described(restored: Restored) -> str:
 
 
 class JobRun:
-    def __init__(
-        self, ops: Operations, options: RunOptions, scheduler: Scheduler, reporter: Reporter
-    ) -> None:
+    def __init__(self, ops: Operations, options: RunOptions, scheduler: Scheduler) -> None:
         self._ops = ops
         self._options = options
         self._scheduler = scheduler
-        self._reporter = reporter
         self._program = options.command[0]
         self._progress = JobProgress(ops, options)
         self._folder = Folder(options.folder, options.exclude)
@@ -69,12 +65,7 @@ class JobRun:
         self._signals.check_warning()
         check_cancelled.set(self._signals.check_deadline)
         raise_descriptor_limit()
-        queue = StoreQueue(self._progress, self._signals, self._reporter)
-        return self._compute(
-            ProgramLoop(
-                self._options, self._folder, commit_socket, queue, self._signals, self._reporter
-            )
-        )
+        return self._compute(commit_socket)
 
     def _restore_results(self) -> int:
         try:
@@ -82,7 +73,7 @@ class JobRun:
             results = f"its results, {_described(restored)}, are in {self._options.folder}"
         except NotFound:
             results = "it has no checkpoint"
-        self._reporter.tell(
+        self._options.tell(
             f"{self._options.job} has already finished, and {results}; --reopen would run it again"
         )
         return 0
@@ -95,22 +86,22 @@ class JobRun:
             moved.append(folder.move_stray(path, strays))
 
         if run.resume_from is None:
-            self._reporter.tell(f"{which} starts from the beginning: there is no checkpoint")
+            self._options.tell(f"{which} starts from the beginning: there is no checkpoint")
         else:
             own = folder.has_stamp(run.job)
             restored = self._progress.restore(
                 folder, on_stray if own else None, self._options.force
             )
-            self._reporter.tell(f"{which} resumed from {_described(restored)}")
+            self._options.tell(f"{which} resumed from {_described(restored)}")
         if any(moved):
-            self._reporter.tell(
+            self._options.tell(
                 f"moved {plural(sum(moved), 'file')} that the checkpoint lacks to "
                 f"{os.path.join(folder.name, os.fsdecode(strays))}; delete that when you like"
             )
         folder.stamp(run.job)
         self._progress.discount_earlier_runs()
         if self._options.done_if and self._is_done():
-            self._reporter.warn(
+            self._options.warn(
                 f"{self._options.done_if} is there already, so any exit 0 will finish the job; if "
                 "it is left over, have the program delete it first"
             )
@@ -118,8 +109,9 @@ class JobRun:
     def _is_done(self) -> bool:
         return os.path.exists(self._folder.locate(os.fsencode(self._options.done_if or "")))
 
-    def _compute(self, loop: ProgramLoop) -> int:
+    def _compute(self, commit_socket: CommitSocket) -> int:
         options, back_off = self._options, pauses(_FIRST_PAUSE, _LONGEST_PAUSE)
+        loop = ProgramLoop(self._progress, self._folder, commit_socket, self._signals)
         while True:
             began = time.monotonic()
             status = loop.run_program(self._scheduler.fatal_warnings)
@@ -144,7 +136,7 @@ class JobRun:
             why = (
                 f"{options.done_if} is missing" if options.done_if else "it did so after a warning"
             )
-            self._reporter.tell(f"{self._program} has exited 0, but has not finished: {why}")
+            self._options.tell(f"{self._program} has exited 0, but has not finished: {why}")
             loop.store_now()
         leaving = not status or self._was_warned(loop)
         loop.drain()
@@ -162,13 +154,13 @@ class JobRun:
             if result is None or self._signals.first:
                 loop.drain()
                 return self._leave()
-            self._reporter.warn(
+            self._options.warn(
                 f"{self._program} has finished, but its results are only in "
                 f"{self._options.folder}; copy them from there, or run the job again"
             )
             return result.exit_status
         self._ops.finish(self._options.job, self._progress.run.number)
-        self._reporter.tell(
+        self._options.tell(
             f"{result.job} has finished; checkpoint {result.number} holds its results"
         )
         return 0
@@ -177,11 +169,11 @@ class JobRun:
         progress, number = self._progress, self._progress.newest
         how = f"exited {status}" if status > 0 else f"was killed ({signal.strsignal(-status)})"
         kept = f"; the next run resumes from checkpoint {number}" if number else ""
-        self._reporter.tell(f"{self._program} {how}{kept}")
+        self._options.tell(f"{self._program} {how}{kept}")
         self._ops.leave(progress.run, "failed", f"{self._program} {how}")
         self._warn_if_unsaved()
         if number and progress.idle_runs > 1:
-            self._reporter.warn(
+            self._options.warn(
                 f"{progress.idle_runs} runs in a row have got no further than checkpoint {number}; "
                 "if that is what they crash on, set it aside with "
                 f"`ckpt reject {shlex.quote(progress.run.job)} --number {number}`"
@@ -191,7 +183,7 @@ class JobRun:
     def _warn_if_unsaved(self) -> None:
         if self._progress.stored is None:
             watched = ", ".join(self._options.watch.texts) or "a --watch pattern"
-            self._reporter.warn(
+            self._options.warn(
                 "this run has stored no checkpoint, so its work is lost; a program gets one by "
                 f"calling `ckpt commit`, renaming a file onto {watched}, or exiting 85"
             )
@@ -204,10 +196,10 @@ class JobRun:
             self._ops.leave(progress.run, "interrupted" if self._signals.interrupt else "evicted")
             self._warn_if_unsaved()
         resume = f"`ckpt run {shlex.quote(job)} ...` resumes it"
-        if began and progress.newest:
+        if progress.newest:
             resume += f" from checkpoint {progress.newest}"
         if self._signals.interrupt:
-            self._reporter.tell(f"interrupted; {resume}")
+            self._options.tell(f"interrupted; {resume}")
             return 128 + self._signals.interrupt
         if began and progress.idle_runs > self._options.max_restarts:
             raise CheckpointError(
@@ -215,5 +207,5 @@ class JobRun:
                 "for no requeue; give it longer runs, earlier checkpoints or more --max-restarts"
             )
         outcome = self._scheduler.requeue()
-        self._reporter.tell(f"the job is unfinished: {outcome.sentence}; {resume}")
+        self._options.tell(f"the job is unfinished: {outcome.sentence}; {resume}")
         return outcome.status

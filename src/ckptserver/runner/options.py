@@ -22,10 +22,6 @@ class RunOptions(NamedTuple):
     require: list[str]
     force: bool
     compress: bool
-
-
-class Reporter(NamedTuple):
-    """Where sentences for the user go."""
-
     tell: Callable[[str], None]
+    """Where sentences for the user go, unless they are warnings."""
     warn: Callable[[str], None]

@@ -6,18 +6,18 @@ import signal
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 
 from ..config.units import format_time
 from ..model.errors import CheckpointError
 from .child import Child
 from .commit import SOCKET_VARIABLE
 from .commit_socket import CommitRequest, CommitSocket
-from .options import Reporter, RunOptions
+from .progress import JobProgress
 from .signals import WARNINGS, Signals
 from .store_queue import QueuedStore, Result, StoreQueue
 from .workdir.folder import Folder
-from .workdir.snapshot import Snapshot, changed_error
+from .workdir.snapshot import Snapshot
 from .workdir.watch import Watcher
 
 # How long a signal to all processes of a job may take to reach them all.
@@ -27,21 +27,15 @@ _TICK_SECONDS = 1.0
 
 class ProgramLoop:
     def __init__(
-        self,
-        options: RunOptions,
-        folder: Folder,
-        commit_socket: CommitSocket,
-        queue: StoreQueue,
-        signals: Signals,
-        reporter: Reporter,
+        self, progress: JobProgress, folder: Folder, commit_socket: CommitSocket, signals: Signals
     ) -> None:
-        self._options = options
+        self._options = progress.options
         self._folder = folder
         self._commit_socket = commit_socket
-        self._queue = queue
+        self._queue = StoreQueue(progress, signals)
         self._signals = signals
-        self._reporter = reporter
-        self._warn_once = cache(reporter.warn)
+        self._warn_once = cache(self._options.warn)
+        self._take = partial(Snapshot, folder, self._options.append_only, self._warn_once)
         self._watcher: Watcher | None = None
         self.warned = False
         """Whether the program may have ended because of a warning."""
@@ -57,7 +51,8 @@ class ProgramLoop:
         with ExitStack() as stack:
             if options.watch:
                 self._watcher = Watcher(self._folder, options.watch, self._warn_once)
-                stack.callback(self._stop_watching)
+                stack.callback(self._watcher.close)
+                stack.callback(setattr, self, "_watcher", None)
             child = Child(options.command, where, env, actions)
             stack.callback(child.kill)
             try:
@@ -72,11 +67,6 @@ class ProgramLoop:
             self._check_watcher()
         return status
 
-    def _stop_watching(self) -> None:
-        watcher, self._watcher = self._watcher, None
-        if watcher is not None:
-            watcher.close()
-
     def _supervise(self, child: Child) -> None:
         program, evict = self._options.command[0], self._options.evict_signal
         signals = self._signals
@@ -87,7 +77,7 @@ class ProgramLoop:
         self._wait(lambda: ended() or signals.first is not None)
         if signals.first is None or ended():
             return
-        self._reporter.tell(
+        self._options.tell(
             f"got {signals.first.name}; {program} gets {evict.name}, and has "
             f"{format_time(signals.left or 0)} to stop and be stored"
         )
@@ -95,7 +85,7 @@ class ProgramLoop:
             self._wait(ended, signals.first_at + min(_SPREAD_SECONDS, (signals.left or 0) / 4))
         child.signal_once(evict)
         if not self._wait(ended):
-            self._reporter.warn(
+            self._options.warn(
                 f"{program} had not stopped by the deadline, and is killed; check that it "
                 f"stops on {evict.name} (--evict-signal), or allow more with --deadline"
             )
@@ -104,9 +94,9 @@ class ProgramLoop:
         """With the program ended. None means that the deadline came first."""
         results: list[Result] = []
         try:
-            store = QueuedStore(self._steady(self._take()), meta=meta)
+            store = QueuedStore(self._take().steady(), meta=meta)
         except CheckpointError as error:
-            self._reporter.warn(f"a checkpoint was not stored: {error}")
+            self._options.warn(f"a checkpoint was not stored: {error}")
             return error
         store.waiting.append(results.append)
         self._queue.submit(store)
@@ -119,7 +109,7 @@ class ProgramLoop:
     def drain(self) -> None:
         self._queue.drain()
         if not self._wait(lambda: self._queue.idle):
-            self._reporter.warn(
+            self._options.warn(
                 "the deadline came before the last checkpoint was stored; have the warning sent "
                 "earlier, and allow more with --deadline"
             )
@@ -145,28 +135,18 @@ class ProgramLoop:
             for request in self._commit_socket.requests():
                 self._commit(request)
 
-    def _take(self, moment_ns: int | None = None) -> Snapshot:
-        return Snapshot.take(self._folder, self._options.append_only, self._warn_once, moment_ns)
-
-    @staticmethod
-    def _steady(snapshot: Snapshot) -> Snapshot:
-        for path in snapshot.unsteady[:1]:
-            snapshot.close()
-            raise changed_error(path)
-        return snapshot
-
     def _check_watcher(self) -> None:
         try:
             if self._watcher and (snapshot := self._watcher.look(self._take)):
-                self._queue.submit(QueuedStore(self._steady(snapshot)))
+                self._queue.submit(QueuedStore(snapshot.steady()))
         except CheckpointError as error:
             self._warn_once(f"a checkpoint was not stored: {error}")
 
     def _commit(self, request: CommitRequest) -> None:
         try:
-            store = QueuedStore(self._steady(self._take()), request.label, request.meta)
+            store = QueuedStore(self._take().steady(), request.label, request.meta)
         except CheckpointError as error:
-            self._reporter.warn(f"a checkpoint was not stored: {error}")
+            self._options.warn(f"a checkpoint was not stored: {error}")
             return request.answer(error)
         # If the caller was killed, its program may have gone on writing before we looked.
         if not request.is_waiting():

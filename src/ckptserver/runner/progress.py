@@ -28,18 +28,13 @@ class JobProgress:
 
     def __init__(self, ops: Operations, options: RunOptions) -> None:
         self._ops = ops
-        self._options = options
+        self.options = options
         self._content = Content()
         self._progress_run = 0
-        self.resumed: Restored | None = None
+        self.newest: int | None = None
         self.stored: Stored | None = None
         self.repeats = 0
         """How many stores in a row have had nothing new."""
-
-    @property
-    def newest(self) -> int | None:
-        latest = self.stored or self.resumed
-        return latest.number if latest else self.run.resume_from
 
     @property
     def idle_runs(self) -> int:
@@ -50,7 +45,7 @@ class JobProgress:
         """Run numbers go on past a removal, a reopening or a rejection, which each begin anew."""
         if self.idle_runs > 1:
             with suppress(CheckpointError):
-                runs = self._ops.results(RunInfo, History(job=self._options.job))
+                runs = self._ops.results(RunInfo, History(job=self.options.job))
                 for earlier, later in pairwise(runs):
                     had = max([earlier.resumed_from or 0, *earlier.checkpoints])
                     closed = earlier.ending in ("finished", "removed", "expired")
@@ -62,12 +57,13 @@ class JobProgress:
         os.environ.pop("CKPT_RUN", None)
         with suppress(NotFound):
             self._consider_newest()
-        self.run = self._ops.start(self._options.job, reopen=self._options.reopen)
+        self.run = self._ops.start(self.options.job, reopen=self.options.reopen)
+        self.newest = self.run.resume_from
         os.environ.update(CKPT_JOB=self.run.job, CKPT_RUN=str(self.run.number))
         return self.run
 
     def _consider_newest(self) -> None:
-        options, ops = self._options, self._ops
+        options, ops = self.options, self._ops
         for newest in [each for each in ops.list(options.job) if each.state == "good"][-1:]:
             if FINAL in newest.meta and not options.reopen:
                 # A run that died between storing its results and saying so must not be repeated.
@@ -78,7 +74,7 @@ class JobProgress:
                 compare_platforms(newest, parse_requirements(options.require), options.force)
 
     def restore(self, folder: Folder, on_stray: OnStray | None, force: bool) -> Restored:
-        options, ops = self._options, self._ops
+        options, ops = self.options, self._ops
 
         def select(info: CheckpointInfo, entries: list[Entry]) -> list[Entry]:
             entries = [each for each in entries if not folder.leaves_alone(each.path)]
@@ -90,8 +86,9 @@ class JobProgress:
 
         request = restore_request(options.job)
         opener = ops.opener(request, ops.policy(), options.require, force, options.compress, select)
-        self.resumed = restore_into(os.fsdecode(folder.path), opener, on_stray, True)
-        return self.resumed
+        restored = restore_into(os.fsdecode(folder.path), opener, on_stray, True)
+        self.newest = restored.number
+        return restored
 
     def store(
         self,
@@ -101,7 +98,7 @@ class JobProgress:
         deadline: float | None,
         progress: OnProgress,
     ) -> Stored:
-        options, policy, before = self._options, self._ops.policy(deadline, progress), self._content
+        options, policy, before = self.options, self._ops.policy(deadline, progress), self._content
         meta = {**meta, **progress_note(self._progress_run, before)}
         request = store_request(
             options.job, self.run.number, None, options.require, label=label, meta=meta
@@ -109,6 +106,7 @@ class JobProgress:
         # With the digests that were sent, judging progress needs no second reading.
         sent: list[Entry] = []
         self.stored = self._ops.store(request, list(sources), policy, options.compress, sent.append)
+        self.newest = self.stored.number
         latest = {entry.path: entry for entry in sent}
         self._content = Content.of(latest.values(), options.append_only.cover)
         if self._content.is_past(before):

@@ -9,7 +9,6 @@ from ..config.units import format_size, format_time
 from ..model.errors import CheckpointError, Finished, Invalid, Superseded
 from ..model.names import plural
 from ..system.backoff import pauses
-from .options import Reporter
 from .progress import JobProgress
 from .signals import Signals
 from .workdir.snapshot import CHANGED, Snapshot
@@ -39,12 +38,11 @@ class QueuedStore:
 
 
 class StoreQueue:
-    def __init__(self, progress: JobProgress, signals: Signals, reporter: Reporter) -> None:
+    def __init__(self, progress: JobProgress, signals: Signals) -> None:
         self.fatal: BaseException | None = None
         """Why this run can never store again."""
         self._progress = progress
         self._signals = signals
-        self._reporter = reporter
         self._changed = threading.Condition()
         self._next: QueuedStore | None = None
         self._busy = False
@@ -98,13 +96,15 @@ class StoreQueue:
         except CheckpointError as error:
             return error
         size = f"{plural(stored.files, 'file')}, {format_size(stored.bytes)}"
-        self._reporter.tell(f"stored checkpoint {stored.number} of {stored.job}: {size}")
+        self._progress.options.tell(f"stored checkpoint {stored.number} of {stored.job}: {size}")
         return stored
 
     def _on_progress(self, progress: Progress) -> None:
         if progress.phase == "retrying" and not self._said_retrying:
             self._said_retrying = True
-            self._reporter.warn(f"a store has failed and is being retried: {progress.error}")
+            self._progress.options.warn(
+                f"a store has failed and is being retried: {progress.error}"
+            )
 
     def _settle(self, store: QueuedStore, result: Result) -> None:
         with self._changed:
@@ -115,7 +115,7 @@ class StoreQueue:
                 hopeless = isinstance(result, Invalid) or result.code in (CHANGED, "limit")
                 again = not (hopeless or self._draining or self._next)
                 retry = f" (it is tried again in {format_time(store.postpone())})" if again else ""
-                self._reporter.warn(f"a checkpoint was not stored{retry}: {result}")
+                self._progress.options.warn(f"a checkpoint was not stored{retry}: {result}")
             while store.waiting:
                 store.waiting.pop()(result)
             if again:

@@ -11,7 +11,7 @@ from ...client.requirements import parse_requirements
 from ...model.errors import Invalid
 from ...runner import schedulers
 from ...runner.job_run import JobRun
-from ...runner.options import Reporter, RunOptions
+from ...runner.options import RunOptions
 from ...runner.workdir.patterns import Patterns
 from ..common import Parser, argument, say
 from . import options
@@ -102,11 +102,12 @@ def run(arguments: list[str]) -> int:
         watch=Patterns(flags.watch, flags.dir),
         append_only=Patterns(flags.append_only, flags.dir),
         exclude=Patterns(flags.exclude, flags.dir),
+        tell=lambda text: None if flags.quiet else say("ckpt", text),
+        warn=warn,
         **options.pick(flags, "command", "done_if", "evict_signal", "deadline", "max_restarts"),
         **options.pick(flags, "reopen", "require", "force", "compress"),
     )
-    reporter = Reporter(lambda text: None if flags.quiet else say("ckpt", text), warn)
     with closing(Operations(load_config(flags.server, timeout=flags.timeout), warn)) as ops:
         if flags.server:
             os.environ["CKPT_SERVER"] = flags.server
-        return JobRun(ops, run_options, scheduler, reporter).run()
+        return JobRun(ops, run_options, scheduler).run()

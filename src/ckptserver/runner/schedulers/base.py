@@ -7,12 +7,10 @@ from typing import NamedTuple
 from ...model.blocks import digest_of
 from ...model.errors import Invalid
 
-REQUEUE_STATUS = 99
-
 
 class RequeueOutcome(NamedTuple):
-    status: int
     sentence: str
+    status: int = 99
 
 
 class Scheduler:
@@ -29,19 +27,17 @@ class Scheduler:
         name = self.name if given is None else given
         if name is None:
             raise Invalid("name a JOB: there is no Slurm, Grid Engine or HTCondor job to name it")
+        if not (name and self.task):
+            return name
         # So the name that one task printed resumes the whole array.
-        return (
-            re.sub(r"(\.task\d+)?(\.rank\d+)?$", "", name) + self.task
-            if name and self.task
-            else name
-        )
+        return re.sub(r"(\.task\d+)?(\.rank\d+)?$", "", name) + self.task
 
     def is_evicting(self) -> bool:
         """Whether the program may have had a warning that `ckpt run` has not."""
         return False
 
     def requeue(self) -> RequeueOutcome:
-        return RequeueOutcome(REQUEUE_STATUS, "exit 99 asks to be run again")
+        return RequeueOutcome("exit 99 asks to be run again")
 
 
 def default_name(kind: str, cluster: str, number: str, origin: str) -> str:

@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Mapping
 
-from .base import REQUEUE_STATUS, RequeueOutcome, Scheduler, default_name
+from .base import RequeueOutcome, Scheduler, default_name
 
 
 class GridEngine(Scheduler):
@@ -16,6 +16,4 @@ class GridEngine(Scheduler):
             self.task = f".task{index}"
 
     def requeue(self) -> RequeueOutcome:
-        return RequeueOutcome(
-            REQUEUE_STATUS, "exit 99 has Grid Engine requeue it, unless it was deleted"
-        )
+        return RequeueOutcome("exit 99 has Grid Engine requeue it, unless it was deleted")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...model.errors import CheckpointError, reason
 from ..signals import all_blocked
-from .base import REQUEUE_STATUS, RequeueOutcome, Scheduler, default_name
+from .base import RequeueOutcome, Scheduler, default_name
 
 _SCONTROL_SECONDS = 20
 
@@ -45,18 +45,17 @@ class Slurm(Scheduler):
         try:
             job = self._show_job()
             if self._restarts.isdecimal() and job.restarts > int(self._restarts):
-                return RequeueOutcome(REQUEUE_STATUS, f"Slurm has requeued job {self._id}")
+                return RequeueOutcome(f"Slurm has requeued job {self._id}")
             # A requeue would revive a cancelled job.
             if job.state != "RUNNING" and job.reason != "TimeLimit":
                 ended = f"Slurm job {self._id} was {'preempted' if job.preempted else 'cancelled'}"
-                return RequeueOutcome(128 + signal.SIGTERM, f"{ended}, and is not requeued")
+                return RequeueOutcome(f"{ended}, and is not requeued", 128 + signal.SIGTERM)
             _scontrol("requeue", self._id)
         except CheckpointError as error:
             return RequeueOutcome(
-                REQUEUE_STATUS,
-                f"cannot requeue Slurm job {self._id} ({error}), so submit it again with --requeue",
+                f"cannot requeue Slurm job {self._id} ({error}), so submit it again with --requeue"
             )
-        return RequeueOutcome(REQUEUE_STATUS, f"requeued Slurm job {self._id}")
+        return RequeueOutcome(f"requeued Slurm job {self._id}")
 
     def _show_job(self) -> _SlurmJob:
         shown = _scontrol("show", "job", self._id)

@@ -54,10 +54,10 @@ class _HeldSource(Source):
             super().check(status)
 
     def changed(self) -> CheckpointError:
-        return changed_error(self.entry.path)
+        return _changed_error(self.entry.path)
 
 
-def changed_error(path: bytes) -> CheckpointError:
+def _changed_error(path: bytes) -> CheckpointError:
     return CheckpointError(
         f"{paths.shown(path)} changed after the program had said that its files were whole; name "
         "it in --append-only or --exclude, or call `ckpt commit` after the last write",
@@ -66,40 +66,30 @@ def changed_error(path: bytes) -> CheckpointError:
 
 
 class Snapshot:
-    def __init__(self) -> None:
-        self.sources: list[_HeldSource] = []
-        self.unsteady: list[bytes] = []
-        """What changed while it was being taken, or after the moment that it stands for."""
-
-    @classmethod
-    def take(
-        cls,
-        folder: Folder,
-        append_only: Patterns,
-        warn: Callable[[str], None],
-        moment_ns: int | None = None,
-    ) -> Self:
-        """`moment_ns` is by the file system's clock."""
-        if os.path.lexists(folder.locate(paths.MARKER)):
-            raise marked_error(folder.path)
-        snapshot = cls()
-        try:
-            snapshot._measure(folder, append_only, warn, moment_ns)
-            snapshot._hold()
-        except BaseException as error:
-            snapshot.close()
-            if isinstance(error, OSError):
-                raise local_failure("read", error.filename or folder.name, error) from None
-            raise
-        return snapshot
-
-    def _measure(
+    def __init__(
         self,
         folder: Folder,
         append_only: Patterns,
         warn: Callable[[str], None],
-        moment_ns: int | None,
+        moment_ns: int | None = None,
     ) -> None:
+        """`moment_ns` is by the file system's clock."""
+        self._moment_ns = moment_ns
+        self.sources: list[_HeldSource] = []
+        self.unsteady: list[bytes] = []
+        """What changed while it was being taken, or after the moment that it stands for."""
+        if os.path.lexists(folder.locate(paths.MARKER)):
+            raise marked_error(folder.path)
+        try:
+            self._measure(folder, append_only, warn)
+            self._hold()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise local_failure("read", error.filename or folder.name, error) from None
+            raise
+
+    def _measure(self, folder: Folder, append_only: Patterns, warn: Callable[[str], None]) -> None:
         known = {b""}
         for path, is_folder in folder.walk():
             location = folder.locate(paths.check_path(path))
@@ -109,8 +99,8 @@ class Snapshot:
                 elif paths.parent(path) in known:
                     held = _HeldSource(*source)
                     held.may_grow = append_only.cover(path)
-                    settled = moment_ns is None or is_folder or held.may_grow
-                    if not settled and os.lstat(location).st_ctime_ns > (moment_ns or 0):
+                    settled = self._moment_ns is None or is_folder or held.may_grow
+                    if not settled and os.lstat(location).st_ctime_ns > (self._moment_ns or 0):
                         self.unsteady.append(path)
                     if (
                         held.entry.kind == LINK
@@ -139,6 +129,13 @@ class Snapshot:
             except CheckpointError:
                 self.unsteady.append(file.entry.path)
         self.leave_out(gone.__contains__)
+
+    def steady(self) -> Self:
+        """Closes it and raises, if anything is unsteady."""
+        for path in self.unsteady[:1]:
+            self.close()
+            raise _changed_error(path)
+        return self
 
     def note_changes(self, changed: Container[bytes]) -> None:
         rigid = (each.entry.path for each in self.sources if not each.may_grow)
