@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from ..model.errors import CheckpointError, Invalid, reason
@@ -13,6 +14,8 @@ from ..model.names import printable
 from .streams import flush_or_discard, occupy_closed_streams, writing_stdout
 
 T = TypeVar("T")
+# With a width given, argparse does not import shutil, which is slow.
+_FORMATTER = partial(argparse.RawDescriptionHelpFormatter, max_help_position=30, width=100)
 
 
 class Terminated(KeyboardInterrupt):
@@ -23,16 +26,10 @@ class Terminated(KeyboardInterrupt):
         self.signal = number
 
 
-class _Formatter(argparse.RawDescriptionHelpFormatter):
-    def __init__(self, prog: str) -> None:
-        # With a width given, argparse does not import shutil, which is slow.
-        super().__init__(prog, max_help_position=30, width=100)
-
-
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # No abbreviations: a script that used one would break when an option is added.
-        super().__init__(formatter_class=_Formatter, allow_abbrev=False, **options)
+        super().__init__(formatter_class=_FORMATTER, allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
         raise Invalid(f"{message}; see `{self.prog} --help`")

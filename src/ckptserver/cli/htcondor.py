@@ -12,13 +12,7 @@ from ..client.operations import Operations
 from ..config.classad import text_of, unparse
 from ..integrations.htcondor import checkpoints
 from ..integrations.htcondor.answers import read_requests, write_answers
-from ..integrations.htcondor.sandbox import (
-    TOKEN_FILE,
-    Sandbox,
-    first_present,
-    read_ad,
-    use_own_home,
-)
+from ..integrations.htcondor.sandbox import TOKEN_FILE, first_present, read_ad, use_own_home
 from ..integrations.htcondor.transfer import PluginCall
 from ..integrations.htcondor.urls import SCHEMES, parse_url
 from ..model.errors import Invalid
@@ -76,7 +70,7 @@ def _transfer() -> int:
         raise Invalid("give -classad, or both -infile and -outfile; see --help")
     requests = read_requests(options["-infile"])
     with durable.opened(options["-outfile"], os.O_WRONLY | os.O_CREAT) as out:
-        answers = PluginCall(Sandbox(), "-upload" in options, partial(say, _PLUGIN)).run(requests)
+        answers = PluginCall("-upload" in options, partial(say, _PLUGIN)).run(requests)
         write_answers(out, answers)
     for text in dict.fromkeys(str(answer.error) for answer in answers if answer.error):
         say(_PLUGIN, text)

@@ -99,7 +99,7 @@ class Client:
         request = store_request(
             job, run, part, require, label=label, meta=meta, delta=delta, size=size
         )
-        return self._ops.upload(request, self._ops.policy(deadline, progress), compress)
+        return Upload(self._ops.servers, request, self._ops.policy(deadline, progress), compress)
 
     def restore(
         self,

@@ -3,6 +3,7 @@
 The protocol is implemented once, and hashing and disk work stay off the event loop.
 """
 
+import contextlib
 import functools
 import io
 import math
@@ -43,25 +44,14 @@ def _in_trio(callback: Callable[[T], object] | None) -> Callable[[T], object] | 
 async def _entered(
     make: Callable[[], AbstractContextManager[T]], wrap: Callable[[T], W]
 ) -> AsyncIterator[W]:
-    def enter() -> tuple[AbstractContextManager[T], T]:
-        manager = make()
-        return manager, manager.__enter__()
-
-    left = False
-
-    def leave(error: BaseException | None) -> None:
-        nonlocal left
-        left = True
-        manager.__exit__(None if error is None else type(error), error, None)
-
-    manager, inside = await _in_thread(enter)
+    stack = contextlib.ExitStack()
+    inside = await _in_thread(lambda: stack.enter_context(make()))
     try:
         yield wrap(inside)
-        await _in_thread(functools.partial(leave, None))
+        await _in_thread(stack.close)
     except BaseException as error:
-        if not left:
-            with trio.CancelScope(shield=True):
-                await _in_thread(functools.partial(leave, error))
+        with trio.CancelScope(shield=True):
+            await _in_thread(functools.partial(stack.__exit__, type(error), error, None))
         raise
 
 

@@ -60,7 +60,8 @@ def load_config(
     ca_file: StrPath | None = None,
     timeout: str | float | None = None,
 ) -> Config:
-    site = _site_settings()
+    site_path = os.environ.get("CKPT_CONFIG") or SITE_CONFIG
+    site = _site_settings(site_path)
 
     def setting(name: str, parse: Callable[[str], T], default: str) -> T:
         variable = f"CKPT_{name.upper()}"
@@ -68,7 +69,7 @@ def load_config(
         try:
             return parse(text or site.get(name) or default)
         except Invalid as error:
-            source = variable if text else f"'{name}' in {_site_path()}"
+            source = variable if text else f"'{name}' in {site_path}"
             raise Invalid(f"{source}: {error}") from None
 
     return Config(
@@ -86,12 +87,7 @@ def load_config(
     )
 
 
-def _site_path() -> str:
-    return os.environ.get("CKPT_CONFIG") or SITE_CONFIG
-
-
-def _site_settings() -> dict[str, str]:
-    path = _site_path()
+def _site_settings(path: str) -> dict[str, str]:
     try:
         settings = parse_settings(durable.read_file(path), path, _PATH_KEYS)
     except OSError as error:

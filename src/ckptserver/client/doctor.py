@@ -85,7 +85,7 @@ class Doctor:
 
     def _probe(self, ops: Operations) -> None:
         # With no retry, since a link that breaks is what the doctor looks for.
-        with closing(ops.connect()) as connection:
+        with closing(ops.servers.acquire(ops.policy(), None)) as connection:
             up, down = (format_size(_throughput(connection, up)) for up in (True, False))
         self._note("throughput", _OK, f"{up}/s to the server and {down}/s back, without its disk")
 
@@ -149,9 +149,8 @@ def _judge_transfers(report: Fields, since: float) -> tuple[str, str]:
     failed, total = sum(report["causes"].values()), report["transfers"]
     detail = f"{failed:,} of {plural(total, 'transfer')} failed in the last {format_time(since)}"
     if failed:
-        detail += (
-            f" ({', '.join(f'{count:,} {cause}' for cause, count in report['causes'].items())})"
-        )
+        causes = ", ".join(f"{count:,} {cause}" for cause, count in report["causes"].items())
+        detail += f" ({causes})"
     if report["suspects"]:
         return _WARNING, detail
     return _WARNING if 2 * failed > total else _OK, detail + "; nothing stands out" * bool(failed)

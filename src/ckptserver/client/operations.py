@@ -26,7 +26,6 @@ from .restore.receiver import Receiver
 from .results import CheckpointInfo, JobInfo, R, Run, Stored, read_result
 from .store.sender import OnSent, Sender
 from .store.sources import Source, Warn
-from .store.upload import Upload
 
 Time = str | float
 Select = Callable[[CheckpointInfo, list[Entry]], list[Entry]]
@@ -71,10 +70,10 @@ class Operations:
     def __init__(self, config: Config, warn: Warn | None = None) -> None:
         self.config = config
         self.warn = warn or _log_warning
-        self._servers = Servers(config)
+        self.servers = Servers(config)
 
     def close(self) -> None:
-        self._servers.close()
+        self.servers.close()
 
     def policy(
         self, deadline: Time | None = None, progress: OnProgress | None = None
@@ -82,10 +81,6 @@ class Operations:
         """For one transfer, whose deadline runs from now."""
         seconds = None if deadline is None else parse_time(deadline)
         return RetryPolicy(self.config.timeout, seconds, progress)
-
-    def connect(self) -> Connection:
-        """With no retry. The caller closes it."""
-        return self._servers.acquire(self.policy(), None)
 
     def _exchange(
         self, request: requests.Request, policy: RetryPolicy
@@ -98,7 +93,7 @@ class Operations:
             del expect(message, "ok")["type"]
             return message, items
 
-        with RetryingCall(self._servers, policy, request) as call:
+        with RetryingCall(self.servers, policy, request) as call:
             return call.run(attempt)
 
     def ask(self, request: requests.Request) -> Fields:
@@ -123,7 +118,7 @@ class Operations:
                 f"{stored}; if this is a new launch, give it a new key, or it will not resume there"
             )
         if run.resume_from is None:
-            self._servers.check_agreement()
+            self.servers.check_agreement()
         return run
 
     def finish(self, job: str, run: int | None) -> JobInfo:
@@ -151,12 +146,8 @@ class Operations:
         stored_size = sum(source.allocated for source in sources)
         request = request.replace(size=size, stored_size=stored_size, entries=len(sources))
         policy.meter.start_over(size)
-        with RetryingCall(self._servers, policy, request) as call:
+        with RetryingCall(self.servers, policy, request) as call:
             return call.run(partial(Sender(request, compress).send, sources, on_sent))
-
-    def upload(self, request: requests.Store, policy: RetryPolicy, compress: bool) -> Upload:
-        policy.meter.start_over(request.size)
-        return Upload(self._servers, Sender(request, compress), policy)
 
     def opener(
         self,
@@ -180,4 +171,4 @@ class Operations:
                     self.warn(warning)
             return select(receiver.info, receiver.entries)
 
-        return lambda: Receiver(self._servers, request, policy, compress).open(accept)
+        return lambda: Receiver(self.servers, request, policy, compress).open(accept)

@@ -7,8 +7,7 @@ import time
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from typing import Self
+from contextlib import AbstractContextManager, suppress
 
 from ...client.results import Progress, Restored, Stored
 from ...config.units import format_size, format_time
@@ -69,14 +68,7 @@ def local_time(moment: float | None) -> str | None:
     return None if moment is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
 
 
-def transfer_summary(result: Stored | Restored, seconds: float) -> str:
-    moved = result.bytes_transferred
-    travelled = "" if moved == result.bytes else f" ({format_size(moved)} travelled)"
-    size = f"{plural(result.files, 'file')}, {format_size(result.bytes)}"
-    return f"{size}{travelled} in {seconds:.2f}s"
-
-
-class ProgressDisplay:
+class ProgressDisplay(AbstractContextManager["ProgressDisplay"]):
     """A bar on a terminal. Elsewhere, one line when a transfer is queued."""
 
     def __init__(self, flags: Namespace, verb: str) -> None:
@@ -87,12 +79,11 @@ class ProgressDisplay:
         self._samples = deque([(self._began, 0)])
         self._said_queued = False
 
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self._began
-
-    def __enter__(self) -> Self:
-        return self
+    def summary(self, result: Stored | Restored) -> str:
+        moved = result.bytes_transferred
+        travelled = "" if moved == result.bytes else f" ({format_size(moved)} travelled)"
+        size = f"{plural(result.files, 'file')}, {format_size(result.bytes)}"
+        return f"{size}{travelled} in {time.monotonic() - self._began:.2f}s"
 
     def __exit__(self, *exception: object) -> None:
         self._draw("")

@@ -9,7 +9,7 @@ from ...system.disk import durable
 from ..common import Parser, say
 from ..streams import writing_stdout
 from . import options
-from .display import ProgressDisplay, show, transfer_summary
+from .display import ProgressDisplay, show
 
 _CHOICE = ("number", "label", "part", "require", "force", "compress")
 
@@ -45,7 +45,7 @@ def restore(arguments: list[str]) -> None:
     which = f"checkpoint {restored.number} of {restored.job}"
     if flags.part is not None:
         which = f"part {flags.part} of {which}"
-    summary = transfer_summary(restored, display.seconds)
+    summary = display.summary(restored)
     show(flags, restored, [f"restored {which} into {flags.to}: {summary}"])
     if restored.finished and not flags.quiet:
         say("ckpt", f"{restored.job} has finished; this checkpoint holds its results")

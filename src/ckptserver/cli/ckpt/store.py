@@ -19,7 +19,7 @@ from ...model.errors import CheckpointError, Invalid, Unavailable, local_failure
 from ...model.limits import BLOCK_SIZE
 from ..common import Parser, argument
 from . import options
-from .display import ProgressDisplay, show, transfer_summary
+from .display import ProgressDisplay, show
 
 _USAGE = """\
 ckpt store JOB PATH... [options]
@@ -107,7 +107,7 @@ def store(arguments: list[str]) -> None:
             stored = client.store(flags.job, flags.paths, **common)
         else:
             stored = _store_stream(client, flags, common)
-    summary = transfer_summary(stored, display.seconds)
+    summary = display.summary(stored)
     show(flags, stored, [f"stored {_what(stored, flags.part)}: {summary}"])
 
 

@@ -3,7 +3,8 @@
 import os
 import threading
 from collections.abc import Callable
-from typing import Self, TypeVar
+from contextlib import AbstractContextManager
+from typing import TypeVar
 
 from ...model.errors import CheckpointError, Invalid, NotFound, Unavailable
 from ...model.fields import optional_seconds
@@ -15,7 +16,7 @@ from .servers import Servers
 T = TypeVar("T")
 
 
-class RetryingCall:
+class RetryingCall(AbstractContextManager["RetryingCall"]):
     """`on_connect` brings each new connection to where the operation stands.
 
     Leave its block normally only between requests: the connection is then used again.
@@ -76,8 +77,8 @@ class RetryingCall:
             connection.close()
 
     def keep_alive(self) -> None:
-        """Ping while the caller is busy elsewhere, so that the server goes on holding for us."""
-        hello = self._connection.hello if self._connection else {}
+        """Connect, and ping while the caller is busy, so that the server goes on holding for us."""
+        hello = self.run(lambda connection: connection.hello)
         pause = (optional_seconds(hello, "idle_timeout") or 60) / 3
 
         def ping() -> None:
@@ -87,9 +88,6 @@ class RetryingCall:
                         self._connection.ping()
 
         threading.Thread(target=ping, name="ckpt-ping", daemon=True).start()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.end(error)

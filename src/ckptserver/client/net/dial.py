@@ -3,6 +3,7 @@
 import os
 import select
 import socket
+from contextlib import ExitStack
 from typing import Any
 
 from ...config.address import local_socket_name
@@ -114,19 +115,14 @@ def _connect_tcp(endpoint: Endpoint, addresses: list[_Address], policy: RetryPol
     causes = []
     for family, address in addresses:
         try:
-            connection = Connection(socket.socket(family), str(endpoint), policy)
+            with ExitStack() as on_failure:
+                sock = on_failure.enter_context(socket.socket(family))
+                connection = Connection(sock, str(endpoint), policy)
+                _connect(connection, address)
+                on_failure.pop_all()
+                return connection
         except OSError as error:
             causes.append(reason(error))
-            continue
-        try:
-            _connect(connection, address)
-        except BaseException as error:
-            connection.close()
-            if not isinstance(error, OSError):
-                raise
-            causes.append(reason(error))
-        else:
-            return connection
     raise _unreachable(endpoint, causes[0])
 
 

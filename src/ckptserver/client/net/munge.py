@@ -2,7 +2,7 @@
 
 import pwd
 
-from ...model.errors import CheckpointError, Denied, Unavailable
+from ...model.errors import Denied, Unavailable
 from ...model.fields import Fields, optional
 from ...protocol.tokens import binding
 from ...system import munge
@@ -31,9 +31,12 @@ def log_in(
     except munge.MungeError as error:
         if error.passing:
             raise Unavailable(f"munged does not answer on this host ({error})") from None
-        raise _unproved(connection, config) from None
+        proved = None
     if proved != (server_uid, binding("server", *transcript)):
-        raise _unproved(connection, config)
+        raise Denied(
+            f"the server {connection.server} could not prove with MUNGE that it runs as "
+            f"{config.server_user}; check CKPT_SERVER"
+        )
 
 
 def _uid_of(user: str) -> int:
@@ -46,10 +49,3 @@ def _uid_of(user: str) -> int:
             f"there is no token, and MUNGE needs the server's account, but this host has no user "
             f"{user}; set CKPT_SERVER_USER to its name or uid, or set CKPT_TOKEN"
         ) from None
-
-
-def _unproved(connection: Connection, config: Config) -> CheckpointError:
-    return Denied(
-        f"the server {connection.server} could not prove with MUNGE that it runs as "
-        f"{config.server_user}; check CKPT_SERVER"
-    )

@@ -4,12 +4,14 @@ import os
 import select
 import ssl
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache
 
 from ...model.errors import CheckpointError, Invalid, Unavailable, reason
 from ...model.fields import Fields, load
 from ..config import Endpoint
 from .connection import Connection
+
+_system_context = cache(ssl.create_default_context)
 
 
 def _context(ca_file: str | None) -> ssl.SSLContext:
@@ -17,11 +19,6 @@ def _context(ca_file: str | None) -> ssl.SSLContext:
         return ssl.create_default_context(cafile=ca_file) if ca_file else _system_context()
     except OSError as error:
         raise Invalid(f"cannot load the CA file {ca_file}: {reason(error)}") from None
-
-
-@lru_cache(1)
-def _system_context() -> ssl.SSLContext:
-    return ssl.create_default_context()
 
 
 def start_tls(connection: Connection, endpoint: Endpoint, ca_file: str | None) -> bytes:

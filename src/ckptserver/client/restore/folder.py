@@ -118,7 +118,8 @@ class _Stager:
 
     def _plan(self, entry: Entry) -> None:
         wanted = self._wanted
-        with self._existing(entry) as (fd, existing_size):
+        with ExitStack() as stack:
+            fd, existing_size = self._existing(entry, stack)
             for index in range(block_count(entry.size)):
                 size, digest = entry.block(index)
                 there = index * BLOCK_SIZE + size <= existing_size
@@ -129,18 +130,15 @@ class _Stager:
         if not wanted or wanted[-1].entry is not entry:
             self._put(partial(self._staging.finish, entry))
 
-    @contextmanager
-    def _existing(self, entry: Entry) -> Iterator[tuple[int, int]]:
+    def _existing(self, entry: Entry, stack: ExitStack) -> tuple[int, int]:
         """A descriptor and the size of the file that the target has there; else a size of 0."""
-        with ExitStack() as stack:
-            fd, size = -1, 0
-            with suppress(OSError):
-                status = os.lstat(entry.path, dir_fd=self._root)
-                if stat.S_ISREG(status.st_mode):
-                    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-                    fd = stack.enter_context(durable.opened(entry.path, flags, dir_fd=self._root))
-                    size = status.st_size
-            yield fd, size
+        with suppress(OSError):
+            status = os.lstat(entry.path, dir_fd=self._root)
+            if stat.S_ISREG(status.st_mode):
+                flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+                fd = stack.enter_context(durable.opened(entry.path, flags, dir_fd=self._root))
+                return fd, status.st_size
+        return -1, 0
 
     def _reuse(self, fd: int, entry: Entry, index: int) -> bool:
         size, digest = entry.block(index)

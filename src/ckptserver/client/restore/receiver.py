@@ -80,7 +80,6 @@ class Receiver:
     def open(self, select: Callable[[Self], list[Entry]]) -> Self:
         """`select` returns the entries that are wanted, or raises to refuse the checkpoint."""
         try:
-            self.call.run(lambda _: None)
             self.call.keep_alive()
             self.entries = select(self)
         except BaseException as error:

@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from ...model.blocks import Buffer
 from ...model.errors import Unavailable
@@ -40,16 +40,14 @@ class Staging:
                 continue
             except FileNotFoundError:  # another restore has just ended
                 continue
-            try:
+            with ExitStack() as unless_kept:
+                unless_kept.callback(os.close, fd)
                 if self._lock(fd):
                     if made and not os.listdir(fd):
+                        unless_kept.pop_all()
                         return fd
                     # Others may have rights to a folder that we did not make.
                     folders.delete(self.name, self._root)
-            except BaseException:
-                os.close(fd)
-                raise
-            os.close(fd)
 
     @staticmethod
     def _lock(fd: int) -> bool:
@@ -69,10 +67,8 @@ class Staging:
         if self._open is None or self._open[0] is not entry:
             self._put_down()
             flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
-            self._open = (
-                entry,
-                BlockFile(os.open(self.name_of(entry), flags, 0o600, dir_fd=self.fd)),
-            )
+            fd = os.open(self.name_of(entry), flags, 0o600, dir_fd=self.fd)
+            self._open = entry, BlockFile(fd)
         return self._open[1]
 
     def _put_down(self) -> None:

@@ -30,7 +30,7 @@ class Sender:
     _connection: Connection
 
     def __init__(self, request: Store, compress: bool) -> None:
-        self.request = request
+        self._request = request
         self.size = 0
         self._run = request.run
         self._compress = compress
@@ -51,7 +51,7 @@ class Sender:
 
     def send(self, sources: list[Source], on_sent: OnSent | None, connection: Connection) -> Stored:
         """One whole attempt, in one pass over each file."""
-        total = self.request.size or 0
+        total = self._request.size or 0
         buffer = memoryview(bytearray(min(total, BLOCK_SIZE)))
         self.begin(connection, small=total <= _SMALL_BYTES and len(sources) <= _SMALL_ENTRIES)
         for source in () if self.committed else sources:
@@ -79,16 +79,16 @@ class Sender:
         self._connection, self._ready = connection, False
         self.size = self._files = 0
         self._held = []
-        if self.request.part is not None:
+        if self._request.part is not None:
             connection.check_feature("parts")
-        if self.request.retain:
+        if self._request.retain:
             connection.check_feature("retain")
         self._attempts += 1
         self._compress &= connection.offers("zstd")
         retry = self._attempts > 1
-        message = self.request.to_message(
+        message = self._request.to_message(
             run=self._run,
-            delta=self.request.delta and not small,
+            delta=self._request.delta and not small,
             deadline=connection.policy.deadline,
             retry=retry or None,
         )

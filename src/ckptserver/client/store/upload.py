@@ -18,6 +18,7 @@ from ...model.errors import CheckpointError, Invalid, failure
 from ...model.fields import check_number
 from ...model.limits import BLOCK_SIZE
 from ...model.tree import FILE, FOLDER, Entry, TreeRules
+from ...protocol.requests import Store
 from ...system.disk.buffers import BufferPool
 from ..config import StrPath
 from ..net.call import RetryingCall
@@ -46,10 +47,11 @@ class Upload:
     Afterwards `result` says what was stored.
     """
 
-    def __init__(self, servers: Servers, sender: Sender, policy: RetryPolicy) -> None:
+    def __init__(self, servers: Servers, request: Store, policy: RetryPolicy, pack: bool) -> None:
+        policy.meter.start_over(request.size)
         self.result: Stored | None = None
-        self._sender = sender
-        self._call = RetryingCall(servers, policy, sender.request, self._catch_up)
+        self._sender = Sender(request, pack)
+        self._call = RetryingCall(servers, policy, request, self._catch_up)
         self._pool = BufferPool(_WINDOW_BLOCKS + 2, for_disk=False)
         self._rules = TreeRules()
         self._written: list[_Written] = []
@@ -66,8 +68,7 @@ class Upload:
         if self._entered:
             raise Invalid("an upload can be used only once")
         self._entered, self._failure = True, None
-        self._guarded(lambda: self._call.run(lambda _: None))
-        self._call.keep_alive()
+        self._guarded(self._call.keep_alive)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

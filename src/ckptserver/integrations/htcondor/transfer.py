@@ -22,14 +22,6 @@ _HOLDING_CODES = frozenset({"denied", "invalid", "finished", "limit", "unsupport
 _SERVER_FAULTS = frozenset({"disk-error", "internal", "protocol"})
 
 
-class _Batch(NamedTuple):
-    """What the files that travel together have in common."""
-
-    server: str
-    job: str
-    label: str | None
-
-
 class _File(NamedTuple):
     request: FileRequest
     path: bytes
@@ -37,8 +29,8 @@ class _File(NamedTuple):
 
 
 class PluginCall:
-    def __init__(self, sandbox: Sandbox, upload: bool, warn: Callable[[str], object]) -> None:
-        self._sandbox = sandbox
+    def __init__(self, upload: bool, warn: Callable[[str], object]) -> None:
+        self._sandbox = Sandbox()
         self._upload = upload
         self._warn = warn
         self._outages: dict[str, Unavailable] = {}
@@ -47,7 +39,8 @@ class PluginCall:
     def run(self, requests: list[FileRequest]) -> list[FileAnswer]:
         """One answer for each request, in their order."""
         answers: dict[FileRequest, FileAnswer] = {}
-        batches: dict[_Batch, list[_File]] = defaultdict(list)
+        # Files travel together if they have the same root of a checkpoint.
+        batches: dict[RemotePath, list[_File]] = defaultdict(list)
         for request in dict.fromkeys(requests):
             try:
                 remote = self._remote_path(request)
@@ -55,7 +48,7 @@ class PluginCall:
                 answers[request] = FileAnswer(request, 0, error, error.exit_status)
             else:
                 file = _File(request, remote.path, self._local_name(request, remote))
-                batches[_Batch(remote.server, remote.job, remote.label)].append(file)
+                batches[remote._replace(path=b"")].append(file)
         # Without the file that cannot be placed, a checkpoint would not be whole.
         if answers and self._upload:
             first = next(iter(answers.values()))
@@ -74,7 +67,7 @@ class PluginCall:
         check_path(remote.path)
         return remote
 
-    def _is_own(self, remote: RemotePath | _Batch) -> bool:
+    def _is_own(self, remote: RemotePath) -> bool:
         return remote.label is not None and self._sandbox.owns(remote.job)
 
     def _local_name(self, request: FileRequest, remote: RemotePath) -> bytes:
@@ -84,7 +77,7 @@ class PluginCall:
             remote.path if garbled and not self._upload and self._is_own(remote) else request.local
         )
 
-    def _move(self, batch: _Batch, files: list[_File]) -> Iterator[FileAnswer]:
+    def _move(self, batch: RemotePath, files: list[_File]) -> Iterator[FileAnswer]:
         try:
             if batch.server in self._outages:  # the timeout is spent once
                 raise self._outages[batch.server]
@@ -98,7 +91,7 @@ class PluginCall:
             return (FileAnswer(file.request, 0, cause, status) for file in files)
         return (FileAnswer(file.request, sizes[file.path]) for file in files)
 
-    def _store(self, ops: Operations, batch: _Batch, files: list[_File]) -> dict[bytes, int]:
+    def _store(self, ops: Operations, batch: RemotePath, files: list[_File]) -> dict[bytes, int]:
         sources = describe({file.path: file.local for file in files})
         if batch.label is None:
             # Retained, since many jobs may share one output_destination.
@@ -107,7 +100,7 @@ class PluginCall:
             checkpoints.save(ops, batch.job, batch.label, sources, self._sandbox.attempt)
         return {source.entry.path: source.entry.size for source in sources}
 
-    def _fetch(self, ops: Operations, batch: _Batch, files: list[_File]) -> dict[bytes, int]:
+    def _fetch(self, ops: Operations, batch: RemotePath, files: list[_File]) -> dict[bytes, int]:
         names = [(file.path, file.local) for file in files]
         if batch.label is None:
             _fetch_inputs(ops, files, self._input_numbers)
@@ -117,7 +110,7 @@ class PluginCall:
                 checkpoints.check_hashes(names, self._sandbox.expected_hashes(batch.label))
         return {path: os.path.getsize(local) for path, local in names}
 
-    def _verdict(self, batch: _Batch, error: Exception) -> tuple[CheckpointError, int]:
+    def _verdict(self, batch: RemotePath, error: Exception) -> tuple[CheckpointError, int]:
         """With status 0 a job runs on after an upload, and gives up the checkpoint it asked for."""
         if isinstance(error, checkpoints.Lost):
             cause, go_on = error.cause, self._sandbox.discards_lost_checkpoints
@@ -129,7 +122,7 @@ class PluginCall:
         return cause, 0 if go_on and self._is_own(batch) else cause.exit_status
 
 
-def _is_server_fault(batch: _Batch, error: Exception) -> bool:
+def _is_server_fault(batch: RemotePath, error: Exception) -> bool:
     if isinstance(error, Damaged):
         return batch.label is not None  # or it would have been Lost
     return isinstance(error, CheckpointError) and error.code in _SERVER_FAULTS
