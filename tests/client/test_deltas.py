@@ -141,3 +141,13 @@ def test_a_restore_skips_what_the_target_has(server, client, tree, target, there
         assert travels <= proxy.passed[DOWN] < travels + 4096
     assert contents(target) == {"image": FIRST}
     assert (server.transfers(2)[1]["kind"], server.transfers()[1]["bytes"]) == ("S S", travels)
+
+
+def test_a_damaged_base_is_marked_before_another_store_can_prune_its_fallback(server, client, tree):
+    for seed in (1, 2):
+        client.store("sim", tree({"image": noise(MIB, seed)}))
+    flip_bit(server.job_folder("alice/sim") / "000002/manifest.jsonl", 100)
+    with client.upload("sim") as upload, upload.open("image") as file:
+        client.store("sim", tree({"image": b"third"}), delta=False)
+        assert [each.state for each in client.list("sim")] == ["good", "damaged", "good"]
+        file.write(b"fourth")

@@ -12,7 +12,7 @@ from .admission import TICK_SECONDS, Admission, Turn
 from .reporting.metrics import Metrics
 from .reporting.recorder import Recorder
 from .threads import Lane
-from .transfer.record import RESTORE, STORE, Transfer
+from .transfer.record import RESTORE, STORE, Ended, Transfer
 
 
 def _queue(direction: str, slots: int, metrics: Metrics) -> Admission:
@@ -58,7 +58,7 @@ class ActiveTransfers:
             transfer.end(error)
             raise
         finally:
-            transfer.end(None)
+            transfer.end(Ended("aborted"))  # unless it has succeeded
             self.release_slot(transfer)
             if not transfer.closed:
                 await self._lane.run_surely(held.close)

@@ -104,8 +104,7 @@ class Jobs:
         return run
 
     def find_pending(self, caller: Caller, job: Job, group: str) -> Summary | None:
-        with self._states.pending(caller.job(job)) as pending:
-            return pending.find(job, group)
+        return self._states.find_pending(caller.job(job), group)
 
     def commit_pending(self, caller: Caller, job: Job, group: str) -> int | None:
         with self._states.pending(caller.job(job)) as pending:

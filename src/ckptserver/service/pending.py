@@ -60,12 +60,12 @@ class PendingUploads:
         self._storage = storage
         self._keep = keep
         self._known: dict[Job, dict[str, _Group]] = {}
-        self._locks = KeyedLocks(threading.Lock)
+        self.locks = KeyedLocks(threading.RLock)
 
     @contextmanager
     def _groups(self, job: Job) -> Iterator[dict[str, _Group]]:
         """Holds the job's lock. After a failure its groups are read afresh."""
-        with self._locks[job]:
+        with self.locks[job]:
             groups = self._known.pop(job, None) or self._read(job)
             try:
                 yield groups

@@ -32,7 +32,7 @@ class Restores:
     async def restore(
         self, transfer: Transfer, request: Restore, group: str | None = None
     ) -> AsyncIterator[Outgoing]:
-        """Holds the checkpoint against pruning. The block's end is the restore's, on record too.
+        """Holds the checkpoint against pruning.
 
         With a `group`, it reads the upload that is pending there.
         """
@@ -41,8 +41,9 @@ class Restores:
         async with self._active.tracking(transfer) as held:
             grant, reader = await self._lanes.control.run(self._open, transfer, request, group)
             wait = partial(self._active.wait_for_turn, transfer)
-            outgoing = Outgoing(grant, transfer, reader, self._pool, self._lanes.bulk, wait)
-            held.callback(self._close, outgoing)
+            mark = partial(self._states.found_damage, transfer.job)
+            outgoing = Outgoing(grant, transfer, reader, self._pool, self._lanes.bulk, wait, mark)
+            held.callback(outgoing.close)
             transfer.number, transfer.label = grant.number, reader.summary.label
             transfer.expected, transfer.files = reader.summary.bytes, reader.summary.files
             yield outgoing
@@ -76,10 +77,6 @@ class Restores:
                 pass  # pruned just now, so there is a newer one
             except Damaged as damage:
                 self._states.found_damage(job, number, damage)
-
-    def _close(self, outgoing: Outgoing) -> None:
-        if (damage := outgoing.close()) and outgoing.grant.number:
-            self._states.found_damage(outgoing.transfer.job, outgoing.grant.number, damage)
 
 
 def _warnings(state: JobState, number: int, request: Restore) -> list[str]:

@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager, closing, contextmanager, suppress
 import trio
 from attrs import define, field
 
+from ..model import job as rules
 from ..model.errors import Damaged, NotFound, Superseded
 from ..model.job import JobState
 from ..model.names import Job
@@ -83,25 +84,19 @@ class Retries:
     def first_answer(self, state: JobState, run: int | None, request: Store) -> StoreResult | None:
         """Blocking. What this upload was told before, if it has been sealed."""
         if request.part is not None:
-            if result := self._pending_part(state, run, request, request.part):
-                return result
-            result = self._committed_part(self._states.load(state.job), request, request.part)
+            with self._states.pending(state.job) as pending, pending.locks[state.job]:
+                state = self._states.load(state.job)
+                # Committed first: a group whose commit lost its reply is still pending too.
+                result = self._committed_part(state, request, request.part)
+                if result is None:
+                    group = group_of(rules.writing_run(state, run), request.label, request.parts)
+                    return pending.complete(state.job, group, request.part, request.upload)
         elif (number := state.number_of(request.upload)) is not None:
             result = StoreResult(number, state.summaries[number])
         else:
             return self._answers.get((state.job, request.upload))
-        if result is not None:
-            self._states.update(state.job, lambda same: same)  # so that it is surely durable
+        self._states.update(state.job, lambda same: same)  # so that it is surely durable
         return result
-
-    def _pending_part(
-        self, state: JobState, run: int | None, request: Store, part: int
-    ) -> StoreResult | None:
-        if run not in (None, state.record.run) or state.record.finished is not None:
-            return None
-        group = group_of(state.record.run, request.label, request.parts)
-        with self._states.pending(state.job) as pending:
-            return pending.complete(state.job, group, part, request.upload)
 
     def _committed_part(self, state: JobState, request: Store, part: int) -> StoreResult | None:
         for number, whole in state.summaries.items():

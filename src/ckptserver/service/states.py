@@ -55,6 +55,14 @@ class JobStates:
         finally:
             self._space.refresh(job)
 
+    def find_pending(self, job: Job, group: str) -> Summary | None:
+        return self._pending.find(job, group)
+
+    def expire_pending(self, state: JobState, before: float) -> int:
+        if dropped := self._pending.tidy(state, before):
+            self._space.refresh(state.job)
+        return dropped
+
     def commit(
         self, job: Job, summary: Summary, upload: Upload, part: int | None, group: str | None
     ) -> StoreResult:

@@ -1,7 +1,7 @@
 """The decisions of a store, in their order: check, reserve, wait, open, and at the end commit."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 
 from attrs import define, field
@@ -34,6 +34,11 @@ _WORTH_A_DELTA = 64 << 10
 
 
 @define
+class _Repeated(Exception):
+    first_answer: StoreResult
+
+
+@define
 class Stores:
     _settings: Settings
     _storage: Storage
@@ -51,7 +56,7 @@ class Stores:
         self, transfer: Transfer, request: Store, receive: Receive, group: str | None = None
     ) -> StoreResult:
         """Returns when it is durable and on record. With a `group`, it is left pending there."""
-        control, active = self._lanes.control, self._active
+        (control, bulk, _), active = self._lanes, self._active
         transfer.describe(request)
         transfer.caller.identity.check(transfer.job)
         async with (
@@ -59,36 +64,45 @@ class Stores:
             active.tracking(transfer) as held,
         ):
             with writer.until_displaced():
-                admitted = await control.run(self._admit, transfer, request, held)
-                if isinstance(admitted, StoreResult):
+                try:
+                    state, upload, reservation = await control.run(
+                        self._admit, transfer, request, held
+                    )
+                    await active.wait_for_turn(transfer)
+                    if transfer.waited:
+                        state = await control.run(self._check, transfer, request)
+                except _Repeated as repeated:
                     transfer.on_record = False  # the first try was the transfer
-                    return admitted
-                state, upload, reservation = admitted
-                await active.wait_for_turn(transfer)
-                number, base = await control.run(self._open, transfer, request, state, upload, held)
+                    return repeated.first_answer
+                number, base = await control.run(self._open, request, state, upload, held)
                 grant = StoreGrant(request, self._settings.max_files, reservation.size)
                 wait = partial(active.wait_for_turn, transfer)
                 grow = partial(self._grow, reservation)
+                report = partial(self._note_fault, transfer.job, number)
                 incoming = Incoming(
-                    grant, transfer, upload, base, self._pool, self._lanes.bulk, wait, grow
+                    grant, transfer, upload, base, self._pool, bulk, wait, grow, report
                 )
-                held.callback(self._close, incoming, number)
+                held.callback(incoming.close)
                 await receive(incoming)
                 # The link is free from here on, so the next store need not wait for our fsyncs.
                 active.release_slot(transfer)
-                return await self._lanes.bulk.run(self._commit, incoming, number, group, held)
+                return await bulk.run(self._commit, incoming, group, held)
 
-    def _admit(
-        self, transfer: Transfer, request: Store, held: ExitStack
-    ) -> StoreResult | tuple[JobState, Upload, Reservation]:
-        """It opens nothing, or thousands of queued stores would use up the descriptors."""
+    def _check(self, transfer: Transfer, request: Store) -> JobState:
         if (request.entries or 0) > self._settings.max_files:
             raise too_many_entries(self._settings.max_files)
         state = self._states.load(transfer.job)
         rules.check_readable(state)
         if result := self._retries.first_answer(state, transfer.run, request):
-            return result
+            raise _Repeated(result)
         transfer.run = rules.writing_run(state, transfer.run)
+        return state
+
+    def _admit(
+        self, transfer: Transfer, request: Store, held: ExitStack
+    ) -> tuple[JobState, Upload, Reservation]:
+        """It opens nothing, or thousands of queued stores would use up the descriptors."""
+        state = self._check(transfer, request)
         if state.good:
             transfer.likely_size = state.summaries[state.good[-1]].bytes
         reservation = Reservation(transfer, prunes=not request.retain)
@@ -100,36 +114,30 @@ class Stores:
         return state, upload, reservation
 
     def _open(
-        self, transfer: Transfer, request: Store, state: JobState, upload: Upload, held: ExitStack
+        self, request: Store, state: JobState, upload: Upload, held: ExitStack
     ) -> tuple[int, Reader | None]:
         """Gives the checkpoint that a delta can be made against, if there is one."""
-        if transfer.waited:
-            rules.writing_run(state := self._states.load(transfer.job), transfer.run)
         upload.open()
         for number in state.good[-1:] if request.delta else ():
             summary, part = state.summaries[number], request.part
             alike = summary.parts is None if part is None else part < (summary.parts or 0)
             reachable = not self._unreachable_bases.get((state.job, number))
             if alike and reachable and summary.stored_bytes > _WORTH_A_DELTA:
-                # A store must not depend on its predecessor.
-                with suppress(NotFound, Damaged):
-                    try:
-                        base = self._storage.open_checkpoint(state.job, number, part)
-                    except Unavailable:
-                        self._unreachable_bases.put((state.job, number), True)
-                    else:
-                        held.callback(self._let_go, base.close)
-                        return number, base
+                try:
+                    base = self._storage.open_checkpoint(state.job, number, part)
+                    held.callback(self._let_go, base.close)
+                    return number, base
+                except Unavailable as error:
+                    self._note_fault(state.job, number, error)
+                except (NotFound, Damaged):
+                    pass  # a store must not depend on its predecessor
         return 0, None
 
     async def _grow(self, reservation: Reservation, size: int) -> int:
         return await self._lanes.control.run(self._space.grow, reservation, size)
 
-    def _commit(
-        self, incoming: Incoming, base_number: int, group: str | None, held: ExitStack
-    ) -> StoreResult:
+    def _commit(self, incoming: Incoming, group: str | None, held: ExitStack) -> StoreResult:
         transfer, summary = incoming.transfer, incoming.seal()
-        self._close(incoming, base_number)  # first, so that pruning counts no damaged base as good
         result = self._states.commit(transfer.job, summary, incoming.upload, transfer.part, group)
         if summary.parts is None and group is None:
             self._retries.remember(transfer.job, result)
@@ -138,15 +146,14 @@ class Stores:
         held.close()
         return result
 
-    def _close(self, incoming: Incoming, base_number: int) -> None:
-        job, base_fault = incoming.transfer.job, incoming.close()
-        if isinstance(base_fault, Unavailable):
+    def _note_fault(self, job: Job, base_number: int, fault: Damaged | Unavailable) -> None:
+        if isinstance(fault, Unavailable):
             self._unreachable_bases.put((job, base_number), True)
-        elif base_fault is not None:
+        else:
             # Not `found_damage`: if the mark cannot be written either, the disk is at fault, and
             # may recover with the checkpoint whole.
             with self._recorder.tolerating("marking a checkpoint as damaged"):
-                self._states.set_damage(job, base_number, str(base_fault))
+                self._states.set_damage(job, base_number, str(fault))
 
     def _let_go(self, close: Callable[[], None]) -> None:
         with self._recorder.tolerating("closing an upload"):

@@ -71,6 +71,7 @@ def test_an_unused_grant_expires_and_commits_nothing(old, shadow):
     assert shadow.rename() is None
     [line] = server.transfers(1)
     assert (line["kind"], line["bytes"], line["line"].split()[8]) == ("R F", 0, "0.0.0.0")
+    assert line["expected"] == "1"
     with pytest.raises(ConnectionRefusedError):
         grant.connect()
     assert shadow.ask_store(TMP, 1).status == 0

@@ -322,3 +322,28 @@ def test_only_remote_needs_the_s3_client(tmp_path):
     flags = ["--spool", tmp_path, "--remote", "s3://ckpt", "--listen", "127.0.0.1:0"]
     result = subprocess.run([sys.executable, "-c", program, *flags], capture_output=True, text=True)
     assert_fails(result, 1, "ckptserver[s3]")
+
+
+def test_a_step_whose_commit_lost_its_reply_is_not_committed_again(join, bucket, tree, monkeypatch):
+    def store_part(rank, label, **options):
+        upload = f"{label}{rank}".ljust(32, "u")
+        monkeypatch.setattr("ckptserver.client.operations._new_id", lambda: upload)
+        files = tree({"f": upload * 4000})  # large enough for the client to wait for `ready`
+        return server.client(**options).store("sim", files, label=label, part=(rank, 2)).number
+
+    def lose_the_commit(call, method, key, rest):
+        result = call()
+        if method == "put" and key.startswith("jobs/") and b'"s2"' in bucket.read(key):
+            bucket.faults.cut_off()
+            return bucket.faults.around(call, method, key, rest)
+        return result
+
+    server = join()
+    assert [store_part(0, "s1"), store_part(1, "s1"), store_part(0, "s2")] == [None, 1, None]
+    bucket.faults.around = lose_the_commit
+    with pytest.raises(CheckpointError):
+        store_part(1, "s2", timeout=1)
+    bucket.faults.mend()
+    server.restart()
+    assert [store_part(0, "s2"), store_part(1, "s2")] == [None, 2]
+    assert [each.label for each in server.client().list("sim")] == ["s1", "s2"]

@@ -126,7 +126,7 @@ class Files:
         self, transfer: Transfer, file: File, size: int | None
     ) -> AsyncIterator[OpenStore]:
         """Raises at once if the store could not succeed. It holds no room and no slot yet."""
-        both = _both(file)
+        both, transfer.expected = _both(file), size
         async with self._locked(file):
             transfer.run = await self._run(self._jobs.check_storable, transfer, size or 0)
             orders = await self._run(self._orders, transfer.caller, both)

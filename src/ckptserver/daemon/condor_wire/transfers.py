@@ -123,25 +123,25 @@ class Transfers:
     async def _restore(self, exchange: Exchange, file: File, transfer: Transfer) -> None:
         if not await self._files.exists(transfer.caller, file):
             raise NotFound("there is no such file")
-        # The connection closes last, so that the job's next try finds any damage marked.
-        with ExitStack() as stack:
-            async with self._files.reading(transfer, file) as outgoing:
-                size, blocks = await read_image(outgoing)
-                with self._ports.data_port(exchange.own_address) as listener:
-                    channel = await self._grant(exchange, transfer, listener, size)
-                stack.callback(channel.close)
-                try:
-                    while transfer.moved < size:
-                        await outgoing.wait_for_turn()
-                        [block] = await anext(blocks)
-                        transfer.settled = transfer.moved = transfer.moved + len(block)
-                        await channel.send(block)
-                    self._service.transfers.release_slot(transfer)
-                    self.slots.discard(transfer)  # the next request may follow at once
-                    await _await_delivery(channel, self._settings.idle_timeout)
-                except Ended:
-                    transfer.moved = max(transfer.moved - channel.undelivered(), 0)
-                    raise
+        async with self._files.reading(transfer, file) as outgoing:
+            size, blocks = await read_image(outgoing)
+            with self._ports.data_port(exchange.own_address) as listener:
+                channel = await self._grant(exchange, transfer, listener, size)
+            try:
+                while transfer.moved < size:
+                    await outgoing.wait_for_turn()
+                    [block] = await anext(blocks)
+                    transfer.settled = transfer.moved = transfer.moved + len(block)
+                    await channel.send(block)
+                self._service.transfers.release_slot(transfer)
+                self.slots.discard(transfer)  # the next request may follow at once
+                await _await_delivery(channel, self._settings.idle_timeout)
+            except Ended:
+                transfer.moved = max(transfer.moved - channel.undelivered(), 0)
+                raise
+            finally:
+                channel.close()
+            outgoing.confirm()
 
 
 async def _receive(channel: Channel, transfer: Transfer, block: memoryview) -> int:

@@ -48,7 +48,6 @@ async def serve_restore(session: Session, message: Fields) -> Fields:
 
 
 async def _serve_reads(session: Session, outgoing: Outgoing) -> None:
-    """Returns at the client's `confirm`."""
     channel, lane = session.channel, outgoing.lane
     while True:
         session.client_waits = False  # it may hold a checkpoint open and not be listening
@@ -58,7 +57,7 @@ async def _serve_reads(session: Session, outgoing: Outgoing) -> None:
         if kind == "read":
             await _send_ranges(channel, outgoing, _ranges(message), flag(message, "compress"))
         elif kind == "confirm":
-            return
+            return outgoing.confirm()
         elif kind == "suspect":
             path = paths.from_text(required(message, "path", str))
             in_transit = failure("bad-digest", "a block was altered on its way; check the network")

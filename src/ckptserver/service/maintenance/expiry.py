@@ -58,8 +58,7 @@ class Expiry:
         settings, record, now = self._settings, state.record, time.time()
         # A part that is under way may be the one that the others wait for.
         stale = 0.0 if self._active.in_use(state.job) else now - settings.expire_parts
-        with self._states.pending(state.job) as pending:
-            self._metrics.expired.labels("upload").inc(pending.tidy(state, stale))
+        self._metrics.expired.labels("upload").inc(self._states.expire_pending(state, stale))
         forget = partial(rules.forget, removed_before=now - settings.expire_tombstones)
         # An update also clears away what a removal left when it was cut short.
         if record.removed or forget(state) is not state:

@@ -38,7 +38,7 @@ class StoreGrant(NamedTuple):
 
 @define(eq=False)
 class Incoming:
-    """It knows no job and no other store. All that it can ask for is its turn, and more room."""
+    """It knows no job and no other store. It can ask only for its turn, and for more room."""
 
     _grant: StoreGrant
     transfer: Transfer
@@ -48,7 +48,8 @@ class Incoming:
     _lane: Lane
     _wait_for_turn: Callable[[], Awaitable[None]]
     _ask_for_room: Callable[[int], Awaitable[int]]
-    _base_fault: Damaged | Unavailable | None = None
+    _report_base: Callable[[Damaged | Unavailable], None]
+    """Blocking. At once, so that no other commit takes a damaged base for good."""
     _path: bytes = b""
     _batch_done: trio.Event = field(factory=trio.Event)
     _acknowledged: int = 0
@@ -72,7 +73,7 @@ class Incoming:
             for _ in base.manifest():
                 pass
         except Damaged as damage:
-            self._base_fault = damage
+            self._report_base(damage)
         else:
             yield from base.manifest()
 
@@ -136,7 +137,7 @@ class Incoming:
         try:
             self.upload.reuse(offset, size, digest, self._base)
         except Unavailable as error:
-            self._base_fault = error
+            self._report_base(error)
             raise
         except CheckpointError:
             # The client's word is not enough to condemn a checkpoint; its manifest is.
@@ -144,7 +145,7 @@ class Incoming:
                 if self._base is not None:
                     verify_place(self._base, path, [offset])
             except (Damaged, Unavailable) as fault:
-                self._base_fault = fault
+                self._report_base(fault)
                 if isinstance(fault, Unavailable):
                     raise
             raise
@@ -212,14 +213,12 @@ class Incoming:
         self.upload.seal()
         return summary
 
-    def close(self) -> Damaged | Unavailable | None:
-        """Blocking. Writes what is left, and gives once what was found wrong with the base."""
+    def close(self) -> None:
+        """Blocking. Writes what is left, for a later connection to find."""
         try:
             self._queue.drain()
         except Exception as late:
             self.transfer.resumable &= getattr(late, "code", None) in RESUMABLE
-        fault, self._base_fault = self._base_fault, None
-        return fault
 
 
 def _wrong_total(what: str, announced: int | None, arrived: int) -> CheckpointError:

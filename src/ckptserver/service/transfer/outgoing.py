@@ -54,8 +54,8 @@ class Outgoing:
     lane: Lane
     wait_for_turn: Callable[[], Awaitable[None]]
     """Call before each read. Only data takes a turn, so looking at a checkpoint never waits."""
+    _report_damage: Callable[[int, Damaged], None]
     _file: tuple[bytes, BlockFile] | None = None
-    _damage: Damaged | None = None
 
     @property
     def summary(self) -> Summary:
@@ -110,19 +110,21 @@ class Outgoing:
         except Damaged as damage:
             if number is None:
                 raise
-            self._damage = damage
+            self._report_damage(number, damage)
             raise Damaged(
                 f"checkpoint {number} of {self.transfer.job} is damaged: {damage}; "
                 "it is now marked, and later restores skip it"
             ) from None
         raise if_sound
 
-    def close(self) -> Damaged | None:
-        """Blocking. Gives the damage that was found, for the checkpoint to be marked."""
+    def confirm(self) -> None:
+        """Without this, the restore is on record as a failure."""
+        self.transfer.end(None)
+
+    def close(self) -> None:
         for close in (self._close_file, self._reader.close):
             with suppress(OSError):
                 close()
-        return self._damage
 
     def _close_file(self) -> None:
         file, self._file = self._file, None
