@@ -120,7 +120,7 @@ $(COMPAT)/%/ready:
 soak-test: $(READY)
 	$(BIN)/pytest --quiet --capture no -m slow tests/system/soak $(ARGS)
 
-## Condor's old wire
+## Condor's legacy protocol
 
 .PHONY: condor-wire-test
 

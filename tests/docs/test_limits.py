@@ -9,6 +9,7 @@ import pytest
 from ckptserver import CheckpointError, Unavailable
 from ckptserver.config.units import parse_size
 from ckptserver.model import limits
+from ckptserver.model.blocks import BLOCK_SIZE
 from ckptserver.service import jobs
 from tests.support.servers import eventually
 from tests.support.spools import get, put
@@ -21,7 +22,8 @@ OTHER_HOST = "127.0.0.2"
 def test_the_page_gives_every_fixed_limit_as_the_code_has_it():
     rows = re.findall(r"^\| `([A-Z_]+)` \| ([^|]+) \|", PAGE, re.M)
     documented = {name: parse_size(value.replace(",", "")) for name, value in rows}
-    assert documented == {name: value for name, value in vars(limits).items() if name.isupper()}
+    fixed = vars(limits) | {"BLOCK_SIZE": BLOCK_SIZE}
+    assert documented == {name: value for name, value in fixed.items() if name.isupper()}
 
 
 def path_of(length):

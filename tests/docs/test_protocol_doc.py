@@ -8,7 +8,7 @@ import re
 import pytest
 
 from ckptserver.daemon.native.handlers import HANDLERS
-from ckptserver.model import limits
+from ckptserver.model.blocks import BLOCK_SIZE
 from ckptserver.model.errors import WIRE_CODES
 from ckptserver.protocol import frames, tokens
 from tests.support import wire
@@ -139,7 +139,7 @@ def test_a_real_daemons_answers_have_the_fields_in_the_tables(server):
 
 
 def test_a_delta_and_a_restore_work_as_the_page_describes(server):
-    content = b"x" * limits.BLOCK_SIZE + b"rest"
+    content = b"x" * BLOCK_SIZE + b"rest"
     with wire.logged_in(server) as peer:
 
         def read_list():
@@ -155,7 +155,7 @@ def test_a_delta_and_a_restore_work_as_the_page_describes(server):
         assert peer.begin_store("sim", delta=True)["held"] == 1
         digests = bytes.fromhex(json.loads(read_list())["digests"])
         peer.send("file", path="a", mode=0o644, mtime_ns=0)
-        peer.socket.sendall(wire.frame(wire.HELD, size=limits.BLOCK_SIZE, digest=digests[:16]))
+        peer.socket.sendall(wire.frame(wire.HELD, size=BLOCK_SIZE, digest=digests[:16]))
         peer.socket.sendall(wire.frame(wire.DATA, b"news"))
         assert peer.call("commit", files=1, bytes=len(content))["number"] == 2
 
@@ -166,5 +166,5 @@ def test_a_delta_and_a_restore_work_as_the_page_describes(server):
         while len(received) < 2:
             kind, data = peer.frame()
             received += [data] if kind == wire.DATA else []
-        assert received == [content[: limits.BLOCK_SIZE], b"news"]
+        assert received == [content[:BLOCK_SIZE], b"news"]
         assert peer.call("confirm") == {"type": "ok"}

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from ckptserver import CheckpointError
 from ckptserver.model import paths
-from ckptserver.model.blocks import block_count, block_size, digest_of
+from ckptserver.model.blocks import BLOCK_SIZE, block_count, block_size, digest_of
 from ckptserver.model.fields import load
-from ckptserver.model.limits import BLOCK_SIZE, MAX_MESSAGE_BYTES
+from ckptserver.model.limits import MAX_MESSAGE_BYTES
 from ckptserver.model.manifest import ManifestWriter, checked_chunks, read_digests
 from ckptserver.model.summary import checksummed, load_checksummed
 from ckptserver.model.tree import Entry

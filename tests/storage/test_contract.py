@@ -10,9 +10,9 @@ import pytest
 from ckptserver.config.settings import Settings
 from ckptserver.daemon.opening import open_service
 from ckptserver.model import job as rules
+from ckptserver.model.blocks import BLOCK_SIZE as MIB
 from ckptserver.model.blocks import digest_of
 from ckptserver.model.errors import CheckpointError, NotFound, Superseded
-from ckptserver.model.limits import BLOCK_SIZE as MIB
 from ckptserver.model.manifest import read_digests
 from ckptserver.model.names import Job
 from ckptserver.service.transfer.verify import verify_checkpoint

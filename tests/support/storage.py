@@ -5,8 +5,8 @@ from contextlib import closing
 from functools import partial
 
 from ckptserver.model import job as rules
+from ckptserver.model.blocks import BLOCK_SIZE as MIB
 from ckptserver.model.blocks import digest_of
-from ckptserver.model.limits import BLOCK_SIZE as MIB
 from ckptserver.model.manifest import ManifestWriter, read_entries
 from ckptserver.model.names import Job
 from ckptserver.model.summary import Summary, encode_summary

@@ -5,12 +5,13 @@ import time
 from contextlib import closing
 
 from ..config.units import format_size, format_time
+from ..model.blocks import BLOCK_SIZE
 from ..model.errors import CheckpointError, Denied, NoSpace
 from ..model.fields import Fields
-from ..model.limits import BLOCK_SIZE, MAX_PROBE_BLOCKS
+from ..model.limits import MAX_PROBE_BLOCKS
 from ..model.names import plural
 from ..protocol import frames
-from ..protocol.messages import expect
+from ..protocol.frames import expect
 from ..protocol.requests import Diagnose, Probe, Status
 from ..protocol.tokens import parse_claims
 from .config import Config

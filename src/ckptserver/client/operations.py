@@ -15,7 +15,7 @@ from ..model.names import printable
 from ..model.parts import PartName, parse_part
 from ..model.tree import Entry
 from ..protocol import requests
-from ..protocol.messages import expect
+from ..protocol.frames import expect
 from .config import Config, run_number
 from .net.call import RetryingCall
 from .net.connection import Connection

@@ -14,9 +14,9 @@ from typing import TypeVar, TypeVarTuple
 
 import trio
 
-from ..model.blocks import Buffer
+from ..model.blocks import BLOCK_SIZE, Buffer
 from ..model.fields import Fields
-from ..model.limits import BLOCK_SIZE, MAX_GREETING_BYTES
+from ..model.limits import MAX_GREETING_BYTES
 from ..protocol import frames
 from ..protocol.frames import Decoder, Header
 from ..service.transfer.record import Ended, Transfer

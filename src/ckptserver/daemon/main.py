@@ -36,9 +36,8 @@ class Daemon:
             from . import fleet
 
             fleet.check_key_file(settings.remote, settings.key_file)
-        self._opened = opened = open_service(
-            stack, settings, not settings.no_create, collecting=True
-        )
+        create = not settings.no_create
+        self._opened = opened = open_service(stack, settings, create, collecting=True)
         self.service, self.spool, self.storage = opened.service, opened.spool, opened.storage
         keys = KeyFile(settings.key_file or self.spool.layout.key)
         self._listeners = listen_tcp(stack, *settings.listen, "--listen")
@@ -49,7 +48,9 @@ class Daemon:
             listen_tcp(stack, *settings.metrics, "--metrics") if settings.metrics else []
         )
         self.metrics_port = self._metrics[0].getsockname()[1] if self._metrics else None
-        self.condor = CondorServer(stack, opened, settings) if settings.condor else None
+        self.condor = None
+        if settings.condor:
+            self.condor = CondorServer(stack, self.service, settings, opened.metrics)
         self._greeter = Greeter(settings, self.storage.store_id, keys, tls, addresses)
         self._systemd = SystemdNotifier(stack)
         self._stop = trio.Event()

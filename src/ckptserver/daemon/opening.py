@@ -50,6 +50,6 @@ def open_service(
             )
     except OSError as error:
         raise local_failure("open the spool", settings.spool, error) from None
-    transfer_log = TransferLog(spool.layout.transfer_log, spool.ballast)
-    service = Service(settings, storage, pool, transfer_log, metrics, tasks)
+    log = TransferLog(spool.layout.transfer_log, spool.ballast)
+    service = Service(settings, storage, pool, log.append, log.recent, metrics, tasks)
     return Opened(service, spool, storage, pool, metrics, tasks)

@@ -2,10 +2,9 @@
 
 from xxhash import xxh3_128_digest
 
-from .limits import BLOCK_SIZE
-
 Buffer = bytes | bytearray | memoryview
 
+BLOCK_SIZE = 1 << 20
 DIGEST_SIZE = 16
 digest_of = xxh3_128_digest
 

@@ -1,6 +1,5 @@
 """The bounds that the format and the protocol fix. docs/reference/limits.md explains each."""
 
-BLOCK_SIZE = 1 << 20
 MAX_SIZE = (1 << 63) - 1
 MAX_MESSAGE_BYTES = 1 << 20
 # Small, so that a peer who has proved nothing yet can hold little memory.

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from xxhash import xxh3_128
 
 from . import paths
-from .blocks import DIGEST_SIZE, block_count
+from .blocks import BLOCK_SIZE, DIGEST_SIZE, block_count
 from .errors import CheckpointError, Damaged, failure
 from .fields import Fields, dump, load, required
-from .limits import BLOCK_SIZE, MAX_MESSAGE_BYTES
+from .limits import MAX_MESSAGE_BYTES
 from .tree import FILE, FOLDER, Entry, TreeRules, parse_entry
 
 _DIGESTS_PER_LINE = 1024

@@ -7,8 +7,6 @@ from .blocks import digest_of
 from .errors import CheckpointError, Damaged
 from .fields import Fields, dump, load, read_annotated
 
-"""A key of `meta` that `ckpt run` writes and the doctor reads. Its first word is a run's number."""
-
 
 class Summary(NamedTuple):
     job: str

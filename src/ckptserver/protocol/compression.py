@@ -1,8 +1,7 @@
 """The payload of ZSTD frames. zstandard is imported on first use, to keep `ckpt` quick."""
 
-from ..model.blocks import Buffer
+from ..model.blocks import BLOCK_SIZE, Buffer
 from ..model.errors import failure
-from ..model.limits import BLOCK_SIZE
 
 _LEVEL = 1
 

@@ -1,15 +1,20 @@
-"""Framing. Every frame has the same header, with the digest of its content."""
+"""Frames and the messages in them. Every frame's header has the digest of its content."""
 
 import struct
 from typing import NamedTuple
 
-from ..model.blocks import Buffer, digest_of
+from ..model.blocks import BLOCK_SIZE, Buffer, digest_of
 from ..model.errors import CheckpointError, failure
-from ..model.fields import Fields, dump, load, required
-from ..model.limits import BLOCK_SIZE, MAX_MESSAGE_BYTES
+from ..model.fields import Fields, dump, flag, load, required
+from ..model.limits import MAX_MESSAGE_BYTES
 
 MAGIC = b"CKPT\r\n\x1a\n"
 VERSION = 1
+FEATURES = ("zstd", "retain", "parts")
+PLATFORM_KEYS = ("host", "os", "kernel", "arch", "libc", "client")
+
+# Sent while a request is being served. They end nothing, and a client may ignore them.
+NOTICES = ("queued", "progress")
 
 MESSAGE, DATA, ZEROS, HELD, ZSTD = range(1, 6)
 KIND_NAMES = {MESSAGE: "MESSAGE", DATA: "DATA", ZEROS: "ZEROS", HELD: "HELD", ZSTD: "ZSTD"}
@@ -126,3 +131,22 @@ class Decoder:
         target[:length] = self._buffer[:length]
         del self._buffer[:length]
         return length
+
+
+def error_message(error: CheckpointError) -> Fields:
+    return {"type": "error", "code": error.code, "message": str(error), "retry": error.retry}
+
+
+def parse_error(message: Fields) -> CheckpointError:
+    code, text = required(message, "code", str), required(message, "message", str)
+    return failure(code, text, flag(message, "retry"))
+
+
+def unexpected(message: Fields, wanted: str) -> CheckpointError:
+    return failure("protocol", f"expected {wanted}, not the message {message['type'][:40]!r}")
+
+
+def expect(message: Fields, kind: str) -> Fields:
+    if message["type"] != kind:
+        raise unexpected(message, repr(kind))
+    return message

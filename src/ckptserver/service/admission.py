@@ -19,7 +19,7 @@ from enum import Enum, auto
 
 import trio
 
-from ..model.limits import BLOCK_SIZE
+from ..model.blocks import BLOCK_SIZE
 from .transfer.record import Transfer
 
 TICK_SECONDS = 0.05

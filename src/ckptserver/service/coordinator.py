@@ -1,7 +1,7 @@
 """The owner of all shared state. A front door calls what is public here, and reaches no further."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from ..config.settings import Settings
 from ..model.fields import Fields
 from ..protocol import requests
 from ..protocol.requests import Request
-from ..storage.interface import Log, Storage
+from ..storage.interface import Storage
 from ..system.disk.buffers import BufferPool
 from ..system.periodic import PeriodicTasks
 from .access import Caller
@@ -40,7 +40,8 @@ class Service:
         settings: Settings,
         storage: Storage,
         pool: BufferPool,
-        transfer_log: Log,
+        append_to_log: Callable[[str], None],
+        read_log: Callable[[], Iterator[str]],
         metrics: Metrics,
         tasks: PeriodicTasks,
     ) -> None:
@@ -49,7 +50,7 @@ class Service:
         self._started = time.monotonic()
         streams = settings.max_stores + settings.max_restores
         self._lanes = lanes = Lanes(Lane(16), Lane(8 + 2 * streams), Lane(4))
-        recorder = Recorder(storage, metrics, transfer_log.append)
+        recorder = Recorder(storage, metrics, append_to_log)
         pending = PendingUploads(storage, settings.keep)
         self._space = space = SpaceAccounts(storage, settings, pending.stored_bytes)
         metrics.reserved_bytes.set_function(lambda: space.outstanding)
@@ -74,7 +75,7 @@ class Service:
             requests.RemoveEmpty: jobs.remove_empty,
             requests.Status: self._status,
         }
-        doctor = partial(diagnose, storage, jobs, space, transfer_log.recent)
+        doctor = partial(diagnose, storage, jobs, space, read_log)
         self._listings: dict[type[Request], tuple[Lane, Callable[[Caller, Any], Listing]]] = {
             requests.List: (lanes.control, jobs.checkpoints),
             requests.History: (lanes.control, jobs.runs),

@@ -121,13 +121,6 @@ class Upload(Protocol):
         """Let go of it. Unless committed, it is kept for a later connection or deleted."""
 
 
-class Log(Protocol):
-    def append(self, line: str) -> None: ...
-
-    def recent(self) -> Iterator[str]:
-        """The latest lines, newest first."""
-
-
 class Storage(Protocol):
     store_id: str
 

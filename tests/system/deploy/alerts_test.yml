@@ -1,5 +1,5 @@
 # For `promtool test rules`. In each case, only the server "bad" may raise the alert.
-rule_files: [../../deploy/prometheus/alerts.yml]
+rule_files: [../../../deploy/prometheus/alerts.yml]
 evaluation_interval: 1m
 tests:
   - name: a restart is not an outage

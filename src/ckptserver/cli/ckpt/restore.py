@@ -3,8 +3,8 @@
 import sys
 
 from ...client.restore.checkpoint import Checkpoint, some_names
+from ...model.blocks import BLOCK_SIZE
 from ...model.errors import Damaged, Invalid
-from ...model.limits import BLOCK_SIZE
 from ...system.disk import durable
 from ..common import Parser, say
 from ..streams import writing_stdout

@@ -15,8 +15,8 @@ from ...client.net.retry import DEADLINE_PASSED
 from ...client.results import Stored
 from ...config.units import parse_size
 from ...model import paths
+from ...model.blocks import BLOCK_SIZE
 from ...model.errors import CheckpointError, Invalid, Unavailable, local_failure
-from ...model.limits import BLOCK_SIZE
 from ..common import Parser, argument
 from . import options
 from .display import ProgressDisplay, show

@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from ...model.blocks import Buffer
+from ...model.blocks import BLOCK_SIZE, Buffer
 from ...model.errors import CheckpointError, Unavailable, failure, reason
 from ...model.fields import Fields, optional_count
-from ...model.limits import BLOCK_SIZE
 from ...protocol import frames
-from ...protocol.frames import Decoder, Header
-from ...protocol.messages import NOTICES, expect, parse_error
+from ...protocol.frames import NOTICES, Decoder, Header, expect, parse_error
 from .retry import WAIT_SLICE, RetryPolicy
 
 _READ_AHEAD = 64 << 10

@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
 from ...model import paths
-from ...model.blocks import ZEROS, block_count, zero_digest
+from ...model.blocks import BLOCK_SIZE, ZEROS, block_count, zero_digest
 from ...model.errors import CheckpointError, Invalid
-from ...model.limits import BLOCK_SIZE
 from ...model.tree import FILE, Entry
 from ...system.disk.buffers import BufferPool
 from ..config import StrPath

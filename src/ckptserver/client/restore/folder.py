@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
-from ...model.blocks import block_count, digest_of, zero_digest
+from ...model.blocks import BLOCK_SIZE, block_count, digest_of, zero_digest
 from ...model.errors import Unavailable, local_failure
-from ...model.limits import BLOCK_SIZE
 from ...model.tree import FILE, LINK, Entry
 from ...system.disk import durable
 from ...system.disk.blockfile import read_into

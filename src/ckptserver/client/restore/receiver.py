@@ -6,10 +6,9 @@ from itertools import islice
 from typing import NamedTuple, NoReturn, Self
 
 from ...model import paths
-from ...model.blocks import digest_of
+from ...model.blocks import BLOCK_SIZE, digest_of
 from ...model.errors import CheckpointError, Damaged, NotFound, Unavailable, failure
 from ...model.fields import flag, optional, required
-from ...model.limits import BLOCK_SIZE
 from ...model.manifest import checked_chunks, read_entries
 from ...model.tree import Entry
 from ...protocol import compression, frames

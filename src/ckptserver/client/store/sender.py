@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from contextlib import closing
 
-from ...model.blocks import Buffer, digest_at, digest_of, zero_digest
+from ...model.blocks import BLOCK_SIZE, Buffer, digest_at, digest_of, zero_digest
 from ...model.errors import Unavailable
 from ...model.fields import Fields, count
-from ...model.limits import BLOCK_SIZE
 from ...model.manifest import read_digests
 from ...model.tree import FILE, FOLDER, Entry
 from ...protocol import compression, frames
-from ...protocol.messages import expect
+from ...protocol.frames import expect
 from ...protocol.requests import Store
 from ..net.connection import Connection
 from ..results import Stored, read_result

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from ...model import paths
+from ...model.blocks import BLOCK_SIZE
 from ...model.errors import CheckpointError, Invalid, local_failure
-from ...model.limits import BLOCK_SIZE
 from ...model.tree import FILE, FOLDER, LINK, Entry
 from ...system.disk import durable
 from ...system.disk.blockfile import blocks_of, read_into

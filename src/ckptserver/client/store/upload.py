@@ -13,10 +13,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from ...model import paths
-from ...model.blocks import Buffer, block_count, block_size, digest_at, digest_of
+from ...model.blocks import BLOCK_SIZE, Buffer, block_count, block_size, digest_at, digest_of
 from ...model.errors import CheckpointError, Invalid, failure
 from ...model.fields import check_number
-from ...model.limits import BLOCK_SIZE
 from ...model.tree import FILE, FOLDER, Entry, TreeRules
 from ...protocol.requests import Store
 from ...system.disk.buffers import BufferPool

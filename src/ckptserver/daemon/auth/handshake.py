@@ -11,7 +11,7 @@ from ...model.errors import Denied, failure, reason
 from ...model.fields import Fields, dump, optional, required, text_map
 from ...model.names import check_owner, check_pairs
 from ...protocol import frames, tokens
-from ...protocol.messages import FEATURES, PLATFORM_KEYS, expect
+from ...protocol.frames import FEATURES, PLATFORM_KEYS, expect
 from ...protocol.tokens import Claims
 from ...service.access import Caller, Identity
 from ...service.threads import Lane

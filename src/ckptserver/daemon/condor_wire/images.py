@@ -5,9 +5,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ...model.blocks import digest_of
+from ...model.blocks import BLOCK_SIZE, digest_of
 from ...model.errors import failure
-from ...model.limits import BLOCK_SIZE
 from ...model.manifest import read_entries
 from ...model.summary import Summary
 from ...model.tree import FILE, Entry

@@ -12,11 +12,12 @@ import trio
 
 from ...config.settings import Settings
 from ...model.errors import CheckpointError, NotFound, local_failure
+from ...service.coordinator import Service
+from ...service.reporting.metrics import Metrics
 from ...service.transfer.record import Ended
 from ...system.periodic import PeriodicTasks
 from ..channel import Channel
 from ..listeners import accept_forever
-from ..opening import Opened
 from . import packets
 from .exchange import Exchange
 from .files import Files
@@ -49,17 +50,19 @@ _WHEN_FAILED = {
 class CondorServer:
     """Making one takes the ports, which `stack` lets go again."""
 
-    def __init__(self, stack: ExitStack, opened: Opened, settings: Settings) -> None:
+    def __init__(
+        self, stack: ExitStack, service: Service, settings: Settings, metrics: Metrics
+    ) -> None:
         assert settings.condor is not None
         self._settings = settings
-        self._metrics = metrics = opened.metrics
+        self._metrics = metrics
         self.listeners = listen(stack, settings.condor)
         try:
-            self._files = Files(opened.service, settings.spool, metrics)
+            self._files = Files(service, settings.spool, metrics)
         except OSError as error:
             raise local_failure("write to the spool", settings.spool, error) from None
         self._ports = Ports(settings, metrics)
-        self._transfers = Transfers(opened.service, settings, self._files, self._ports)
+        self._transfers = Transfers(service, settings, self._files, self._ports)
         metrics.condor_grants.set_function(lambda: len(self._transfers.slots))
         self._silent: dict[trio.CancelScope, tuple[str, float]] = {}
         """The peer of each connection that has sent no request yet, and since when."""

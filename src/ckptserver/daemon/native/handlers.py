@@ -3,9 +3,9 @@
 import os
 from functools import cache, partial
 
+from ...model.blocks import BLOCK_SIZE
 from ...model.errors import failure
 from ...model.fields import Fields
-from ...model.limits import BLOCK_SIZE
 from ...protocol import frames
 from ...protocol.requests import Probe, Request
 from .restoring import serve_restore

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import trio
 
 from ...model import limits, paths
+from ...model.blocks import BLOCK_SIZE
 from ...model.errors import failure
 from ...model.fields import Fields, count, flag, optional, required
 from ...protocol import compression, frames
-from ...protocol.messages import unexpected
+from ...protocol.frames import unexpected
 from ...protocol.requests import Restore
 from ...service.reporting.views import checkpoint_view
 from ...service.transfer.outgoing import Outgoing, Range, Span
@@ -92,7 +93,7 @@ async def _send_ranges(
     transfer, lane = outgoing.transfer, outgoing.lane
     pieces = _framed(outgoing.pieces(ranges, spans=not pack), pack)
     # A span weighs enough to end its batch, since its descriptor lasts only until the next piece.
-    async for batch in lane.batches(pieces, _weight, limits.BLOCK_SIZE):
+    async for batch in lane.batches(pieces, _weight, BLOCK_SIZE):
         if framed := [piece for piece in batch if not isinstance(piece, Span)]:
             transfer.settled += sum(size for _, size, _ in framed)
             transfer.moved += sum(length for _, _, length in framed)
@@ -103,7 +104,7 @@ async def _send_ranges(
 
 
 def _weight(piece: _Framed | Span) -> int:
-    return limits.BLOCK_SIZE if isinstance(piece, Span) else piece[1]
+    return BLOCK_SIZE if isinstance(piece, Span) else piece[1]
 
 
 def _framed(pieces: Iterator[bytes | Span], pack: bool) -> Iterator[_Framed | Span]:

@@ -12,7 +12,7 @@ from ...model.fields import Fields, optional, required
 from ...model.limits import MAX_MESSAGE_BYTES
 from ...model.names import Job, parse_job
 from ...protocol import frames
-from ...protocol.messages import error_message, expect
+from ...protocol.frames import error_message, expect
 from ...service.access import Caller
 from ...service.coordinator import Service
 from ...service.reporting.metrics import Metrics

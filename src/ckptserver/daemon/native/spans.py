@@ -8,9 +8,8 @@ import socket
 import time
 from contextlib import suppress
 
-from ...model.blocks import ZEROS
+from ...model.blocks import BLOCK_SIZE, ZEROS
 from ...model.errors import Damaged
-from ...model.limits import BLOCK_SIZE
 from ...protocol import frames
 from ...service.transfer.outgoing import Outgoing, Span
 from ...storage.interface import as_damage

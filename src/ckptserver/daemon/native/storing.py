@@ -5,8 +5,7 @@ from functools import partial
 from ...model.fields import Fields, count, optional
 from ...model.tree import KINDS, parse_entry
 from ...protocol import compression, frames
-from ...protocol.frames import Header
-from ...protocol.messages import unexpected
+from ...protocol.frames import Header, unexpected
 from ...protocol.requests import Store
 from ...service.transfer.incoming import Incoming
 from ...service.transfer.record import Ended, Transfer

@@ -9,8 +9,8 @@ from typing import Self
 from ...client.restore.marker import marked_error
 from ...client.store.sources import Source, describe
 from ...model import paths
+from ...model.blocks import BLOCK_SIZE
 from ...model.errors import CheckpointError, local_failure
-from ...model.limits import BLOCK_SIZE
 from ...model.tree import FILE, LINK
 from ...system.disk import durable
 from .folder import Folder

@@ -60,7 +60,7 @@ class Metrics:
             "scrub_completed_timestamp_seconds", "When the last whole scrub ended, or 0."
         )
         self.condor_requests = self._counter(
-            "condor_requests", "Requests on Condor's old wire.", "request", "status"
+            "condor_requests", "Requests on Condor's legacy protocol.", "request", "status"
         )
         self.condor_grants = self._gauge("condor_grants", "Its transfers, begun or only granted.")
         self.bucket_errors = self._counter("bucket_errors", "Requests to the bucket that failed.")

@@ -8,9 +8,9 @@ from typing import NamedTuple, NoReturn
 from attrs import define
 
 from ...model import paths
+from ...model.blocks import BLOCK_SIZE
 from ...model.errors import CheckpointError, Damaged, Invalid
 from ...model.job import JobState
-from ...model.limits import BLOCK_SIZE
 from ...model.summary import Summary
 from ...storage.interface import Reader, as_damage
 from ...system.disk.blockfile import BlockFile

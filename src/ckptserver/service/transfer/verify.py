@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from contextlib import closing
 
-from ...model.blocks import block_count
+from ...model.blocks import BLOCK_SIZE, block_count
 from ...model.errors import Damaged
-from ...model.limits import BLOCK_SIZE
 from ...model.manifest import read_entries
 from ...model.names import Job
 from ...model.tree import FILE

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator
 from functools import cached_property, lru_cache
 
 from ...model import paths
+from ...model.blocks import BLOCK_SIZE
 from ...model.errors import Damaged
-from ...model.limits import BLOCK_SIZE, MAX_MESSAGE_BYTES
+from ...model.limits import MAX_MESSAGE_BYTES
 from ...model.manifest import checked_chunks
 from ...model.summary import Summary, decode_summary
 from ...model.tree import Entry

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from ...model import paths
-from ...model.blocks import DIGEST_SIZE, ZEROS, Buffer, digest_at, digest_of, zero_digest
+from ...model import blocks, paths
+from ...model.blocks import BLOCK_SIZE, Buffer, digest_at, digest_of, zero_digest
 from ...model.errors import Damaged, failure
-from ...model.limits import BLOCK_SIZE
 from ...model.manifest import blocks_line
 from ...system.disk import durable, folders
 from ...system.disk.blockfile import BlockFile, blocks_of
@@ -80,7 +79,7 @@ class SpoolUpload:
     def _hash_earlier(self, root: int, path: bytes, size: int) -> Iterator[bytes]:
         digests = bytearray()
         self._earlier[path] = root, digests
-        line_bytes = _HELD_BLOCKS_PER_LINE * DIGEST_SIZE
+        line_bytes = _HELD_BLOCKS_PER_LINE * blocks.DIGEST_SIZE
         buffer = self._borrow()
         with durable.opened(path, os.O_RDONLY, dir_fd=root) as fd:
             # After a failed write the cache still shows the data, but calls it clean; drop that.
@@ -118,7 +117,7 @@ class SpoolUpload:
     def write_zeros(self, offset: int, size: int) -> None:
         self._needs_sizing = True
         if digest_at(self._in_place, offset // BLOCK_SIZE) not in (b"", zero_digest(size)):
-            self._open_file.write(offset, ZEROS[:size])
+            self._open_file.write(offset, blocks.ZEROS[:size])
 
     def reuse(self, offset: int, size: int, digest: bytes, base: Reader | None) -> None:
         if digest_at(self._in_place, offset // BLOCK_SIZE) == digest:

@@ -6,8 +6,7 @@ import mmap
 import os
 from collections.abc import Iterator
 
-from ...model.blocks import Buffer, block_count, block_size, digest_of, zero_digest
-from ...model.limits import BLOCK_SIZE
+from ...model.blocks import BLOCK_SIZE, Buffer, block_count, block_size, digest_of, zero_digest
 from .durable import start_writeback
 
 

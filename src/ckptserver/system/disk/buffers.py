@@ -4,7 +4,7 @@ import mmap
 import threading
 from contextlib import suppress
 
-from ...model.limits import BLOCK_SIZE
+from ...model.blocks import BLOCK_SIZE
 
 _HUGE_PAGE = 2 << 20
 

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ...model.blocks import BLOCK_SIZE
 from ...model.errors import failure
-from ...model.limits import BLOCK_SIZE
 from .buffers import BufferPool
 
 _BATCH_WEIGHT = 4 * BLOCK_SIZE

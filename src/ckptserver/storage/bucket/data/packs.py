@@ -9,8 +9,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ....model.blocks import block_count, zero_digest
-from ....model.limits import BLOCK_SIZE
+from ....model.blocks import BLOCK_SIZE, block_count, zero_digest
 from ....model.tree import FILE, FOLDER, Entry
 
 PACK_BYTES = 8 * BLOCK_SIZE

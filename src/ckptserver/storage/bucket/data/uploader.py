@@ -14,9 +14,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ....model import paths
-from ....model.blocks import digest_of
+from ....model.blocks import BLOCK_SIZE, digest_of
 from ....model.errors import Damaged
-from ....model.limits import BLOCK_SIZE
 from ....model.manifest import read_entries
 from ....model.names import Job
 from ....system.disk import durable
