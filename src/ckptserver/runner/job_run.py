@@ -7,9 +7,8 @@ import time
 
 from ..client.net.retry import check_cancelled
 from ..client.operations import Operations
-from ..client.results import Restored, Run, Stored
-from ..config.units import format_size
-from ..model.errors import CheckpointError, Finished, NotFound
+from ..client.results import Stored
+from ..model.errors import CheckpointError, Finished
 from ..model.names import plural
 from ..system.backoff import pauses
 from ..system.process import raise_descriptor_limit
@@ -17,6 +16,7 @@ from .commit_socket import CommitSocket
 from .options import RunOptions
 from .program_loop import ProgramLoop
 from .progress import FINAL, JobProgress
+from .resume import restore_results, resume
 from .schedulers.base import Scheduler
 from .signals import Evicted, Signals
 from .workdir.folder import Folder
@@ -26,12 +26,6 @@ RESTART_STATUS = 85
 _DOUBT_SECONDS = 0.05
 _FIRST_PAUSE = 1.0
 _LONGEST_PAUSE = 60.0
-
-
-def _described(restored: Restored) -> str:
-    label = f"{restored.label}, " if restored.label else ""
-    size = f"{plural(restored.files, 'file')}, {format_size(restored.bytes)}"
-    return f"checkpoint {restored.number} ({label}{size})"
 
 
 class JobRun:
@@ -58,47 +52,18 @@ class JobRun:
         try:
             run = self._progress.start()
         except Finished:
-            return self._restore_results()
+            restore_results(self._progress, self._folder)
+            return 0
         commit_socket = CommitSocket(self._folder.open(), run)
         commit_socket.open(self._options.folder, self._signals.check_warning)
-        self._resume(run)
+        self._resume()
         self._signals.check_warning()
         check_cancelled.set(self._signals.check_deadline)
         raise_descriptor_limit()
         return self._compute(commit_socket)
 
-    def _restore_results(self) -> int:
-        try:
-            restored = self._progress.restore(self._folder, None, force=True)
-            results = f"its results, {_described(restored)}, are in {self._options.folder}"
-        except NotFound:
-            results = "it has no checkpoint"
-        self._options.tell(
-            f"{self._options.job} has already finished, and {results}; --reopen would run it again"
-        )
-        return 0
-
-    def _resume(self, run: Run) -> None:
-        folder, which = self._folder, f"run {run.number} of {run.job}"
-        strays, moved = folder.new_strays_folder(run.number), []
-
-        def on_stray(parent: int, name: bytes, path: bytes) -> None:
-            moved.append(folder.move_stray(path, strays))
-
-        if run.resume_from is None:
-            self._options.tell(f"{which} starts from the beginning: there is no checkpoint")
-        else:
-            own = folder.has_stamp(run.job)
-            restored = self._progress.restore(
-                folder, on_stray if own else None, self._options.force
-            )
-            self._options.tell(f"{which} resumed from {_described(restored)}")
-        if any(moved):
-            self._options.tell(
-                f"moved {plural(sum(moved), 'file')} that the checkpoint lacks to "
-                f"{os.path.join(folder.name, os.fsdecode(strays))}; delete that when you like"
-            )
-        folder.stamp(run.job)
+    def _resume(self) -> None:
+        resume(self._progress, self._folder)
         self._progress.discount_earlier_runs()
         if self._options.done_if and self._is_done():
             self._options.warn(
@@ -195,11 +160,11 @@ class JobRun:
         if began:
             self._ops.leave(progress.run, "interrupted" if self._signals.interrupt else "evicted")
             self._warn_if_unsaved()
-        resume = f"`ckpt run {shlex.quote(job)} ...` resumes it"
+        how = f"`ckpt run {shlex.quote(job)} ...` resumes it"
         if progress.newest:
-            resume += f" from checkpoint {progress.newest}"
+            how += f" from checkpoint {progress.newest}"
         if self._signals.interrupt:
-            self._options.tell(f"interrupted; {resume}")
+            self._options.tell(f"interrupted; {how}")
             return 128 + self._signals.interrupt
         if began and progress.idle_runs > self._options.max_restarts:
             raise CheckpointError(
@@ -207,5 +172,5 @@ class JobRun:
                 "for no requeue; give it longer runs, earlier checkpoints or more --max-restarts"
             )
         outcome = self._scheduler.requeue()
-        self._options.tell(f"the job is unfinished: {outcome.sentence}; {resume}")
+        self._options.tell(f"the job is unfinished: {outcome.sentence}; {how}")
         return outcome.status
