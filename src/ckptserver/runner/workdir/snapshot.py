@@ -2,7 +2,7 @@
 
 import os
 import resource
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Generator, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Self
 
@@ -26,7 +26,7 @@ class _HeldSource(Source):
     """A file that may be renamed over or deleted meanwhile, and may grow if it is append-only."""
 
     fd: int | None = None
-    is_copy = False
+    content: bytes | None = None
     may_grow = False
 
     def hold(self, copy: bool) -> None:
@@ -35,12 +35,14 @@ class _HeldSource(Source):
         self.check(os.fstat(fd))
         if copy:
             # A copy survives even a rewrite in place.
-            with suppress(OSError), open(os.memfd_create("ckpt"), "wb") as memory:
-                memory.write(os.pread(fd, self.entry.size, 0))
-                memory.flush()
-                self.check(os.fstat(fd))
-                os.dup2(memory.fileno(), fd, inheritable=False)
-                self.is_copy = True
+            buffer = memoryview(bytearray(self.entry.size))
+            self.content = b"".join(block or b"" for block, _ in self.blocks(buffer))
+
+    def blocks(self, buffer: memoryview) -> Generator[tuple[memoryview | None, int], None, None]:
+        if self.content is None:
+            yield from super().blocks(buffer)
+        elif self.content:
+            yield memoryview(self.content), len(self.content)
 
     @contextmanager
     def opened(self) -> Iterator[int]:
@@ -50,7 +52,7 @@ class _HeldSource(Source):
     def check(self, status: os.stat_result) -> None:
         same_file = (status.st_dev, status.st_ino) == self.inode
         grown = self.may_grow and same_file and status.st_size >= self.entry.size
-        if not (self.is_copy or grown):
+        if not grown:
             super().check(status)
 
     def changed(self) -> CheckpointError:

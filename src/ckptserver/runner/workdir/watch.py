@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ...model import paths
 from ...model.errors import CheckpointError, reason
@@ -15,6 +16,16 @@ from .snapshot import Snapshot
 _RENAME_WITHIN = 2.0
 # Each of the program's writes is an event. The kernel merges those that gather meanwhile.
 _BREATHER = 0.002
+
+
+class Activity(NamedTuple):
+    """The last change to a file of the job's that the watcher has seen."""
+
+    at: float
+    """By `time.monotonic`."""
+    path: bytes
+    likely_cause: str | None
+    """Why changes are not becoming checkpoints, with the cure, if the watcher can tell."""
 
 
 class _Rename:
@@ -46,6 +57,8 @@ class Watcher:
         self._leaving: bytes | None = None
         self._retired = b""
         self._written: dict[bytes, float] = {}
+        self._last_change: tuple[float, bytes] | None = None
+        self._likely_cause: str | None = None
         self._has_warned_of_write = False
         self._has_warned_of_loss = False
         try:
@@ -60,6 +73,11 @@ class Watcher:
     @property
     def due(self) -> bool:
         return self._latest is not None
+
+    @property
+    def activity(self) -> Activity | None:
+        """None does not prove that nothing has changed: inotify sees only this host's writes."""
+        return self._last_change and Activity(*self._last_change, self._likely_cause)
 
     def _cannot_watch(self, error: OSError) -> str:
         return (
@@ -83,12 +101,14 @@ class Watcher:
         number = 0
         for mask, path in self._inotify.events():
             number += 1
+            if not self._folder.leaves_alone(path):
+                self._last_change = time.monotonic(), path
             if mask & inotify.OVERFLOW:
                 self._latest = None
                 self._add_tree(b"")
                 self._warn("files changed too fast to follow, so a checkpoint may be missed")
             elif mask & inotify.MOVED_TO and self._patterns.match(path):
-                self._latest = _Rename(path)
+                self._latest, self._likely_cause = _Rename(path), None
             elif self._latest is not None:
                 self._latest.note(mask, path)
             if mask & (inotify.MOVED_FROM | inotify.DELETE):
@@ -153,12 +173,13 @@ class Watcher:
     def _warn_of_writes(self, before: float) -> None:
         for path in [path for path, when in self._written.items() if when <= before]:
             del self._written[path]
+            self._likely_cause = (
+                f"{paths.shown(path)} was written in place, and --watch sees only renames; "
+                "write it under another name and rename it, or call `ckpt commit`"
+            )
             if not self._has_warned_of_write:
                 self._has_warned_of_write = True
-                self._warn(
-                    f"{paths.shown(path)} was written in place, and --watch sees only renames; "
-                    "write it under another name and rename it, or call `ckpt commit`"
-                )
+                self._warn(self._likely_cause)
 
     def close(self) -> None:
         self._warn_of_writes(time.monotonic())
