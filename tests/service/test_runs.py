@@ -102,8 +102,8 @@ def test_a_reader_paused_during_a_prune_finishes_with_its_checkpoint(server, cli
     with ThreadPoolExecutor() as pool, Proxy(server, pause := Fault(UP, "stall", at="read")) as via:
         restoring = pool.submit(server.client(via=via).restore, "sim", target)
         assert pause.struck.wait(20)
-        put(client)
-        put(client)
+        put(client, content=b"second")
+        put(client, content=b"third")
         server.daemon.spool.reclaim()
         assert list(states(client)) == [2, 3]
         pause.release.set()

@@ -27,8 +27,15 @@ class Model:
         return sorted(self.data.keys() - self.rejected - self.damaged)
 
     def prune(self, keep):
-        for oldest in self.good()[-keep:][:1] if len(self.good()) >= keep else []:
-            self.data = {number: data for number, data in self.data.items() if number >= oldest}
+        good = self.good()
+        while len(good) > keep:
+            repeated = [n for n in good if any(self.data[n] == self.data[m] for m in good if m > n)]
+            good.remove(victim := (repeated or good)[0])
+            del self.data[victim]
+        for number in self.data.keys() - good:
+            newer = [self.data[each] for each in good if each > number]
+            if len(newer) == keep and (len(set(newer)) == keep or self.data[number] in newer):
+                del self.data[number]
 
     def fence(self, run):
         if run is not None and run != self.run:

@@ -99,7 +99,8 @@ class Client:
         request = store_request(
             job, run, part, require, label=label, meta=meta, delta=delta, size=size
         )
-        return Upload(self._ops.servers, request, self._ops.policy(deadline, progress), compress)
+        policy = self._ops.policy(deadline, progress)
+        return Upload(self._ops.servers, request, policy, compress, self._ops.warn)
 
     def restore(
         self,

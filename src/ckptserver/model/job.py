@@ -34,6 +34,8 @@ class Record:
     """Checkpoints that are gone even while their files remain, which makes a removal atomic."""
     removal: str | None = None
     """The id of the latest removal, so that a repeat of it does no more."""
+    removal_of: int | None = None
+    """The number that it named, or 0 for the whole job. The first release did not note this."""
 
 
 @frozen
@@ -190,14 +192,43 @@ def describe_unusable(state: JobState, number: int) -> str:
     return f"checkpoint {number} is " + (f"damaged: {damage}" if damage else "rejected")
 
 
+def _contents(summaries: Mapping[int, Summary]) -> dict[int, str]:
+    """Equal for checkpoints that hold the same. The first release stored no digest for that."""
+    whole = [each for each in summaries.values() if each.parts is None]
+    by_lines = {each.entries_digest: each.content or each.entries_digest for each in whole}
+    return {
+        number: each.content or by_lines.get(each.entries_digest, each.upload)
+        for number, each in summaries.items()
+    }
+
+
+def _worth_keeping(numbers: list[int], contents: Mapping[int, str], keep: int) -> list[int]:
+    """The newest of each content, and only then those that repeat one."""
+    newest = {contents[number]: number for number in numbers}
+    return sorted(numbers, key=lambda n: (newest[contents[n]] != n, -n))[:keep]
+
+
 def surplus(state: JobState, keep: int) -> list[int]:
-    """What pruning takes: all that is older than the `keep` newest good checkpoints."""
-    retained = {number for number, summary in state.summaries.items() if summary.retain}
+    """What pruning takes. An empty or a repeated checkpoint never pushes out a different one.
+
+    `keep` good checkpoints with data stay, and up to as many empty ones between and after them.
+    One that is unusable stays until `keep` newer ones have replaced it.
+    """
+    summaries = state.summaries
+    contents = _contents(summaries)
+    retained = {number for number, summary in summaries.items() if summary.retain}
     counted = [number for number in state.good if number not in retained]
-    if len(counted) < keep:
-        return []
-    oldest_kept = counted[-keep] if keep else state.highest + 1
-    return [n for n in state.checkpoints if n < oldest_kept and n not in retained]
+    full = _worth_keeping([n for n in counted if summaries[n].bytes], contents, keep)
+    since = min(full, default=0) if len(full) == keep else 0
+    empty = [n for n in counted if n > since and not summaries[n].bytes]
+    kept = {*retained, *full, *_worth_keeping(empty, contents, keep)}
+
+    def is_replaced(number: int) -> bool:
+        newer = [contents[each] for each in full if each > number]
+        return len(newer) == keep and (len(set(newer)) == keep or contents.get(number) in newer)
+
+    good = set(counted)
+    return [n for n in state.checkpoints if n not in kept and (n in good or is_replaced(n))]
 
 
 def start(state: JobState, key: str, reopen: bool, now: float) -> JobState:
@@ -230,9 +261,16 @@ def revive(state: JobState, now: float) -> JobState:
     return _recorded(state, evolve(state.record, tombstone=None, changed=now))
 
 
+def reused_id(what: str, first_use: str) -> Invalid:
+    return Invalid(f"this {what} was used for another request ({first_use}); choose a new one")
+
+
 def commit(state: JobState, summary: Summary, keep: int) -> JobState:
     check_readable(state)
-    if state.number_of(summary.upload) is not None:
+    if (number := state.number_of(summary.upload)) is not None:
+        first = state.summaries[number]
+        if first.label != summary.label or first.content not in (None, summary.content):
+            raise reused_id("upload id", f"checkpoint {number} of {state.job}")
         return state
     writing_run(state, summary.run)
     state = revive(state, summary.time)
@@ -267,6 +305,8 @@ def remove(state: JobState, number: int | None, removal: str, now: float) -> Job
     """Remove one checkpoint, or with no number the job, which leaves a tombstone."""
     record = state.record
     if record.removal == removal:
+        if record.removal_of not in (None, number or 0) or number in state.checkpoints:
+            raise reused_id("key", f"the last removal from {state.job}")
         return state
     if number is not None or not state.unreadable:
         check_exists(state, number)
@@ -278,6 +318,7 @@ def remove(state: JobState, number: int | None, removal: str, now: float) -> Job
         floor=state.highest,
         removed=state.record.removed | numbers,
         removal=removal,
+        removal_of=number or 0,
         changed=now,
     )
     return _without(_recorded(state, record), numbers)

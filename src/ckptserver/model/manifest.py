@@ -36,10 +36,16 @@ class ManifestWriter:
         self._file: Entry | None = None
         self._offset = 0
         self._digests = bytearray()
+        self._entry_hash = xxh3_128()
+        self._content = 0
 
     @property
     def digest(self) -> str:
         return self._hash.hexdigest()
+
+    @property
+    def content(self) -> str:
+        return f"{self._content:032x}"
 
     @property
     def untaken(self) -> int:
@@ -50,9 +56,11 @@ class ManifestWriter:
         if len(self._rules) > self._max_entries:
             raise too_many_entries(self._max_entries)
         self.files += entry.kind != FOLDER
+        self._entry_hash = xxh3_128(b"\0".join((entry.kind.encode(), entry.path, entry.target)))
         if entry.kind == FILE:
             self._file, self._offset = entry, 0
         else:
+            self._content ^= self._entry_hash.intdigest()
             self._emit(dump(entry.to_fields()) + b"\n")
 
     def add_block(self, size: int, digest: bytes) -> int:
@@ -68,6 +76,7 @@ class ManifestWriter:
             self._emit(blocks_line(file.path, self._digests))
             self._digests.clear()
         self._digests += digest
+        self._entry_hash.update(digest)
         self._offset += size
         self.size += size
         return offset
@@ -82,6 +91,7 @@ class ManifestWriter:
         fields = file.to_fields() | {"size": self._offset, "digests": self._digests.hex()}
         self._emit(dump(fields) + b"\n")
         self._digests.clear()
+        self._content ^= self._entry_hash.intdigest()
         return self._offset
 
     def take(self) -> bytearray:

@@ -41,6 +41,7 @@ def parse_record(fields: Fields) -> tuple[Job, Record]:
             rejected=frozenset(map(int, required(fields, "rejected", list))),
             removed=frozenset(map(int, required(fields, "removed", list))),
             removal=optional(fields, "removal", str),
+            removal_of=optional_count(fields, "removal_of"),
         )
     except (CheckpointError, ValueError, TypeError) as error:
         raise Damaged(str(error)) from None

@@ -27,6 +27,8 @@ class Summary(NamedTuple):
     retain: bool = False
     """Exempt from pruning: whoever stored it also removes it."""
     parts: int | None = None
+    content: str | None = None
+    """A digest of its paths and what they hold, whatever their order, modes and times."""
 
 
 def parse_summary(fields: Fields) -> Summary:

@@ -42,6 +42,11 @@ class _Group:
     stored_bytes: int = 0
     changed: float = 0.0
 
+    @property
+    def content(self) -> str:
+        parts = (self.members[part] for part in range(len(self.members)))
+        return digest_of(" ".join(each.content or each.upload for each in parts).encode()).hex()
+
     def add(self, part: int | None, summary: Summary) -> None:
         if replaced := self.members.get(part):
             self.stored_bytes -= replaced.stored_bytes
@@ -103,13 +108,10 @@ class PendingUploads:
             groups.setdefault(name, _Group(summary.run)).add(part, summary)
             return StoreResult(self._commit_if_whole(job, groups, name, summary), summary)
 
-    def complete(self, job: Job, name: str, part: int, upload: str) -> StoreResult | None:
-        """If this upload is pending, do what a daemon that died just after `put` left undone."""
+    def complete(self, job: Job, name: str, last: Summary) -> StoreResult:
+        """Do what a daemon that died just after `put` has left undone."""
         with self._groups(job) as groups:
-            summary = groups[name].members.get(part) if name in groups else None
-            if summary is None or summary.upload != upload:
-                return None
-            return StoreResult(self._commit_if_whole(job, groups, name, summary), summary)
+            return StoreResult(self._commit_if_whole(job, groups, name, last), last)
 
     def _commit_if_whole(
         self, job: Job, groups: dict[str, _Group], name: str, last: Summary
@@ -126,6 +128,7 @@ class PendingUploads:
                 stored_bytes=group.stored_bytes,
                 entries_bytes=0,
                 entries_digest=digest_of(b"").hex(),
+                content=group.content,
             )
         return self._commit(job, groups, name, whole, encode_summary(whole))
 
@@ -138,10 +141,10 @@ class PendingUploads:
         self._drop(job, groups, name)  # it is still there if that upload had been committed before
         return number
 
-    def find(self, job: Job, name: str) -> Summary | None:
-        """The whole upload that is pending under this name."""
+    def find(self, job: Job, name: str, part: int | None = None) -> Summary | None:
+        """The whole upload that is pending under this name, or a part without its metadata."""
         with self._groups(job) as groups:
-            return groups[name].members.get(None) if name in groups else None
+            return groups[name].members.get(part) if name in groups else None
 
     def commit(self, job: Job, name: str) -> StoreResult:
         """Make a checkpoint of the whole upload that is pending under this name."""

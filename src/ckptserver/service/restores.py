@@ -84,4 +84,15 @@ def _warnings(state: JobState, number: int, request: Restore) -> list[str]:
         rejected = state.condition(number) == "rejected"
         return [rules.describe_unusable(state, number)] if rejected else []
     skipped = [n for n in state.checkpoints if n > number and state.condition(n) != "good"]
-    return [f"{rules.describe_unusable(state, n)}; using checkpoint {number}" for n in skipped[-5:]]
+    warnings = [
+        f"{rules.describe_unusable(state, n)}; using checkpoint {number}" for n in skipped[-5:]
+    ]
+    summaries = state.summaries
+    if not summaries[number].bytes and request.label is None:
+        warnings += [
+            f"checkpoint {number} holds no data, but checkpoint {older} does; to go back to that, "
+            "set the newer ones aside with `ckpt reject`"
+            for older in state.good
+            if summaries[older].bytes
+        ][-1:]
+    return warnings

@@ -2,7 +2,8 @@
 
 A client whose connection breaks sends the same upload id again. The earlier try is then in one of
 three states. If it is still open, the retry displaces it. If it broke off, the retry stays in its
-run. If it was sealed, the retry gets the first answer and stores nothing.
+run. If it was sealed, the retry gets the first answer and stores nothing. A store that has the
+same id and asks for something else is refused, since that answer would be false.
 """
 
 from collections.abc import AsyncIterator, Iterator
@@ -15,13 +16,26 @@ from ..model import job as rules
 from ..model.errors import Damaged, NotFound, Superseded
 from ..model.job import JobState
 from ..model.names import Job
+from ..model.summary import Summary
 from ..protocol.requests import Store
 from ..storage.interface import Storage
-from .pending import StoreResult, group_of
+from .pending import PendingUploads, StoreResult, group_of
 from .recent import Recent
 from .states import JobStates
 from .threads import Lane
 from .transfer.record import OK, Ended, Transfer
+
+
+def _terms(store: Store | Summary) -> int:
+    """What a retry must state again. A hash, since the metadata may be long."""
+    pairs = (frozenset(each.items()) for each in (store.meta, store.require))
+    return hash((store.label, store.parts, store.retain, *pairs))
+
+
+def _check_same(request: Store, first: Summary, first_terms: int) -> None:
+    stated = request.run in (None, first.run) and request.size in (None, first.bytes)
+    if not stated or _terms(request) != first_terms:
+        raise rules.reused_id("upload id", f"a store of {first.job} that has ended")
 
 
 @define(eq=False)
@@ -52,7 +66,7 @@ class Retries:
     _writers: dict[tuple[Job, str], Writer] = field(factory=dict)
     _broken_runs: Recent[tuple[Job, str], int | None] = field(factory=lambda: Recent(16384))
     """A client may not have heard which run it is in."""
-    _answers: Recent[tuple[Job, str], StoreResult] = field(factory=lambda: Recent(4096))
+    _answers: Recent[tuple[Job, str], tuple[StoreResult, int]] = field(factory=lambda: Recent(4096))
     """Pruning may take a checkpoint out of the job's state before its client has the answer."""
 
     @asynccontextmanager
@@ -63,6 +77,11 @@ class Retries:
                 run = (await self._lane.run(self._states.load, transfer.job)).record.run
             key = transfer.job, f"{group_of(run, request.label, request.parts)}/{request.part}"
         while earlier := self._writers.get(key):
+            first = earlier.request
+            same = (_terms(first), first.size) == (_terms(request), request.size)
+            same_run = first.run == request.run or None in (first.run, request.run)
+            if first.upload == request.upload and not (same and same_run):
+                raise rules.reused_id("upload id", f"a store of {transfer.job} that is under way")
             earlier.displaced_by.add(request.upload)
             earlier.scope.cancel()
             await earlier.ended.wait()
@@ -79,24 +98,41 @@ class Retries:
 
     def remember(self, job: Job, result: StoreResult) -> None:
         bare = result.summary._replace(meta={}, platform={}, require={})
-        self._answers.put((job, bare.upload), StoreResult(result.number, bare))
+        self._answers.put(
+            (job, bare.upload), (StoreResult(result.number, bare), _terms(result.summary))
+        )
 
     def first_answer(self, state: JobState, run: int | None, request: Store) -> StoreResult | None:
         """Blocking. What this upload was told before, if it has been sealed."""
+        if remembered := self._answers.get((state.job, request.upload)):
+            _check_same(request, remembered[0].summary, remembered[1])
+            return remembered[0]
         if request.part is not None:
             with self._states.pending(state.job) as pending, pending.locks[state.job]:
                 state = self._states.load(state.job)
                 # Committed first: a group whose commit lost its reply is still pending too.
                 result = self._committed_part(state, request, request.part)
                 if result is None:
-                    group = group_of(rules.writing_run(state, run), request.label, request.parts)
-                    return pending.complete(state.job, group, request.part, request.upload)
+                    if (number := state.number_of(request.upload)) is not None:
+                        raise rules.reused_id("upload id", f"checkpoint {number} of {state.job}")
+                    return self._pending_part(pending, state, run, request, request.part)
         elif (number := state.number_of(request.upload)) is not None:
             result = StoreResult(number, state.summaries[number])
         else:
-            return self._answers.get((state.job, request.upload))
+            return None
+        _check_same(request, result.summary, _terms(result.summary))
         self._states.update(state.job, lambda same: same)  # so that it is surely durable
         return result
+
+    def _pending_part(
+        self, pending: PendingUploads, state: JobState, run: int | None, request: Store, part: int
+    ) -> StoreResult | None:
+        group = group_of(rules.writing_run(state, run), request.label, request.parts)
+        if (lean := pending.find(state.job, group, part)) is None or lean.upload != request.upload:
+            return None
+        with closing(self._storage.open_pending(state.job, group, part)) as reader:
+            _check_same(request, reader.summary, _terms(reader.summary))
+        return pending.complete(state.job, group, lean)
 
     def _committed_part(self, state: JobState, request: Store, part: int) -> StoreResult | None:
         for number, whole in state.summaries.items():

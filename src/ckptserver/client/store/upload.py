@@ -26,6 +26,7 @@ from ..net.retry import RetryPolicy
 from ..net.servers import Servers
 from ..results import Stored
 from .sender import Sender
+from .sources import Warn
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -46,9 +47,13 @@ class Upload:
     Afterwards `result` says what was stored.
     """
 
-    def __init__(self, servers: Servers, request: Store, policy: RetryPolicy, pack: bool) -> None:
+    def __init__(
+        self, servers: Servers, request: Store, policy: RetryPolicy, pack: bool, warn: Warn
+    ) -> None:
         policy.meter.start_over(request.size)
         self.result: Stored | None = None
+        self._warn = warn
+        self._is_part = request.part is not None
         self._sender = Sender(request, pack)
         self._call = RetryingCall(servers, policy, request, self._catch_up)
         self._pool = BufferPool(_WINDOW_BLOCKS + 2, for_disk=False)
@@ -79,6 +84,9 @@ class Upload:
                     raise Invalid(f"nothing was stored: close {self._file.name} before the upload")
                 with self._call:
                     self.result = self._call.run(lambda _: self._sender.commit())
+                if not self._size and not self._is_part:  # one rank may well have nothing
+                    which = f"checkpoint {self.result.number} of {self.result.job}"
+                    self._warn(f"no data was written, so {which} is empty")
         finally:
             self._failure = Invalid("this upload has ended")
             self._call.end(error or self._failure)

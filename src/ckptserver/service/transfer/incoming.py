@@ -208,6 +208,7 @@ class Incoming:
             entries_digest=manifest.digest,
             retain=request.retain,
             parts=request.parts,
+            content=manifest.content,
         )
         self.upload.add_manifest(manifest.take() + encode_summary(summary))
         self.upload.seal()
