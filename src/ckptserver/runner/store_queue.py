@@ -1,9 +1,12 @@
 """Storing snapshots beside the running program: one at a time, and only the newest that waits."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 
+from ..client.net.retry import check_cancelled
 from ..client.results import Progress, Stored
 from ..config.units import format_size, format_time
 from ..model.errors import CheckpointError, Finished, Invalid, Superseded
@@ -16,6 +19,13 @@ from .workdir.snapshot import CHANGED, Snapshot
 Result = Stored | CheckpointError
 _FIRST_PAUSE = 1.0
 _LONGEST_PAUSE = 300.0
+_STALLED_SECONDS = 2.0
+# A signal handler cannot notify a condition, so a pause is taken in slices.
+_SLICE_SECONDS = 0.1
+
+
+class _Withdrawn(BaseException):
+    """Ends an attempt that is not moving, for one that has the deadline or a later save."""
 
 
 class QueuedStore:
@@ -28,13 +38,18 @@ class QueuedStore:
         self.label = label
         self.meta = meta or {}
         self.waiting: list[Callable[[Result], None]] = []
-        self.not_before = 0.0
+        self.pause = 0.0
+        self.failed_at = -math.inf
         self._pauses = pauses(_FIRST_PAUSE, _LONGEST_PAUSE)
 
     def postpone(self) -> float:
-        pause = next(self._pauses)
-        self.not_before = time.monotonic() + pause
-        return pause
+        self.pause, self.failed_at = next(self._pauses), time.monotonic()
+        return self.pause
+
+    @property
+    def can_be_overtaken(self) -> bool:
+        """Whoever waits with a label or metadata must get a checkpoint that has them."""
+        return not (self.waiting and (self.label is not None or self.meta))
 
 
 class StoreQueue:
@@ -44,24 +59,31 @@ class StoreQueue:
         self._progress = progress
         self._signals = signals
         self._changed = threading.Condition()
-        self._next: QueuedStore | None = None
+        self._queued: list[QueuedStore] = []
         self._busy = False
         self._draining = False
         self._said_retrying = False
+        self._moving_until = 0.0
         threading.Thread(target=self._work, name="ckpt-store", daemon=True).start()
 
     @property
     def idle(self) -> bool:
         with self._changed:
-            return not self._busy and self._next is None
+            return not self._busy and not self._queued
 
     def submit(self, store: QueuedStore) -> None:
         with self._changed:
-            if self._next is not None:
-                store.waiting.extend(self._next.waiting)
-                self._next.snapshot.close()
-            self._next = store
+            self._line_up([*self._queued, store])
             self._changed.notify()
+
+    def _line_up(self, stores: list[QueuedStore]) -> None:
+        queued: list[QueuedStore] = []
+        for store in stores:
+            if queued and queued[-1].can_be_overtaken:
+                store.waiting.extend(queued[-1].waiting)
+                queued.pop().snapshot.close()
+            queued.append(store)
+        self._queued = queued
 
     def drain(self) -> None:
         """From now on, what waits is tried at once, and for the last time."""
@@ -72,17 +94,27 @@ class StoreQueue:
     def _take(self) -> QueuedStore:
         with self._changed:
             while True:
-                rest = self._next.not_before - time.monotonic() if self._next else None
-                if self._next and (self._draining or (rest or 0) <= 0):
-                    store, self._next, self._busy = self._next, None, True
-                    return store
-                self._changed.wait(rest)
+                if self._queued:
+                    store = self._queued[0]
+                    due = store.failed_at + self._pause(store.pause)
+                    if self._draining or time.monotonic() >= due:
+                        self._busy = True
+                        return self._queued.pop(0)
+                self._changed.wait(_SLICE_SECONDS if self._queued else None)
+
+    def _pause(self, wanted: float) -> float:
+        return wanted if self._signals.left is None else min(wanted, _FIRST_PAUSE)
 
     def _work(self) -> None:
         try:
             while self.fatal is None:
                 store = self._take()
-                self._settle(store, self._attempt(store))
+                try:
+                    self._settle(store, self._attempt(store))
+                except _Withdrawn:
+                    with self._changed:
+                        self._line_up([store, *self._queued])
+                        self._busy = False
                 self._signals.wake()
         except BaseException as error:
             self.fatal = error
@@ -90,6 +122,8 @@ class StoreQueue:
 
     def _attempt(self, store: QueuedStore) -> Result:
         self._said_retrying = False
+        self._moving_until = time.monotonic() + _STALLED_SECONDS
+        check_cancelled.set(partial(self._check_attempt, store, self._signals.ends))
         sources, left = store.snapshot.sources, self._signals.left
         try:
             stored = self._progress.store(sources, store.label, store.meta, left, self._on_progress)
@@ -99,7 +133,20 @@ class StoreQueue:
         self._progress.options.tell(f"stored checkpoint {stored.number} of {stored.job}: {size}")
         return stored
 
+    def _check_attempt(self, store: QueuedStore, its_deadline: float) -> None:
+        """A store that is moving goes on: there may be time for it, and none for another."""
+        if self._signals.ends < math.inf and time.monotonic() >= self._moving_until:
+            overtaken = self._queued and store.can_be_overtaken
+            if overtaken or self._signals.ends < its_deadline:
+                raise _Withdrawn("it gives way to a store with the job's deadline")
+
     def _on_progress(self, progress: Progress) -> None:
+        if progress.phase == "moving":
+            # Once all is sent, the server may commit it whatever we do.
+            sent = progress.done == progress.total
+            self._moving_until = math.inf if sent else time.monotonic() + _STALLED_SECONDS
+        elif progress.phase == "retrying" or self._moving_until < math.inf:
+            self._moving_until = 0.0
         if progress.phase == "retrying" and not self._said_retrying:
             self._said_retrying = True
             self._progress.options.warn(
@@ -113,13 +160,14 @@ class StoreQueue:
                 self.fatal = result
             elif isinstance(result, CheckpointError):
                 hopeless = isinstance(result, Invalid) or result.code in (CHANGED, "limit")
-                again = not (hopeless or self._draining or self._next)
-                retry = f" (it is tried again in {format_time(store.postpone())})" if again else ""
+                again = not (hopeless or self._draining or self._queued)
+                pause = self._pause(store.postpone())
+                retry = f" (it is tried again in {format_time(pause)})" if again else ""
                 self._progress.options.warn(f"a checkpoint was not stored{retry}: {result}")
             while store.waiting:
                 store.waiting.pop()(result)
             if again:
-                self._next = store
+                self._queued.append(store)
             else:
                 store.snapshot.close()
             self._busy = False
