@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 
-from ...model.blocks import BLOCK_SIZE, Buffer, digest_at, digest_of, zero_digest
+from ...model.blocks import BLOCK_SIZE, Buffer, digest_at, zero_digest
 from ...model.errors import Unavailable
 from ...model.fields import Fields, count
 from ...model.manifest import read_digests
@@ -52,7 +52,9 @@ class Sender:
         """One whole attempt, in one pass over each file."""
         total = self._request.size or 0
         buffer = memoryview(bytearray(min(total, BLOCK_SIZE)))
-        self.begin(connection, small=total <= _SMALL_BYTES and len(sources) <= _SMALL_ENTRIES)
+        small = total <= _SMALL_BYTES and len(sources) <= _SMALL_ENTRIES
+        # `ckpt run` may withdraw a store from the queue, so its commit must not be on its way.
+        self.begin(connection, small=small and on_sent is None)
         for source in () if self.committed else sources:
             self.entry(source.entry)
             if source.entry.kind == FILE:
@@ -64,8 +66,7 @@ class Sender:
     def _send_file(self, source: Source, buffer: memoryview) -> bytes:
         digests = bytearray()
         with closing(source.blocks(buffer)) as blocks:
-            for block, size in blocks:
-                digest = zero_digest(size) if block is None else digest_of(block)
+            for block, size, digest in blocks:
                 self.block(size, digest, block)
                 digests += digest
         return bytes(digests)

@@ -7,16 +7,19 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from ...model import paths
-from ...model.blocks import BLOCK_SIZE
+from ...model.blocks import BLOCK_SIZE, digest_of, zero_digest
 from ...model.errors import CheckpointError, Invalid, local_failure
 from ...model.tree import FILE, FOLDER, LINK, Entry
 from ...system.disk import durable
 from ...system.disk.blockfile import blocks_of, read_into
+from ...system.writers import is_mapped
 from ..net.retry import check_cancelled
 from ..restore.marker import check_no_marker_above, marked_error
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Warn = Callable[[str], object]
+Blocks = Generator[tuple[memoryview | None, int, bytes], None, None]
+"""Each block of a file, or None for a hole, with its size and its digest."""
 
 _KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK}
 
@@ -28,6 +31,8 @@ class Source(NamedTuple):
     """The device, and the number on it."""
     allocated: int = 0
     """An estimate of the file's size without its holes."""
+    ctime_ns: int = 0
+    links: int = 1
 
     @contextmanager
     def opened(self) -> Iterator[int]:
@@ -38,24 +43,40 @@ class Source(NamedTuple):
             if not self.entry.size and os.read(fd, 1):
                 raise self.changed()
 
-    def blocks(self, buffer: memoryview) -> Generator[tuple[memoryview | None, int], None, None]:
-        """Each block, or None for a hole, and its size.
-
-        Fails if the file is not, from first to last, the one that we found.
-        """
+    def blocks(self, buffer: memoryview) -> Blocks:
+        """Fails if the file is not, from first to last, the one that we found."""
         try:
             with self.opened() as fd:
-                self.check(os.fstat(fd))
-                for offset, size, hole in blocks_of(fd, self.entry.size):
-                    block = None if hole else read_into(fd, offset, buffer[:size])
-                    if block is not None and len(block) < size:
-                        raise self.changed()
-                    yield block, size
-                self.check(os.fstat(fd))
+                self.check(before := os.fstat(fd))
+                was_mapped = self.entry.size > BLOCK_SIZE and is_mapped(fd)
+                digests = []
+                for block, size, digest in self.read(fd, buffer):
+                    digests.append(digest)
+                    yield block, size, digest
+                self.check(after := os.fstat(fd))
+                # The ctime shows an mtime that was put back, but also a rename or a new link.
+                touched = after.st_ctime_ns != before.st_ctime_ns
+                in_doubt = touched and after.st_mtime_ns == self.entry.mtime_ns
+                if digests and (in_doubt or was_mapped or is_mapped(fd)):
+                    self._read_again(fd, digests)
         except FileNotFoundError:
             raise self.changed() from None
         except OSError as error:
             raise local_failure("read", self.location, error) from None
+
+    def read(self, fd: int, buffer: memoryview) -> Blocks:
+        for offset, size, hole in blocks_of(fd, self.entry.size):
+            block = None if hole else read_into(fd, offset, buffer[:size])
+            if block is not None and len(block) < size:
+                raise self.changed()
+            yield block, size, zero_digest(size) if block is None else digest_of(block)
+
+    def _read_again(self, fd: int, digests: list[bytes]) -> None:
+        buffer = memoryview(bytearray(min(self.entry.size, BLOCK_SIZE)))
+        for first, (_, _, second) in zip(digests, self.read(fd, buffer), strict=True):
+            check_cancelled.get()()
+            if first != second:
+                raise self.changed()
 
     def check(self, status: os.stat_result) -> None:
         found = self.inode, self.entry.size, self.entry.mtime_ns
@@ -138,4 +159,5 @@ def describe(location: bytes, path: bytes) -> Source | None:
     target = os.readlink(location) if kind == LINK else b""
     entry = Entry(kind, path, stat.S_IMODE(status.st_mode), status.st_mtime_ns, size, target)
     allocated = -(-status.st_blocks * 512 // BLOCK_SIZE) * BLOCK_SIZE
-    return Source(entry, location, (status.st_dev, status.st_ino), min(size, allocated))
+    inode = status.st_dev, status.st_ino
+    return Source(entry, location, inode, min(size, allocated), status.st_ctime_ns, status.st_nlink)

@@ -2,14 +2,14 @@
 
 import os
 import resource
-from collections.abc import Callable, Container, Generator, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Self
 
 from ...client.restore.marker import marked_error
-from ...client.store.sources import Source, describe
+from ...client.store.sources import Blocks, Source, describe
 from ...model import paths
-from ...model.blocks import BLOCK_SIZE
+from ...model.blocks import BLOCK_SIZE, digest_of
 from ...model.errors import CheckpointError, local_failure
 from ...model.tree import FILE, LINK
 from ...system.disk import durable
@@ -36,13 +36,13 @@ class _HeldSource(Source):
         if copy:
             # A copy survives even a rewrite in place.
             buffer = memoryview(bytearray(self.entry.size))
-            self.content = b"".join(block or b"" for block, _ in self.blocks(buffer))
+            self.content = b"".join(block or b"" for block, _, _ in self.blocks(buffer))
 
-    def blocks(self, buffer: memoryview) -> Generator[tuple[memoryview | None, int], None, None]:
+    def blocks(self, buffer: memoryview) -> Blocks:
         if self.content is None:
             yield from super().blocks(buffer)
         elif self.content:
-            yield memoryview(self.content), len(self.content)
+            yield memoryview(self.content), len(self.content), digest_of(self.content)
 
     @contextmanager
     def opened(self) -> Iterator[int]:
