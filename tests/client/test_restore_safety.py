@@ -156,7 +156,7 @@ def test_two_restores_of_one_job_take_turns(server, client, stored, target):
         if news.phase == "retrying":
             second_waits.set()
 
-    with ThreadPoolExecutor() as threads, intercepted(["fchmod"], hold_the_first):
+    with ThreadPoolExecutor() as threads, intercepted(["utime"], hold_the_first):
         first = threads.submit(client.restore, "sim", target)
         assert staged.wait(20)
         server.client().restore("sim", target, progress=progress)

@@ -127,7 +127,8 @@ class Client:
         request = restore_request(job, number, label, part)
         policy = self._ops.policy(deadline, progress)
         opener = self._ops.opener(request, policy, require, force, compress)
-        return restore_into(os.fspath(to), opener, delete_stray if exact else None, number is None)
+        on_stray = delete_stray if exact else None
+        return restore_into(os.fspath(to), opener, self._ops.warn, on_stray, number is None)
 
     def checkpoint(
         self,

@@ -86,7 +86,7 @@ class JobProgress:
 
         request = restore_request(options.job)
         opener = ops.opener(request, ops.policy(), options.require, force, options.compress, select)
-        restored = restore_into(os.fsdecode(folder.path), opener, on_stray, True)
+        restored = restore_into(os.fsdecode(folder.path), opener, ops.warn, on_stray, True)
         self.newest = restored.number
         return restored
 

@@ -7,24 +7,31 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
+from ...model import paths
 from ...model.blocks import BLOCK_SIZE, block_count, digest_of, zero_digest
 from ...model.errors import Unavailable, local_failure
-from ...model.tree import FILE, LINK, Entry
-from ...system.disk import durable
-from ...system.disk.blockfile import read_into
+from ...model.tree import FILE, FOLDER, LINK, Entry
+from ...system.disk import durable, filesystem
+from ...system.disk.blockfile import blocks_of, read_into
 from ...system.disk.buffers import BufferPool
 from ...system.disk.writequeue import WriteQueue
 from ..net.retry import RetryPolicy
 from ..results import Restored, read_result
-from .install import OnStray, check_fits, install
+from .install import Installer, OnReplace, OnStray, check_fits, occupants
 from .receiver import BlockRun, Gone, Receiver, add_block
-from .staging import Staging
+from .staging import READ_FLAGS, Staging
+from .target import EntryError, Target, has_metadata
 
 _POOL_BLOCKS = 16
 
 
 def restore_into(
-    target: str, open_receiver: Callable[[], Receiver], on_stray: OnStray | None, fall_back: bool
+    target: str,
+    open_receiver: Callable[[], Receiver],
+    warn: Callable[[str], object],
+    on_stray: OnStray | None,
+    fall_back: bool,
+    on_replace: OnReplace | None = None,
 ) -> Restored:
     """`open_receiver` is called again when its checkpoint is gone, and then gives another."""
     transferred, tried = 0, set()
@@ -32,7 +39,7 @@ def restore_into(
         receiver = open_receiver()
         try:
             with receiver.call:
-                _restore(target, receiver, on_stray)
+                _restore(target, receiver, warn, on_stray, on_replace)
                 receiver.confirm()
         except Gone as gone:
             if not fall_back or receiver.part is not None or receiver.info.number in tried:
@@ -45,20 +52,41 @@ def restore_into(
             return read_result(Restored, vars(receiver.info), **extras)
 
 
-def _restore(target: str, receiver: Receiver, on_stray: OnStray | None) -> None:
+def _restore(
+    name: str,
+    receiver: Receiver,
+    warn: Callable[[str], object],
+    on_stray: OnStray | None,
+    on_replace: OnReplace | None,
+) -> None:
     # Each part has a staging and a marker of its own, so that ranks can share a target.
     whose = receiver.info.job + ("" if receiver.part is None else f"\0{receiver.part}")
     key = digest_of(whose.encode()).hex()[:16].encode()
     try:
         with ExitStack() as stack:
-            root = stack.enter_context(_target_folder(target))
-            if on_stray is None:
-                check_fits(root, receiver.entries, target)
-            staging = stack.enter_context(closing(_stage(root, key, receiver.call.policy)))
-            _Stager(root, staging, receiver).fill()
-            install(root, key, staging, receiver.entries, on_stray)
+            target = Target(name, stack.enter_context(_target_folder(name)), warn)
+            entries = _without_lost_and_found(target, receiver.entries)
+            if on_stray is None and on_replace is None:
+                check_fits(target, entries)
+            staging = stack.enter_context(closing(_stage(target, key, receiver.call.policy)))
+            same = _Stager(target.fd, staging, receiver).fill(entries)
+            Installer(target, staging, same).install(key, entries, on_stray, on_replace)
+    except EntryError as error:
+        raise local_failure("restore", target.locate(error.filename), error) from None
     except OSError as error:
-        raise local_failure("restore into", target, error) from None
+        raise local_failure("restore into", name, error) from None
+
+
+def _without_lost_and_found(target: Target, entries: list[Entry]) -> list[Entry]:
+    """Root may have stored one volume's, and this may be the top of another."""
+    parents = {paths.parent(entry.path) for entry in entries}
+    return [
+        entry
+        for entry in entries
+        if entry.kind != FOLDER
+        or entry.path in parents
+        or not filesystem.is_its_own(target.locate(entry.path))
+    ]
 
 
 @contextmanager
@@ -79,12 +107,17 @@ def _target_folder(target: str) -> Iterator[int]:
         raise
 
 
-def _stage(root: int, key: bytes, policy: RetryPolicy) -> Staging:
+def _stage(target: Target, key: bytes, policy: RetryPolicy) -> Staging:
     while True:
         try:
-            return Staging(root, key)
+            return Staging(target, key)
         except Unavailable as error:
             policy.back_off(error)
+
+
+def _is_as_restored(status: os.stat_result, entry: Entry) -> bool:
+    """A program that goes on writing to it must be allowed to, and must change no other name."""
+    return has_metadata(status, entry) and status.st_nlink == 1 and status.st_uid == os.geteuid()
 
 
 class _Stager:
@@ -99,11 +132,18 @@ class _Stager:
         self._queue = WriteQueue(self._pool, staging.flush, lambda: None)
         self._wanted: deque[BlockRun] = deque()
 
-    def fill(self) -> None:
+    def fill(self, entries: list[Entry]) -> dict[bytes, os.stat_result]:
+        """Returns what has the right content already. With the right metadata it is not staged."""
         self._policy.meter.start_over(self._receiver.info.bytes)
         try:
-            for entry in self._receiver.entries:
-                if entry.kind == FILE:
+            found = occupants(self._root, entries)
+            same = {entry.path: status for entry, status in found if self._matches(entry, status)}
+            for entry in entries:
+                if entry.path in same and _is_as_restored(same[entry.path], entry):
+                    if entry.kind == FILE:
+                        self._put(partial(self._staging.sync_in_place, entry))
+                        self._policy.advance(entry.size)
+                elif entry.kind == FILE:
                     self._plan(entry)
                 elif entry.kind == LINK:
                     self._put(partial(self._staging.add_link, entry))
@@ -114,6 +154,30 @@ class _Stager:
             raise
         self._queue.drain()
         self._staging.sync()
+        return same
+
+    def _matches(self, entry: Entry, status: os.stat_result) -> bool:
+        with suppress(OSError):
+            if entry.kind == LINK:
+                return os.readlink(entry.path, dir_fd=self._root) == entry.target
+            if entry.kind == FILE and stat.S_ISREG(status.st_mode) and status.st_size == entry.size:
+                with durable.opened(entry.path, READ_FLAGS, dir_fd=self._root) as fd:
+                    return self._has_blocks(fd, entry)
+        return False
+
+    def _has_blocks(self, fd: int, entry: Entry) -> bool:
+        buffer = self._pool.take()
+        try:
+            for index, (offset, size, hole) in enumerate(blocks_of(fd, entry.size)):
+                found = (
+                    zero_digest(size) if hole else digest_of(read_into(fd, offset, buffer[:size]))
+                )
+                if found != entry.block(index)[1]:
+                    return False
+                self._policy.check()
+        finally:
+            self._pool.give(buffer)
+        return True
 
     def _plan(self, entry: Entry) -> None:
         wanted = self._wanted
@@ -134,8 +198,7 @@ class _Stager:
         with suppress(OSError):
             status = os.lstat(entry.path, dir_fd=self._root)
             if stat.S_ISREG(status.st_mode):
-                flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-                fd = stack.enter_context(durable.opened(entry.path, flags, dir_fd=self._root))
+                fd = stack.enter_context(durable.opened(entry.path, READ_FLAGS, dir_fd=self._root))
                 return fd, status.st_size
         return -1, 0
 

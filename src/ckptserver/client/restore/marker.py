@@ -12,12 +12,14 @@ from contextlib import suppress
 from ...model.errors import CheckpointError
 from ...model.paths import MARKER
 from ...system.disk import durable, folders
+from .target import Target
 
 EVERYTHING = b"/"
 _FLAGS = durable.FOLDER_FLAGS | os.O_NOFOLLOW
 
 
-def set_marker(root: int, key: bytes, names: Iterable[bytes]) -> None:
+def set_marker(target: Target, key: bytes, names: Iterable[bytes]) -> None:
+    root = target.fd
     listing = b"".join(name + b"\0" for name in names)
     while True:
         with suppress(FileExistsError):
@@ -31,7 +33,7 @@ def set_marker(root: int, key: bytes, names: Iterable[bytes]) -> None:
                     durable.write_all(fd, listing)
                     os.fsync(fd)
                 os.rename(key + b".new", key, src_dir_fd=marker, dst_dir_fd=marker)
-                os.fsync(marker)
+                target.sync_folder(marker)
         except IsADirectoryError:
             with durable.opened(MARKER, _FLAGS, dir_fd=root) as marker:
                 folders.delete(key, marker)
@@ -42,7 +44,7 @@ def set_marker(root: int, key: bytes, names: Iterable[bytes]) -> None:
                 raise
             # Another restore has just ended and taken the folder away.
         else:
-            return os.fsync(root)
+            return target.sync_folder(root)
 
 
 def clear_marker(root: int, key: bytes) -> None:

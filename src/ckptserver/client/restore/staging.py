@@ -11,16 +11,18 @@ from ...model.tree import Entry
 from ...system.disk import durable, folders
 from ...system.disk.blockfile import BlockFile
 from ...system.disk.syncbatch import SyncBatch
+from .target import Target, creation_mode, naming
 
-# Neither setuid nor setgid.
-SAFE_MODE_BITS = 0o1777
+# O_NONBLOCK, in case a FIFO has taken the file's place.
+READ_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 class Staging:
     """Its name comes from the job, so the next restore clears what a killed one left."""
 
-    def __init__(self, root: int, key: bytes) -> None:
-        self._root = root
+    def __init__(self, target: Target, key: bytes) -> None:
+        self._target = target
+        self._root = target.fd
         self.name = STAGING_PREFIX + key
         self._numbers: dict[bytes, bytes] = {}
         self._batch = SyncBatch()
@@ -49,8 +51,7 @@ class Staging:
                     # Others may have rights to a folder that we did not make.
                     folders.delete(self.name, self._root)
 
-    @staticmethod
-    def _lock(fd: int) -> bool:
+    def _lock(self, fd: int) -> bool:
         """False if its last holder has deleted the folder meanwhile."""
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -58,16 +59,24 @@ class Staging:
             raise Unavailable("another restore of this job is writing to the same folder") from None
         except OSError:
             pass  # some network file systems have no locks
-        return os.fstat(fd).st_nlink > 0
+        try:
+            return os.path.samestat(os.fstat(fd), os.lstat(self.name, dir_fd=self._root))
+        except FileNotFoundError:
+            return False
 
     def name_of(self, entry: Entry) -> bytes:
         return self._numbers.setdefault(entry.path, b"%d" % len(self._numbers))
+
+    def has(self, entry: Entry) -> bool:
+        return entry.path in self._numbers
 
     def _file(self, entry: Entry) -> BlockFile:
         if self._open is None or self._open[0] is not entry:
             self._put_down()
             flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
-            fd = os.open(self.name_of(entry), flags, 0o600, dir_fd=self.fd)
+            with naming(entry.path):
+                mode = creation_mode(entry, 0o600)
+                fd = os.open(self.name_of(entry), flags, mode, dir_fd=self.fd)
             self._open = entry, BlockFile(fd)
         return self._open[1]
 
@@ -78,26 +87,40 @@ class Staging:
             self._batch.add(fd)
 
     def write(self, entry: Entry, offset: int, block: Buffer) -> None:
-        self._file(entry).write(offset, block)
+        file = self._file(entry)
+        with naming(entry.path):
+            file.write(offset, block)
 
     def flush(self) -> None:
         if self._open is not None:
-            self._open[1].flush()
+            with naming(self._open[0].path):
+                self._open[1].flush()
 
     def finish(self, entry: Entry) -> None:
         """All of the file's blocks are written, or are zeros."""
         file = self._file(entry)
-        file.flush()
-        if os.fstat(file.fd).st_size != entry.size:
-            os.ftruncate(file.fd, entry.size)
-        os.fchmod(file.fd, entry.mode & SAFE_MODE_BITS)
-        os.utime(file.fd, ns=(entry.mtime_ns, entry.mtime_ns))
+        with naming(entry.path):
+            file.flush()
+            if os.fstat(file.fd).st_size != entry.size:
+                os.ftruncate(file.fd, entry.size)
+            self._target.set_metadata(file.fd, entry)
         self._put_down()
 
     def add_link(self, entry: Entry) -> None:
-        name, times = self.name_of(entry), (entry.mtime_ns, entry.mtime_ns)
-        os.symlink(entry.target, name, dir_fd=self.fd)
-        os.utime(name, ns=times, dir_fd=self.fd, follow_symlinks=False)
+        with naming(entry.path):
+            self._target.make_link(entry, self.name_of(entry), self.fd)
+
+    def sync_in_place(self, entry: Entry) -> None:
+        """A file of the target's that is right, but that its writer may never have synced."""
+        with naming(entry.path):
+            fd = os.open(entry.path, READ_FLAGS, dir_fd=self._root)
+        if os.fstat(fd).st_dev == os.fstat(self.fd).st_dev:
+            return self._batch.add(fd)
+        try:
+            with durable.if_supported():  # as on a read-only image
+                return os.fsync(fd)
+        finally:
+            os.close(fd)
 
     def sync(self) -> None:
         self._put_down()

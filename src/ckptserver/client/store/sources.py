@@ -10,7 +10,7 @@ from ...model import paths
 from ...model.blocks import BLOCK_SIZE, digest_of, zero_digest
 from ...model.errors import CheckpointError, Invalid, local_failure
 from ...model.tree import FILE, FOLDER, LINK, Entry
-from ...system.disk import durable
+from ...system.disk import durable, filesystem
 from ...system.disk.blockfile import blocks_of, read_into
 from ...system.writers import is_mapped
 from ..net.retry import check_cancelled
@@ -146,7 +146,7 @@ def _scan_one(top: bytes, warn: Warn, skip: Callable[[bytes], bool]) -> Iterator
             child_path = path + b"/" + child if path else child
             if paths.is_reserved(child):
                 warn(f"skipped {os.fsdecode(os.path.join(location, child))}: a restore's own name")
-            elif not skip(child_path):
+            elif not (skip(child_path) or filesystem.is_its_own(os.path.join(location, child))):
                 pending.append((os.path.join(location, child), child_path))
 
 

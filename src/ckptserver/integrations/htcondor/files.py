@@ -26,7 +26,7 @@ def fetch(ops: Operations, job: str, number: int | None, files: Files) -> int:
     opener = ops.opener(Restore(job=job, number=number), ops.policy(), select=select)
     try:
         with tempfile.TemporaryDirectory(prefix=".ckpt-download-", dir=".") as staged:
-            restored = restore_into(staged, opener, on_stray=None, fall_back=False)
+            restored = restore_into(staged, opener, ops.warn, on_stray=None, fall_back=False)
             _hand_over(os.fsencode(staged), files)
     except OSError as error:
         raise local_failure("write", error.filename2 or error.filename or ".", error) from None

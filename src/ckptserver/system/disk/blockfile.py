@@ -7,7 +7,11 @@ import os
 from collections.abc import Iterator
 
 from ...model.blocks import BLOCK_SIZE, Buffer, block_count, block_size, digest_of, zero_digest
-from .durable import start_writeback
+from .durable import UNSUPPORTED, start_writeback
+from .filesystem import knows_its_holes
+
+# Up to this size, reading a file's holes costs too little to take anyone's word for them.
+_ALWAYS_READ = 16 * BLOCK_SIZE
 
 
 class BlockFile:
@@ -91,14 +95,14 @@ class BlockFile:
             try:
                 fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_DIRECT if direct else 0)
             except OSError as error:
-                if error.errno != errno.EINVAL:
+                if error.errno not in UNSUPPORTED:
                     raise
                 self._direct_refused = True
             else:
                 self._direct = direct
 
     def _give_up_direct(self, error: OSError) -> None:
-        if error.errno != errno.EINVAL or not self._direct:
+        if error.errno not in UNSUPPORTED or not self._direct:
             raise error
         self._set_direct(False)
         self._direct_refused = True
@@ -118,8 +122,8 @@ def read_into(fd: int, offset: int, buffer: memoryview) -> memoryview:
 
 def blocks_of(fd: int, size: int) -> Iterator[tuple[int, int, bool]]:
     """The offset and size of each block, and whether it lies in a hole and need not be read."""
-    status = os.fstat(fd) if size > BLOCK_SIZE else None
-    sparse = status is not None and status.st_blocks * 512 < status.st_size
+    status = os.fstat(fd) if size > _ALWAYS_READ else None
+    sparse = status and status.st_blocks * 512 < status.st_size and knows_its_holes(fd)
     data_at = -1
     for index in range(block_count(size)):
         offset, length = index * BLOCK_SIZE, block_size(size, index)

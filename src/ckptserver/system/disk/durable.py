@@ -4,6 +4,7 @@ A file's content is durable after its fsync, and its name after the fsync of its
 fsync is never repeated: Linux may have dropped the data, and would then report success.
 """
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,17 @@ from ...model.blocks import Buffer
 Path = str | bytes
 
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY
+UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
+"""What file systems answer to a call that they lack."""
+
+
+@contextmanager
+def if_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
 
 
 @contextmanager
@@ -70,7 +82,10 @@ def sync_path(path: str) -> None:
 
 
 def _sync_name(path: str) -> None:
-    with suppress(PermissionError):  # a folder that may not be read cannot be synced
+    with (
+        if_supported(),
+        suppress(PermissionError),
+    ):  # a folder that may not be read cannot be synced
         sync_folder(os.path.dirname(os.path.abspath(path)))
 
 
@@ -97,4 +112,5 @@ def replace_file(path: str, content: bytes, like: os.stat_result | None = None) 
 
 def start_writeback(fd: int, offset: int = 0, length: int = 0) -> None:
     # On Linux this advice starts writing the dirty pages, and does not wait for them.
-    os.posix_fadvise(fd, offset, length, os.POSIX_FADV_DONTNEED)
+    with if_supported():
+        os.posix_fadvise(fd, offset, length, os.POSIX_FADV_DONTNEED)

@@ -1,6 +1,7 @@
 """Syncing many files, beside the work that writes them."""
 
 import os
+import resource
 import threading
 from collections import deque
 
@@ -25,6 +26,9 @@ class SyncBatch:
     def add(self, fd: int) -> None:
         """Takes over the descriptor, even when it raises."""
         self._fds.append(fd)
+        # Linux hands out the lowest free number, so all batches together stay in the lower half.
+        if fd >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
+            self.sync()
         if len(self._fds) < _BATCH_FILES:
             return
         self._join(_BATCHES_AT_ONCE - 1)
