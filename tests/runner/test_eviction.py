@@ -90,7 +90,9 @@ def test_a_warning_before_the_program_has_started_requeues(runs):
     while runs.client.jobs()[0].run < 3:
         assert second.poll() is None
     second.terminate()
-    assert "from checkpoint 1" in ends_with(second, 99)
+    said = ends_with(second, 99)
+    assert "from checkpoint 1" in said
+    assert "warning" not in said
     assert runs.said() == ["idle"]
 
 

@@ -8,12 +8,14 @@ import time
 from ..client.net.retry import check_cancelled
 from ..client.operations import Operations
 from ..client.results import Stored
+from ..model import paths
 from ..model.errors import CheckpointError, Finished
 from ..model.names import plural
 from ..system.backoff import pauses
 from ..system.process import raise_descriptor_limit
 from .commit_socket import CommitSocket
 from .options import RunOptions
+from .processes.child import RESTART_STATUS, WHOLE
 from .program_loop import ProgramLoop
 from .progress import FINAL, JobProgress
 from .resume import restore_results, resume
@@ -21,7 +23,6 @@ from .schedulers.base import Scheduler
 from .signals import Evicted, Signals
 from .workdir.folder import Folder
 
-RESTART_STATUS = 85
 # A warning that comes this soon after the program's exit may have been its cause.
 _DOUBT_SECONDS = 0.05
 _FIRST_PAUSE = 1.0
@@ -37,6 +38,7 @@ class JobRun:
         self._progress = JobProgress(ops, options)
         self._folder = Folder(options.folder, options.exclude)
         self._signals = Signals(options.deadline)
+        self._has_computed = False
 
     def run(self) -> int:
         """The exit status."""
@@ -77,9 +79,12 @@ class JobRun:
     def _compute(self, commit_socket: CommitSocket) -> int:
         options, back_off = self._options, pauses(_FIRST_PAUSE, _LONGEST_PAUSE)
         loop = ProgramLoop(self._progress, self._folder, commit_socket, self._signals)
+        self._has_computed = True
         while True:
             began = time.monotonic()
             status = loop.run_program(self._scheduler.fatal_warnings)
+            if status in WHOLE and loop.torn:
+                return self._give_up_on_torn(loop)
             if status != RESTART_STATUS:
                 break
             if isinstance(loop.store_now(), Stored):
@@ -107,6 +112,16 @@ class JobRun:
         loop.drain()
         return self._fail(status) if status and not leaving else self._leave()
 
+    def _give_up_on_torn(self, loop: ProgramLoop) -> int:
+        names = ", ".join(map(paths.shown, loop.torn[:3]))
+        self._options.warn(
+            f"{self._options.folder} is not stored, because a process that {self._program} left "
+            f"behind was killed while it wrote {names}; have the program wait for it, allow more "
+            "with --deadline, or name the file in --append-only or --exclude"
+        )
+        loop.drain()
+        return self._leave() if loop.warned else self._fail(1, "left a file half-written")
+
     def _was_warned(self, loop: ProgramLoop) -> bool:
         if loop.warned:
             return True
@@ -130,9 +145,10 @@ class JobRun:
         )
         return 0
 
-    def _fail(self, status: int) -> int:
+    def _fail(self, status: int, how: str = "") -> int:
         progress, number = self._progress, self._progress.newest
-        how = f"exited {status}" if status > 0 else f"was killed ({signal.strsignal(-status)})"
+        if not how:
+            how = f"exited {status}" if status > 0 else f"was killed ({signal.strsignal(-status)})"
         kept = f"; the next run resumes from checkpoint {number}" if number else ""
         self._options.tell(f"{self._program} {how}{kept}")
         self._ops.leave(progress.run, "failed", f"{self._program} {how}")
@@ -146,7 +162,7 @@ class JobRun:
         return status if status > 0 else 128 - status
 
     def _warn_if_unsaved(self) -> None:
-        if self._progress.stored is None:
+        if self._has_computed and self._progress.stored is None:
             watched = ", ".join(self._options.watch.texts) or "a --watch pattern"
             self._options.warn(
                 "this run has stored no checkpoint, so its work is lost; a program gets one by "

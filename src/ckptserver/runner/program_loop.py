@@ -10,9 +10,10 @@ from functools import cache, partial
 
 from ..config.units import format_time
 from ..model.errors import CheckpointError
-from .child import Child
 from .commit import SOCKET_VARIABLE
 from .commit_socket import CommitRequest, CommitSocket
+from .processes.child import RESTART_STATUS, WHOLE, Child
+from .processes.leftovers import Leftovers
 from .progress import JobProgress
 from .signals import WARNINGS, Signals
 from .store_queue import QueuedStore, Result, StoreQueue
@@ -39,6 +40,9 @@ class ProgramLoop:
         self._watcher: Watcher | None = None
         self.warned = False
         """Whether the program may have ended because of a warning."""
+        self.torn: list[bytes] = []
+        """The files that its processes were killed in the middle of."""
+        self._child: Child | None = None
 
     def run_program(self, fatal_warnings: tuple[int, ...]) -> int | None:
         """Its status, or None if it had to be killed at the deadline."""
@@ -53,19 +57,37 @@ class ProgramLoop:
                 self._watcher = Watcher(self._folder, options.watch, self._warn_once)
                 stack.callback(self._watcher.close)
                 stack.callback(setattr, self, "_watcher", None)
-            child = Child(options.command, where, env, actions)
+            self._child = child = Child(options.command, where, env, actions)
             stack.callback(child.kill)
             try:
                 self._supervise(child)
+                status = self._see_out(child)
             except CheckpointError:
                 child.terminate()
                 raise
-            status = child.poll()
-            # The program may have had the scheduler's signal before us, and been quicker.
-            self.warned = any(map(child.has_had, WARNINGS)) or self._signals.first is not None
             child.kill()
             self._check_watcher()
         return status
+
+    def _see_out(self, child: Child) -> int | None:
+        """End the program's other processes. Returns the status that stands for them all."""
+        status, signals = child.poll(), self._signals
+        # The program may have had the scheduler's signal before us, and been quicker.
+        self.warned = any(map(child.has_had, WARNINGS)) or signals.first is not None
+        self.torn = []
+        if status is None:
+            return None
+        rest = Leftovers(child, self._folder, self._options, signals, self._wait)
+        if status in WHOLE and not self.warned:
+            rest.wait()
+            self.warned = signals.first is not None
+        if status in WHOLE and not self.warned:
+            self.torn = rest.torn()
+            child.terminate()
+            return status
+        rest.stop()
+        self.torn = rest.torn()
+        return RESTART_STATUS if self.warned and rest.has_saved and status not in WHOLE else status
 
     def _supervise(self, child: Child) -> None:
         program, evict = self._options.command[0], self._options.evict_signal
@@ -81,6 +103,7 @@ class ProgramLoop:
             f"got {signals.first.name}; {program} gets {evict.name}, and has "
             f"{format_time(signals.left or 0)} to stop and be stored"
         )
+        child.note_members()
         if signals.first == evict:
             self._wait(ended, signals.first_at + min(_SPREAD_SECONDS, (signals.left or 0) / 4))
         child.signal_once(evict)
@@ -119,6 +142,8 @@ class ProgramLoop:
         while True:
             self._signals.clear()
             is_done = done()
+            if self._child:
+                self._child.reap()
             if self._queue.fatal is not None:
                 raise self._queue.fatal
             rest = min(until, self._signals.ends) - time.monotonic()

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 INTERRUPTS = (signal.SIGINT, signal.SIGHUP)
 # Slurm kills 30 s after its TERM, unless the site says otherwise.
-_AFTER_TERM = 25.0
+AFTER_TERM = 25.0
 _AFTER_WARNING = 300.0
 
 
@@ -49,7 +49,7 @@ class Signals:
         now = time.monotonic()
         if self.first is None:
             self.first, self.first_at = signal.Signals(number), now
-        usual = _AFTER_TERM if number in (signal.SIGTERM, *INTERRUPTS) else _AFTER_WARNING
+        usual = AFTER_TERM if number in (signal.SIGTERM, *INTERRUPTS) else _AFTER_WARNING
         self.ends = min(self.ends, now + (usual if self._deadline is None else self._deadline))
         if number == self.interrupt == signal.SIGINT:
             self.ends = now

@@ -1,9 +1,16 @@
-"""This process's resources: its memory and its file descriptors."""
+"""This process's resources: its memory, its file descriptors and its children."""
 
 import ctypes
 import gc
 import resource
 from contextlib import suppress
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Descendants whose parents die become our children, so we learn how they end."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
 def raise_descriptor_limit() -> int:

@@ -1,0 +1,1 @@
+"""The program's processes: starting them, finding them all, and ending them."""

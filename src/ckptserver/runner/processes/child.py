@@ -1,0 +1,143 @@
+"""The user's program, with all that it starts. None of that outlives `ckpt run`."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from ...model.errors import CheckpointError, reason
+from ...system.process import adopt_orphans
+from ..signals import all_blocked
+from . import tree
+
+RESTART_STATUS = 85
+# The exit statuses with which a program says that its folder is whole.
+WHOLE = (0, RESTART_STATUS)
+_GRACE_SECONDS = 2
+_USERS_FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+
+class CannotRun(CheckpointError):
+    exit_status = 127
+
+
+class Child:
+    def __init__(
+        self,
+        command: list[str],
+        folder: str,
+        env: Mapping[str, str],
+        actions: Mapping[int, signal.Handlers],
+    ) -> None:
+        self.orphans: dict[int, int] = {}
+        """The statuses of the orphans that have outlived the first process, by pid."""
+        self.before_signal: set[int] = set()
+        """The processes that there were when the program was told to stop."""
+        self._mark = tree.new_mark()
+        self._killed = False
+        adopt_orphans()
+
+        def prepare() -> None:
+            tree.take_mark(self._mark)
+            resource.setrlimit(resource.RLIMIT_NOFILE, _USERS_FILE_LIMIT)
+            for number, action in actions.items():
+                with suppress(OSError):  # KILL and STOP have no choice
+                    signal.signal(number, action)
+
+        with all_blocked():
+            self._guard = subprocess.Popen(
+                [sys.executable, "-IS", tree.__file__, str(self._mark)],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                process_group=0,
+            )
+        self.group = self._guard.pid
+        try:
+            self._process = subprocess.Popen(
+                command,
+                cwd=folder,
+                env=env,
+                # Outside the foreground, reading a terminal would stop it for ever.
+                stdin=subprocess.DEVNULL if os.isatty(0) else None,
+                close_fds=False,  # ours are not inherited, and MPI launchers pass on their own
+                process_group=self.group,
+                preexec_fn=prepare,
+            )
+        except OSError as error:
+            self._guard.communicate()
+            where = (
+                "" if os.path.isabs(command[0]) else f"; it is run in {folder}, so give its path"
+            )
+            raise CannotRun(f"cannot run {command[0]}: {reason(error)}{where}") from None
+
+    def poll(self) -> int | None:
+        """Its exit status, or minus the signal that killed it."""
+        return self._process.poll()
+
+    def reap(self) -> bool:
+        """Collect every child of this process that has ended. Returns whether there was one."""
+        own = {each.pid: each for each in (self._process, self._guard) if each.returncode is None}
+        reaped = False
+        with suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                reaped, pid = True, ended.si_pid
+                if pid in own:
+                    own.pop(pid).wait()
+                    continue
+                status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+                if self.poll() is not None:
+                    self.orphans[pid] = status
+        return reaped
+
+    def members(self) -> list[tree.Process]:
+        """All of the program's processes that still run."""
+        found = tree.members(self._mark, self.group)
+        self.reap()
+        return found
+
+    def note_members(self) -> None:
+        """What starts from now on may be part of a save."""
+        self.before_signal = {each.pid for each in self.members()}
+
+    def signal_once(self, number: int) -> None:
+        """Schedulers signal every process of a job, and many programs abort at a second signal."""
+        if not self.has_had(number):
+            self._process.send_signal(number)
+
+    def has_had(self, number: int) -> bool:
+        """Whether someone has sent this signal to the whole group."""
+        assert self._guard.stdin is not None
+        assert self._guard.stdout is not None
+        with suppress(BrokenPipeError):
+            self._guard.stdin.write(bytes([number]))
+        return bool(self._guard.stdout.read(1) == b"\1")
+
+    def terminate(self) -> None:
+        """A launcher such as mpirun needs a moment to take along its ranks on other hosts."""
+        had = self.has_had(signal.SIGTERM)
+        found = {each.pid: each for each in self.members()}
+        for each in found.values():
+            if each.parent not in found and not (had and each.group == self.group):
+                each.send(signal.SIGTERM)
+        self._wait_for_all()
+
+    def kill(self) -> None:
+        """With all that it has left running, which might write to the folder."""
+        if not self._killed:
+            self._killed = True
+            tree.kill_all(self._mark, self.group)
+            self._process.kill()
+            self._guard.communicate()
+            self._process.wait()
+            self._wait_for_all()
+
+    def _wait_for_all(self) -> None:
+        until = time.monotonic() + _GRACE_SECONDS
+        while self.members() and time.monotonic() < until:
+            time.sleep(0.02)

@@ -1,0 +1,151 @@
+"""Bringing to an end the processes that still run when the program's first one has ended."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+
+from ...config.units import format_time
+from ..options import RunOptions
+from ..signals import AFTER_TERM, Signals
+from ..workdir.folder import Folder
+from .child import RESTART_STATUS, WHOLE, Child
+from .tree import Process
+from .writes import Writes, reads_a_pipe
+
+# How long they may go on after a good exit, unless --deadline is longer.
+_WAIT_SECONDS = 30.0
+# Those that do nothing for so long merely linger. After a warning there is less time to find out.
+_IDLE_SECONDS = 10.0
+_IDLE_AFTER_WARNING = 1.0
+_SILENT_SECONDS = 0.5
+_LOOK_SECONDS = 0.1
+
+Serve = Callable[[Callable[[], bool], float], bool]
+"""Serves the program until the condition holds, or until that moment."""
+
+
+class Leftovers:
+    def __init__(
+        self, child: Child, folder: Folder, options: RunOptions, signals: Signals, serve: Serve
+    ) -> None:
+        self._child = child
+        self._options = options
+        self._signals = signals
+        self._serve = serve
+        self._program = options.command[0]
+        self._alive: list[Process] = []
+        self._writes = Writes(folder, options.append_only)
+        self._survivors: set[int] = set()
+        """Those that have had the evict signal, and handle it."""
+
+    def wait(self) -> None:
+        """After a good exit, let them finish their writing. A warning ends the wait."""
+        began, told = time.monotonic(), False
+        most = max(_WAIT_SECONDS, self._options.deadline or 0)
+        for now in self._looks(began + most):
+            if self._signals.first is not None:
+                self._child.note_members()
+                return
+            if self._idle_for(_IDLE_SECONDS) and not self._writes.has_open:
+                break
+            if not told and now > began + _SILENT_SECONDS:
+                told = True
+                self._options.tell(
+                    f"{self._program} has exited, but has left {self._names} running; waiting "
+                    f"for up to {format_time(most)}, in case that still writes"
+                )
+        if self._alive:
+            self._options.warn(
+                f"stopping {self._names}, still running {format_time(time.monotonic() - began)} "
+                f"after {self._program} exited; have it wait for what it starts, or stop that"
+            )
+
+    def stop(self) -> None:
+        """Give each the evict signal, and wait for what they save.
+
+        Orphans get it first, since a launcher passes it on and a trainer needs its workers to save.
+        """
+        options, child, evict = self._options, self._child, self._options.evict_signal
+        began, span = time.monotonic(), self._signals.left
+        if span is None:
+            span = AFTER_TERM if options.deadline is None else options.deadline
+        sent: set[int] = set()
+        in_group = child.has_had(evict)
+        everywhere = in_group and self._signals.first == evict  # as a scheduler sends it
+        for now in self._looks(began + span):
+            late, pids = now > began + span / 3, {each.pid for each in self._alive}
+            for each in self._alive:
+                had = each.pid in sent or (in_group and each.group == child.group)
+                if not had and self._is_due(each, each.parent not in pids, late, everywhere):
+                    if not sent:
+                        options.tell(f"{self._program} has ended; {self._names} gets {evict.name}")
+                    each.send(evict)
+                    sent.add(each.pid)
+                if (had or everywhere or each.pid in sent) and each.handles(evict):
+                    self._survivors.add(each.pid)
+            # Whatever merely lingers must leave time for the store.
+            overdue = self._idle_for(_IDLE_SECONDS) or now > began + span * 2 / 3
+            if self._said_whole and overdue and not self._unfinished(_IDLE_AFTER_WARNING):
+                break
+        if self._alive:
+            options.warn(
+                f"{self._names} had not stopped in time, and is killed; check that it stops on "
+                f"{evict.name} (--evict-signal), or allow more with --deadline"
+            )
+
+    def _is_due(self, process: Process, is_orphan: bool, late: bool, everywhere: bool) -> bool:
+        if self._said_whole and not process.handles(self._options.evict_signal):
+            # The signal would kill it, and it may be completing the save.
+            is_old = process.pid in self._child.before_signal or self._idle_for(_IDLE_SECONDS)
+            return is_old and self._idle_for(_IDLE_AFTER_WARNING) and not self._writes.has_open
+        return late or (is_orphan and not everywhere and not reads_a_pipe(process))
+
+    @property
+    def _said_whole(self) -> bool:
+        return self._child.poll() in WHOLE or RESTART_STATUS in self._child.orphans.values()
+
+    @property
+    def has_saved(self) -> bool:
+        """Whether an orphan has saved and exited, as a program does whose wrapper has died.
+
+        Helpers exit 0 too, so that counts only as an answer to the signal, with a file written.
+        """
+        orphans = self._child.orphans
+        answered = any(orphans.get(pid) == 0 for pid in self._survivors)
+        failed = any(0 < each < 128 and each != RESTART_STATUS for each in orphans.values())
+        wrote = bool(self._writes.changed_within(math.inf))
+        return not failed and (RESTART_STATUS in orphans.values() or (answered and wrote))
+
+    def torn(self) -> list[bytes]:
+        """The files whose writers were killed, or are about to be."""
+        killed = [pid for pid, status in self._child.orphans.items() if not 0 <= status < 128]
+        lately = _IDLE_SECONDS if self._signals.first is None else _IDLE_AFTER_WARNING
+        return sorted(self._held_by(killed) | (self._unfinished(lately) if self._alive else set()))
+
+    def _unfinished(self, lately: float) -> set[bytes]:
+        held = self._held_by([each.pid for each in self._alive])
+        return held | self._writes.changed_within(lately)
+
+    def _held_by(self, pids: list[int]) -> set[bytes]:
+        return {path for pid in pids for path in self._writes.held.get(pid, ())}
+
+    def _idle_for(self, seconds: float) -> bool:
+        return time.monotonic() > self._writes.active_at + seconds
+
+    @property
+    def _names(self) -> str:
+        return ", ".join(sorted({each.name for each in self._alive})[:5])
+
+    def _looks(self, until: float) -> Iterator[float]:
+        """The time of each look at the processes and the folder, while any are left."""
+        while True:
+            began = time.monotonic()
+            self._alive = self._child.members()
+            if self._alive or self._writes.has_looked:
+                self._writes.look(self._alive)
+            now = time.monotonic()
+            if not self._alive or now >= min(until, self._signals.ends):
+                return
+            yield now
+            # A large folder is looked at less often.
+            self._serve(self._child.reap, min(until, now + max(_LOOK_SECONDS, 3 * (now - began))))

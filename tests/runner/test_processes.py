@@ -1,0 +1,154 @@
+"""The processes that a program starts, and what its ending means while they run."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.programs import PRELUDE, ends_with, hear_line, is_alive
+from tests.support.servers import eventually
+
+IMPATIENT = """#!{python}
+import sys
+from ckptserver.cli.ckpt.main import main
+from ckptserver.runner.processes import leftovers
+leftovers._WAIT_SECONDS, leftovers._IDLE_SECONDS = {wait}, {idle}
+sys.exit(main())
+"""
+
+
+def script(runs, name, text):
+    """A command that the job finds on its PATH."""
+    file = runs.root / name
+    file.write_text(text if text.startswith("#!") else f"#!/bin/sh\n{PRELUDE}{text}")
+    file.chmod(0o755)
+    return file
+
+
+def impatient(runs, wait=0.3, idle=30):
+    text = IMPATIENT.format(python=sys.executable, wait=wait, idle=idle)
+    return {"executable": script(runs, "impatient", text)}
+
+
+@pytest.mark.parametrize(("start", "status"), [("", 0), ("env -i OUTSIDE=$OUTSIDE setsid", 85)])
+def test_a_child_that_still_writes_is_waited_for(runs, start, status):
+    writer = script(runs, "writer", "echo half > out; await go; echo rest >> out")
+    process = runs.start(f"[ -e out ] && exit 0; {start} {writer} & exit {status}")
+    hear_line(process, "running; waiting for up to")
+    assert runs.numbers() == []
+    runs.allow("go")
+    ends_with(process, 0)
+    assert runs.stored() == {"out": "half\nrest\n"}
+
+
+def test_a_file_that_a_child_never_completes_is_not_stored_and_finishes_nothing(runs):
+    job = "echo 1 > out; ckpt commit; exec 3> out; echo half >&3; sleep 100 & say $!"
+    said = runs.run(job, status=1, **impatient(runs))
+    assert "was killed while it wrote out" in said
+    assert (runs.stored(), runs.states()) == ({"out": "1\n"}, {"alice/sim": "open"})
+    assert not is_alive(runs.said()[0])
+
+
+def test_a_child_that_writes_for_ever_is_given_up_on(runs):
+    job = "while :; do echo x >> out; sleep 0.01; done & exit 85"
+    assert "while it wrote out" in runs.run(job, status=1, **impatient(runs, wait=1))
+    assert runs.numbers() == []
+
+
+@pytest.mark.parametrize(
+    ("helper", "patience"),
+    [
+        ("setsid sleep 100 > noise 2>&1", {"wait": 600, "idle": 0.1}),
+        ("while :; do echo x | tee -a gpu.log >> trace; sleep 0.01; done", {}),
+    ],
+)
+def test_a_helper_that_lingers_or_logs_is_stopped_and_the_job_finishes(runs, helper, patience):
+    job = f"echo 1 > out; {helper} & say $!"
+    said = runs.run(job, "--append-only", "trace", **impatient(runs, **patience))
+    assert "warning: stopping " in said
+    assert (runs.stored()["out"], runs.states()) == ("1\n", {"alice/sim": "finished"})
+    assert not is_alive(runs.said()[0])
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "ending"),
+    [
+        ("solver; echo done", "ckpt commit; exit 1"),
+        ("sh -c 'setsid solver; echo done'; echo done", "exit 85"),
+        ("solver | cat; echo done", "exit 0"),
+        ("trap 'exit 0' TERM; (setsid solver &); await never", "exit 0"),
+    ],
+)
+def test_what_outlives_the_first_process_gets_the_signal_and_its_save_is_stored(
+    runs, wrapper, ending
+):
+    script(runs, "solver", f"trap 'say got; echo saving; echo 1 > step; {ending}' TERM; idle")
+    process = runs.start(wrapper, "--deadline", "10m")
+    runs.hear("idle")
+    process.terminate()
+    ends_with(process, 99)
+    assert (runs.stored(), runs.said()) == ({"step": "1\n"}, ["idle", "got"])
+
+
+def test_a_process_whose_parent_keeps_the_signal_from_it_gets_it_later(runs):
+    script(runs, "solver", "trap 'say got; exit 1' TERM; idle")
+    process = runs.start("sh -c 'trap : TERM; solver'; echo done", "--deadline", "3s")
+    runs.hear("idle")
+    process.terminate()
+    runs.hear("got")
+
+
+def test_a_save_that_goes_on_in_the_background_is_not_signalled(runs):
+    job = "trap '(echo half > out; say saving; await go; echo rest >> out) & exit 85' TERM; idle"
+    process = runs.start(job, "--deadline", "10m")
+    runs.hear("idle")
+    process.terminate()
+    runs.hear("saving")
+    runs.allow("go")
+    ends_with(process, 99)
+    assert runs.stored() == {"out": "half\nrest\n"}
+
+
+def test_a_helpers_exit_0_does_not_vouch_for_a_program_that_the_signal_killed(runs):
+    script(runs, "helper", "trap 'exit 0' TERM; idle")
+    process = runs.start("echo torn > step; helper & await never")
+    runs.hear("idle")
+    process.terminate()
+    ends_with(process, 99)
+    assert runs.numbers() == []
+
+
+def test_after_a_failure_the_rest_is_signalled_and_may_commit(runs):
+    script(runs, "worker", "trap 'echo 1 > step; ckpt commit; exit' TERM; touch $OUTSIDE/up; idle")
+    runs.run("setsid worker & await up; exit 3", status=3)
+    assert runs.stored() == {"step": "1\n"}
+
+
+def test_no_descendant_outlives_a_killed_run(runs):
+    job = "setsid sleep 100 & say $!; (env -i setsid sleep 100 & say $!); idle"
+    process = runs.start(job)
+    runs.hear("idle")
+    pids = runs.said()[:2]
+    eventually(lambda: all(os.getsid(int(pid)) == int(pid) for pid in pids))
+    process.send_signal(signal.SIGKILL)
+    eventually(lambda: not any(map(is_alive, pids)))
+
+
+def test_orphans_are_adopted_and_reaped_while_the_program_runs(runs):
+    process = runs.start("(await go & say $!); idle")
+    runs.hear("idle")
+    orphan = Path("/proc", runs.said()[0])
+    assert f"PPid:\t{process.pid}\n" in (orphan / "status").read_text()
+    runs.allow("go")
+    eventually(lambda: not orphan.exists())
+
+
+def test_a_process_that_the_job_script_started_before_its_exec_is_left_alone(runs):
+    launcher = script(runs, "launcher", '(exec 2>&-; await go) & say $!; exec ckpt "$@"')
+    try:
+        assert "waiting" not in runs.run("echo 1 > out", executable=launcher)
+        assert is_alive(runs.said()[0])
+    finally:
+        runs.allow("go")
