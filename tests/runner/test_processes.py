@@ -61,6 +61,7 @@ def test_a_child_that_writes_for_ever_is_given_up_on(runs):
     ("helper", "patience"),
     [
         ("setsid sleep 100 > noise 2>&1", {"wait": 600, "idle": 0.1}),
+        ("exec 9> lock; flock 9; sleep 100", {}),
         ("while :; do echo x | tee -a gpu.log >> trace; sleep 0.01; done", {}),
     ],
 )

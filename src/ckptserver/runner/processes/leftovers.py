@@ -94,10 +94,13 @@ class Leftovers:
             )
 
     def _is_due(self, process: Process, is_orphan: bool, late: bool, everywhere: bool) -> bool:
-        if self._said_whole and not process.handles(self._options.evict_signal):
-            # The signal would kill it, and it may be completing the save.
-            is_old = process.pid in self._child.before_signal or self._idle_for(_IDLE_SECONDS)
-            return is_old and self._idle_for(_IDLE_AFTER_WARNING) and not self._writes.has_open
+        if self._said_whole:  # it may be completing the save
+            is_old = process.pid in self._child.before_signal
+            if not process.handles(self._options.evict_signal):
+                patience = _IDLE_AFTER_WARNING if is_old else _IDLE_SECONDS
+                return self._idle_for(patience) and not self._writes.has_open
+            if not is_old:
+                return late
         return late or (is_orphan and not everywhere and not reads_a_pipe(process))
 
     @property

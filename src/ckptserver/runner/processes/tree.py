@@ -23,7 +23,7 @@ class Process(NamedTuple):
     group: int
     busy: bool
     handled: int
-    """A bit for each signal that it catches or blocks."""
+    """A bit for each signal that it catches."""
 
     def handles(self, number: int) -> bool:
         return bool(self.handled >> (number - 1) & 1)
@@ -54,7 +54,7 @@ def _describe(pid: int) -> Process | None:
     fields = tail.split()
     if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
         return None
-    name, handled = os.fsdecode(head.partition(b"(")[2]), int(fields[29]) | int(fields[31])
+    name, handled = os.fsdecode(head.partition(b"(")[2]), int(fields[31])
     return Process(pid, name, int(fields[1]), int(fields[2]), fields[0] in b"RD", handled)
 
 

@@ -9,6 +9,8 @@ from ..workdir.folder import Folder
 from ..workdir.patterns import Patterns
 from .tree import Process, read_proc
 
+_LOCK_FILE_BYTES = 16  # room for a pid
+
 
 class Writes:
     """Logs count as activity, but are never torn: a log is whole at any length."""
@@ -55,25 +57,27 @@ class Writes:
         return files
 
     def _held_by(self, pid: int) -> set[bytes]:
-        held = set()
+        opened = {}
         with suppress(OSError):
             for fd in sorted(map(int, os.listdir(f"/proc/{pid}/fd"))):
                 with suppress(OSError):
                     target = os.readlink(b"/proc/%d/fd/%d" % (pid, fd))
                     path = target.removeprefix(self._folder.locate(b""))
-                    if path in self._files and (flags := _flags(pid, fd)) & os.O_ACCMODE:
-                        if fd == 2:
-                            self._stderrs.add(path)
-                        elif not self._is_log(path):
-                            self.has_open = True
-                            if fd > 2 and not flags & os.O_APPEND:
-                                held.add(path)
-        return held
+                    if path not in self._files or not (flags := self._write_flags(pid, fd, path)):
+                        continue
+                    if fd == 2:
+                        self._stderrs.add(path)
+                    elif not self._is_log(path):
+                        opened[path] = fd > 2 and not flags & os.O_APPEND
+        self.has_open |= bool(opened.keys() - self._stderrs)
+        return {path for path, in_place in opened.items() if in_place}
 
-
-def _flags(pid: int, fd: int) -> int:
-    found = re.search(rb"flags:\s*(\d+)", read_proc(pid, f"fdinfo/{fd}"))
-    return int(found[1], 8) if found else 0
+    def _write_flags(self, pid: int, fd: int, path: bytes) -> int:
+        """0 unless it is open for writing, and is more than a lock file."""
+        info = read_proc(pid, f"fdinfo/{fd}")
+        flags = int(found[1], 8) if (found := re.search(rb"flags:\s*(\d+)", info)) else 0
+        is_lock = b"\nlock:" in info and self._files[path][0] <= _LOCK_FILE_BYTES
+        return flags if flags & os.O_ACCMODE and not is_lock else 0
 
 
 def reads_a_pipe(process: Process) -> bool:
