@@ -158,7 +158,7 @@ def test_a_kept_upload_is_resumed(place):
     upload.write(0, content := noise(MIB), digest_of(content))
     upload.flush()
     upload.close(keep=True)
-    assert storage.kept_upload_bytes("alice") == MIB
+    assert storage.kept_uploads("alice").data == MIB
     upload = open_upload(storage, JOB, "id")
     assert read_digests(upload.resume()) == {"a": digest_of(content)}
     summary = fill(upload, {b"a": content}, reuse=True)

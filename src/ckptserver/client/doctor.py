@@ -104,9 +104,18 @@ class Doctor:
 
     def _check_space(self, status: Fields, report: Fields) -> None:
         room, used, quota = report["room_bytes"], report["used_bytes"], status["quota"]
+        for each in report.get("uploading", ()):
+            sent, more = format_size(each["under_way_bytes"]), format_size(each["reserved_bytes"])
+            state = _WARNING if each["reserved_bytes"] > room else _OK
+            self._note(
+                "uploads", state, f"{each['owner']} has {sent} under way, and {more} reserved"
+            )
+        held = report.get("reserved_bytes")
+        beside = f" beside the {format_size(held)} that stores have reserved" if held else ""
         if not room:
-            return self._fail("space", NoSpace("the server's disk has no room; tell its admin"))
-        detail = f"room for {format_size(room)} of {format_size(status['total_bytes'])}"
+            full = f"the server's disk has no room{beside}; tell its admin"
+            return self._fail("space", NoSpace(full))
+        detail = f"room for {format_size(room)} of {format_size(status['total_bytes'])}{beside}"
         tight = room < (1 - _NEARLY_FULL) * status["total_bytes"]
         if quota is not None:
             detail += f"; you use {format_size(used)} of your quota of {format_size(quota)}"

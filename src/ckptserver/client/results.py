@@ -53,6 +53,7 @@ class CheckpointInfo(_Result):
     label: str | None
     files: int
     bytes: int
+    overhead_bytes: int | None
     time: float | None
     run: int | None
     parts: int | None
@@ -62,7 +63,10 @@ class CheckpointInfo(_Result):
 
 
 class JobInfo(_Result):
-    """One job. `state` is "open", "finished" or "damaged"; `bytes` is what counts as its usage."""
+    """One job. `state` is "open", "finished" or "damaged"; `bytes` is the data of its checkpoints.
+
+    The other sizes count toward the quota too. An older server leaves them None.
+    """
 
     job: str
     state: str
@@ -71,6 +75,10 @@ class JobInfo(_Result):
     newest: int | None
     bytes: int
     time: float
+    pending_bytes: int | None
+    under_way_bytes: int | None
+    reserved_bytes: int | None
+    overhead_bytes: int | None
 
 
 class Run(_Result):

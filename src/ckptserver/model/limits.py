@@ -18,3 +18,8 @@ MAX_PATH_DEPTH = 256
 MAX_READ_RANGES = 1024
 MAX_PARTS = 65536
 MAX_PROBE_BLOCKS = 64
+# Zeros take no disk, so nothing else would bound the time and the manifest that they cost.
+MAX_ZERO_BYTES = 4 << 40
+MAX_ZERO_RUN = 64 << 30
+# So that an owner's first few plain checkpoints count toward the quota to the byte.
+FREE_OVERHEAD = 512 << 10

@@ -29,6 +29,8 @@ class Summary(NamedTuple):
     parts: int | None = None
     content: str | None = None
     """A digest of its paths and what they hold, whatever their order, modes and times."""
+    overhead: int | None = None
+    """The disk that it takes beyond `stored_bytes`."""
 
 
 def parse_summary(fields: Fields) -> Summary:

@@ -10,6 +10,7 @@ from types import MappingProxyType, SimpleNamespace
 from typing import Any, ClassVar, Self, dataclass_transform
 
 from ..model import fields, limits
+from ..model.blocks import check_zeros
 from ..model.errors import Invalid, failure
 from ..model.fields import Fields
 from ..model.names import check_label, check_pairs, check_text, parse_job
@@ -71,6 +72,8 @@ class Store(Request, kind="store"):
         if not re.fullmatch(r"[A-Za-z0-9_-]{16,64}", self.upload):
             raise Invalid("an upload's id must be 16 to 64 letters, digits, '-' or '_'")
         check_label(self.label)
+        if self.size is not None and self.stored_size is not None:
+            check_zeros(self.size - self.stored_size)
         if part := check_part(self.part, self.parts):
             check_storable(part, self.label)
         self.meta = check_pairs("metadata", self.meta or {}, limits.MAX_META_BYTES)

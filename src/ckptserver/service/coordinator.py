@@ -52,7 +52,7 @@ class Service:
         self._lanes = lanes = Lanes(Lane(16), Lane(8 + 2 * streams), Lane(4))
         recorder = Recorder(storage, metrics, append_to_log)
         pending = PendingUploads(storage, settings.keep)
-        self._space = space = SpaceAccounts(storage, settings, pending.stored_bytes)
+        self._space = space = SpaceAccounts(storage, settings, pending.usage)
         metrics.reserved_bytes.set_function(lambda: space.outstanding)
         states = JobStates(storage, pending, space, recorder, settings.keep)
         retries = Retries(storage, states, lanes.control)

@@ -16,14 +16,17 @@ from ..model.names import Job
 from ..model.summary import Summary
 from ..protocol import requests
 from ..storage.interface import ReadFault, Storage, every_job
+from ..storage.usage import Usage
 from .access import Caller, Identity
 from .active import ActiveTransfers
 from .reporting.recorder import Recorder
+from .reporting.tally import Tally, account_of, usage_view
 from .reporting.timeline import runs_of
 from .reporting.views import checkpoint_view, job_view
-from .space import Reservation, SpaceAccounts
+from .space import SpaceAccounts
 from .states import JobStates
 from .transfer.record import Transfer
+from .transfer.reservations import Reservation
 from .transfer.verify import verify_checkpoint
 
 _LOOK_AGAIN_SECONDS = 1.0
@@ -43,6 +46,7 @@ class Jobs:
 
     def start(self, caller: Caller, request: requests.Start) -> Fields:
         job = caller.job(request.job)
+        self._space.check_room_for(job)
         start = partial(rules.start, key=request.key, reopen=request.reopen, now=time.time())
         before, after = self._states.update(job, start)
         run, resume_from = after.record.run, after.record.resume_from
@@ -53,10 +57,11 @@ class Jobs:
 
     def finish(self, caller: Caller, request: requests.Finish) -> Fields:
         job, run = caller.job(request.job), request.run
+        self._space.check_room_for(job)
         before, after = self._states.update(job, partial(rules.finish, run=run, now=time.time()))
         if before.record.finished is None:
             self._record(caller, job, "finish", run=after.record.run)
-        return job_view(after)
+        return self._view(after)
 
     def leave(self, caller: Caller, request: requests.Leave) -> Fields:
         """Only for the history: the run may still write."""
@@ -99,7 +104,7 @@ class Jobs:
     def check_storable(self, transfer: Transfer, size: int) -> int:
         """Raises if such a store would be refused now, and otherwise gives its run."""
         run = rules.writing_run(self.state(transfer.caller, transfer.job), None)
-        self._space.reserve(reservation := Reservation(transfer), size)
+        self._space.reserve(reservation := Reservation(transfer), Usage(size))
         self._space.release(reservation)
         return run
 
@@ -146,20 +151,18 @@ class Jobs:
         yield from (state for state in states if state.exists)
 
     def overview(self, caller: Caller, request: requests.Jobs) -> Listing:
-        yield from map(job_view, self.visible(caller.identity))
+        yield from map(self._view, self.visible(caller.identity))
+
+    def _view(self, state: JobState) -> Fields:
+        return job_view(state) | usage_view(account_of(self._space, state))
 
     def owners(self, caller: Caller, request: requests.Owners) -> Listing:
         """Each owner's totals."""
-        totals: dict[str, Fields] = {}
+        tally = Tally(self._storage, self._space, caller.identity)
         for state in self.visible(caller.identity):
-            owner, quota = state.job.owner, self._settings.quota
-            empty = {"owner": owner, "jobs": 0, "checkpoints": 0, "bytes": 0, "quota": quota}
-            total = totals.setdefault(owner, empty)
-            total["jobs"] += 1
-            total["checkpoints"] += len(state.checkpoints)
-            total["bytes"] += state.stored_bytes
+            tally.add(state)
             yield None
-        yield from totals.values()
+        yield from (each | {"quota": self._settings.quota} for each in tally.owners())
 
     def remove_idle(self, caller: Caller, request: requests.RemoveIdle) -> Listing:
         """Yields each job that goes, and None for each that stays."""
@@ -167,7 +170,7 @@ class Jobs:
             goes = self.unused_since(state, time.time() - request.idle)
             if goes and not request.dry_run and (goes := self.remove_unchanged(state)):
                 self._record(caller, state.job, "remove", run=state.record.run, idle=request.idle)
-            yield job_view(state) if goes else None
+            yield self._view(state) if goes else None
 
     def unused_since(self, state: JobState, moment: float) -> bool:
         if state.unreadable or state.changed > moment or self._active.in_use(state.job):

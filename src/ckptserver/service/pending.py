@@ -20,6 +20,7 @@ from ..model.job import JobState
 from ..model.names import Job
 from ..model.summary import Summary, encode_summary
 from ..storage.interface import Storage, Upload
+from ..storage.usage import FOLDER_COST, NOTHING, Usage, checkpoint_overhead, checkpoint_usage
 from ..system.locks import KeyedLocks
 
 
@@ -35,11 +36,14 @@ def group_of(run: int, label: str | None, parts: int | None) -> str:
     return digest_of(f"{run}/{parts}/{label}".encode()).hex()
 
 
+_GROUP_FOLDERS = Usage(0, 2 * FOLDER_COST)
+
+
 @define
 class _Group:
     run: int
     members: dict[int | None, Summary] = field(factory=dict)
-    stored_bytes: int = 0
+    usage: Usage = _GROUP_FOLDERS
     changed: float = 0.0
 
     @property
@@ -48,13 +52,15 @@ class _Group:
         return digest_of(" ".join(each.content or each.upload for each in parts).encode()).hex()
 
     def add(self, part: int | None, summary: Summary) -> None:
+        # `parts` would count the estimate for a part of the first release that many times.
+        usage = checkpoint_usage(summary._replace(parts=None))
         if replaced := self.members.get(part):
-            self.stored_bytes -= replaced.stored_bytes
+            self.usage -= checkpoint_usage(replaced)
         # Thousands of parts' metadata would fill the memory, and the storage has it.
-        lean = summary._replace(meta={}, platform={}, require={})
+        lean = summary._replace(meta={}, platform={}, require={}, overhead=usage.overhead)
         self.members[part] = summary if part is None else lean
         self.run = summary.run
-        self.stored_bytes += summary.stored_bytes
+        self.usage += usage
         self.changed = max(self.changed, summary.time)
 
 
@@ -89,9 +95,9 @@ class PendingUploads:
         if groups:
             self._known[job] = groups
 
-    def stored_bytes(self, job: Job) -> int:
+    def usage(self, job: Job) -> Usage:
         with self._groups(job) as groups:
-            return sum(group.stored_bytes for group in groups.values())
+            return sum((group.usage for group in groups.values()), NOTHING)
 
     def put(
         self, job: Job, name: str, part: int | None, summary: Summary, upload: Upload
@@ -125,7 +131,8 @@ class PendingUploads:
                 time=time.time(),
                 files=sum(each.files for each in group.members.values()),
                 bytes=sum(each.bytes for each in group.members.values()),
-                stored_bytes=group.stored_bytes,
+                stored_bytes=group.usage.data,
+                overhead=group.usage.overhead + checkpoint_overhead(0),
                 entries_bytes=0,
                 entries_digest=digest_of(b"").hex(),
                 content=group.content,

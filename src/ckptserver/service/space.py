@@ -1,13 +1,13 @@
 """Quotas and free space. An upload reserves its room before its bytes travel."""
 
 import itertools
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+import structlog
 from attrs import define, field
 
 from ..config.settings import Settings
@@ -15,40 +15,28 @@ from ..config.units import format_size
 from ..model import job as rules
 from ..model.errors import CheckpointError, NoSpace
 from ..model.job import JobState
+from ..model.limits import FREE_OVERHEAD
 from ..model.names import Job
 from ..storage.interface import Space, Storage
-from .transfer.record import Transfer
+from ..storage.usage import NOTHING, Usage, checkpoints_usage, job_overhead, job_usage
+from .transfer.reservations import Holdings, Ledger, Reservation, Standing
+
+log = structlog.get_logger()
 
 _DEFAULT_MIN_FREE = 1 << 30
-# A stream of unknown size reserves as much again as it has, up to this, where there is room.
+# What outgrows its reservation reserves as much again as it has, up to this, where there is room.
 _LONGEST_STEP = 64 << 20
 # Other servers change a bucket too, so what was read of an owner's use goes out of date.
 _SHARED_USAGE_SECONDS = 60.0
+_HOLDERS_NAMED = 5
+_HOLDERS_PAUSE = 1.0
 
 
-@define(eq=False)
-class Reservation:
-    transfer: Transfer
-    prunes: bool = True
-    size: int = 0
-    earlier: int = 0
-    """The part of `size` that an earlier connection has already written."""
-
-    @property
-    def job(self) -> Job:
-        return self.transfer.job
-
-    @property
-    def written(self) -> int:
-        return max(self.earlier, self.transfer.stored)
-
-
-class _Usage(NamedTuple):
-    reading: int = -1
-    """Of two readings of a job, the one that began later counts."""
-    stored: int = 0
-    credit: int = 0
-    """What the job's next commit will free by pruning."""
+class _Shortage(NamedTuple):
+    error: NoSpace
+    hopeless: bool
+    """Whether deleting broken uploads cannot help."""
+    of_disk: bool = False
 
 
 @define
@@ -57,17 +45,22 @@ class SpaceAccounts:
 
     _storage: Storage
     _settings: Settings
-    _pending_bytes: Callable[[Job], int]
-    _lock: threading.Lock = field(factory=threading.Lock)
-    _reservations: set[Reservation] = field(factory=set)
+    _pending: Callable[[Job], Usage]
+    ledger: Ledger = field(factory=Ledger)
     _readings: Iterator[int] = field(factory=lambda: itertools.count(1))
-    _usage: dict[Job, _Usage] = field(factory=dict)
-    _totals: Counter[str] = field(factory=Counter)
     _scanned: dict[str, float] = field(factory=dict)
+    _next_holders_line: float = 0.0
 
     @property
     def outstanding(self) -> int:
-        return sum(max(each.size - each.written, 0) for each in list(self._reservations))
+        return self.ledger.promised.data
+
+    def holdings(self, state: JobState) -> Holdings:
+        # Damage is the server's fault, and must not keep a job from storing again.
+        doomed = {*rules.surplus(state, self._settings.keep - 1), *state.record.damaged}
+        credit = checkpoints_usage([each for n, each in state.summaries.items() if n in doomed])
+        pending = self._pending(state.job) if state.known and not state.unreadable else NOTHING
+        return Holdings(job_usage(state), pending, credit, state.exists)
 
     def refresh(self, job: Job) -> None:
         """Call after each update. It reads the job itself, since callers may come in any order."""
@@ -75,71 +68,96 @@ class SpaceAccounts:
             reading = next(self._readings)
             # The update stands, and the job's next store reads again.
             with suppress(OSError, CheckpointError):
-                self._note(self._storage.load(job), reading)
+                self.ledger.note(job, self.holdings(self._storage.load(job)), reading)
 
-    def _note(self, state: JobState, reading: int) -> None:
-        # Damage is the server's fault, and must not keep a job from storing again.
-        doomed = {*rules.surplus(state, self._settings.keep - 1), *state.record.damaged}
-        credit = sum(each.stored_bytes for n, each in state.summaries.items() if n in doomed)
-        stored = state.stored_bytes + (0 if state.unreadable else self._pending_bytes(state.job))
-        with self._lock:
-            before = self._usage.get(state.job, _Usage())
-            if reading > before.reading:
-                self._totals[state.job.owner] += stored - before.stored
-                self._usage[state.job] = _Usage(reading, stored, credit)
+    def check_room_for(self, job: Job) -> None:
+        """Call before making a job with no checkpoint, which takes disk all the same."""
+        if (quota := self._settings.quota) is None or self._storage.load(job).exists:
+            return
+        for max_age in (_SHARED_USAGE_SECONDS, 0):
+            self._scan(job.owner, max_age)
+            used = self.ledger.used(job.owner)
+            if (used + job_overhead()).counted <= max(quota, used.counted):
+                return
+        raise _quota_error(job.owner, quota, "another job", used, job_overhead())
 
-    def reserve(self, reservation: Reservation, size: int, earlier: int = 0) -> None:
-        reservation.earlier = earlier
+    def reserve(self, reservation: Reservation, size: Usage, earlier: Usage = NOTHING) -> None:
+        reservation.written = earlier
         self._scan(reservation.job.owner, _SHARED_USAGE_SECONDS)
         self.refresh(reservation.job)
-        self._resize(reservation, max(size, earlier))
+        self._resize(reservation, size.at_least(earlier), Usage(0, size.overhead))
 
-    def grow(self, reservation: Reservation, size: int) -> int:
-        """Gives the new size, which may be more than was asked for."""
-        if self._try_resize(reservation, size + min(size, _LONGEST_STEP)):
-            self._resize(reservation, size)
-        return reservation.size
+    def grow(self, reservation: Reservation, size: Usage) -> None:
+        has = reservation.size
+        spare = Usage(
+            min(size.data, _LONGEST_STEP) * (size.data > has.data),
+            min(size.overhead, _LONGEST_STEP) * (size.overhead > has.overhead),
+        )
+        self._resize(reservation, size.at_least(has), spare)
 
     def release(self, reservation: Reservation) -> None:
-        with self._lock:
-            self._reservations.discard(reservation)
+        self.ledger.release(reservation)
 
-    def _try_resize(self, reservation: Reservation, size: int) -> NoSpace | None:
-        with self._lock:
-            kept = self._storage.kept_upload_bytes(reservation.job.owner)
-            shortage = self._over_quota(reservation, size, kept)
-            shortage = shortage or self._over_disk(reservation, size)
-            if shortage is None:
-                reservation.size = size
-                self._reservations.add(reservation)
-            return shortage
+    def _try_resize(self, reservation: Reservation, size: Usage) -> _Shortage | None:
+        owner, space = reservation.job.owner, self._storage.space()
+        kept, has = self._storage.kept_uploads(owner), reservation.size
+        # A store that was let in must not fail for its overhead while the disk has room.
+        keeps_its_word = has != NOTHING and size.data <= has.data
 
-    def _resize(self, reservation: Reservation, size: int) -> None:
+        def objection(standing: Standing) -> _Shortage | None:
+            if error := self._over_quota(owner, size, standing, kept):
+                return _Shortage(error, bool(self._over_quota(owner, size, standing, NOTHING)))
+            covered, promised = reservation.written, standing.promised
+            if keeps_its_word:
+                covered, promised = has, NOTHING
+            if error := self._over_disk(size, covered, promised, space):
+                return _Shortage(error, size.total > space.total, of_disk=True)
+            return None
+
+        return self.ledger.resize(reservation, size, objection)
+
+    def _resize(self, reservation: Reservation, size: Usage, spare: Usage) -> None:
+        if self._try_resize(reservation, size + spare) and (
+            shortage := self._make_room(reservation, size)
+        ):
+            if shortage.of_disk:
+                self._log_holders(reservation.job)
+            raise shortage.error
+
+    def _make_room(self, reservation: Reservation, size: Usage) -> _Shortage | None:
         """A live store is worth more than broken uploads, but they go only if that may help."""
-        if self._try_resize(reservation, size) is None:
-            return
-        self._scan(reservation.job.owner, 0)
-        if not (shortage := self._try_resize(reservation, size)):
-            return
-        with self._lock:
-            hopeless = self._over_quota(reservation, size, 0) or size > self._storage.space().total
-        if hopeless:
-            raise shortage
+        owner = reservation.job.owner
+        if not self._try_resize(reservation, size):
+            return None
+        for idle in self.ledger.lapse_idle():
+            log.warning("reservation-lapsed", job=str(idle.job), peer=idle.transfer.caller.address)
+        self._scan(owner, 0)
+        if not (shortage := self._try_resize(reservation, size)) or shortage.hopeless:
+            return shortage
         for make_room in (
             lambda: None,  # emptying the trash may be enough
-            lambda: self._storage.drop_uploads(0, reservation.job.owner),
+            lambda: self._storage.drop_uploads(0, owner),
             lambda: self._others_stand_in_the_way(size) and self._storage.drop_uploads(0),
         ):
             make_room()
             with suppress(OSError):
                 self._storage.reclaim()
             if not (shortage := self._try_resize(reservation, size)):
-                return
-        raise shortage
+                break
+        return shortage
 
-    def _others_stand_in_the_way(self, size: int) -> bool:
-        space = self._storage.space()
-        return size <= space.free - self.min_free(space) + self._storage.kept_upload_bytes(None)
+    def _others_stand_in_the_way(self, size: Usage) -> bool:
+        space, kept = self._storage.space(), self._storage.kept_uploads(None)
+        return size.total <= space.free - self.min_free(space) + kept.total
+
+    def _log_holders(self, refused: Job) -> None:
+        """Only the admin may learn of other owners' jobs. Naming them takes a walk over all."""
+        if self.ledger.promised.total and time.monotonic() >= self._next_holders_line:
+            self._next_holders_line = time.monotonic() + _HOLDERS_PAUSE
+            accounts = self.ledger.uploading().items()
+            held = Counter({str(job): (a.reserved - a.written).data for job, a in accounts})
+            holders = dict(held.most_common(_HOLDERS_NAMED))
+            log.warning("disk-reserved", job=str(refused), holders=holders)
 
     def _scan(self, owner: str, max_age: float) -> None:
         scanned, now = self._scanned.get(owner), time.monotonic()
@@ -149,46 +167,50 @@ class SpaceAccounts:
                 self._scanned[owner] = now  # other stores need not wait for it, or repeat it
             reading = next(self._readings)
             # Those that the storage has forgotten since count as empty.
-            unseen = {job for job in list(self._usage) if job.owner == owner} if scanned else set()
+            unseen = self.ledger.jobs(owner) if scanned else set()
             for state in self._storage.jobs(owner):
-                self._note(state, reading)
+                self.ledger.note(state.job, self.holdings(state), reading)
                 unseen.discard(state.job)
             for job in unseen:
-                self._note(JobState(job), reading)
+                self.ledger.note(job, Holdings(), reading)
             self._scanned[owner] = now
 
-    def _over_quota(self, reservation: Reservation, size: int, kept: int) -> NoSpace | None:
-        quota, own = self._settings.quota, reservation.job
-        if quota is None:
+    def _over_quota(
+        self, owner: str, size: Usage, standing: Standing, kept: Usage
+    ) -> NoSpace | None:
+        quota, account = self._settings.quota, standing.account
+        after = standing.others + kept + account.settled + account.growth
+        # Histories grow unasked, so overhead never stops a job that only replaces a checkpoint.
+        grows = (account.growth + account.holdings.pending).total > 0
+        if quota is None or (after.counted if grows else after.data) <= quota:
             return None
-        others = [r for r in self._reservations if r.job.owner == own.owner and r != reservation]
-        growth = Counter({own: size})
-        for each in others:
-            growth[each.job] += each.size
-        # A job's next prune is credited once, however many uploads it has.
-        for job in {each.job for each in (*others, reservation) if each.prunes}:
-            growth[job] -= self._usage.get(job, _Usage()).credit
-        # Another job's upload may yet fail, so what it would free beyond its size is not ours.
-        used = self._totals[own.owner] + kept
-        used += sum(max(more, 0) for job, more in growth.items() if job != own)
-        if used + growth[own] <= quota:
+        used = standing.used + kept
+        more = (used + size).counted - used.counted
+        return _quota_error(owner, quota, f"{format_size(more)} more", used, size)
+
+    def _over_disk(
+        self, size: Usage, covered: Usage, promised: Usage, space: Space
+    ) -> NoSpace | None:
+        room = space.free - self.min_free(space)
+        if (size - covered + promised).total <= room:
             return None
+        held = f", and stores under way have reserved {format_size(promised.total)}"
         return NoSpace(
-            f"{own.owner}'s quota of {format_size(quota)} has no room for {format_size(size)} more "
-            f"({format_size(used)} in use); remove old jobs or checkpoints with `ckpt rm`"
+            f"the server's disk has no room for {format_size(size.total)} "
+            f"({format_size(max(room, 0))} is free beyond its --min-free"
+            f"{held * bool(promised.total)}); remove old jobs with `ckpt rm`, or tell its admin"
         )
 
     def min_free(self, space: Space) -> int:
         chosen = self._settings.min_free
         return min(_DEFAULT_MIN_FREE, space.total // 100) if chosen is None else chosen
 
-    def _over_disk(self, reservation: Reservation, size: int) -> NoSpace | None:
-        space = self._storage.space()
-        promised = self.outstanding - max(reservation.size - reservation.written, 0)
-        room = space.free - promised - self.min_free(space)
-        if size - reservation.written <= room:
-            return None
-        return NoSpace(
-            f"the server's disk has no room for {format_size(size)} ({format_size(max(room, 0))} "
-            "is free beyond its --min-free); remove old jobs with `ckpt rm`, or tell its admin"
-        )
+
+def _quota_error(owner: str, quota: int, what: str, used: Usage, more: Usage) -> NoSpace:
+    overhead = (used + more).overhead - FREE_OVERHEAD
+    hint = f"; files, folders, links and jobs count for {format_size(overhead)} beyond their data"
+    return NoSpace(
+        f"{owner}'s quota of {format_size(quota)} has no room for {what} "
+        f"({format_size(used.counted)} in use){hint * (overhead > 0)}; "
+        "remove old jobs or checkpoints with `ckpt rm`"
+    )

@@ -14,17 +14,19 @@ from ..model.manifest import too_many_entries
 from ..model.names import Job
 from ..protocol.requests import Store
 from ..storage.interface import Reader, Storage, Upload
+from ..storage.usage import Usage
 from ..system.disk.buffers import BufferPool
 from .active import ActiveTransfers
 from .pending import StoreResult
 from .recent import Recent
 from .reporting.recorder import Recorder
 from .retries import Retries
-from .space import Reservation, SpaceAccounts
+from .space import SpaceAccounts
 from .states import JobStates
 from .threads import Lanes
-from .transfer.incoming import Incoming, StoreGrant
+from .transfer.incoming import Incoming, StoreGrant, least_usage
 from .transfer.record import Transfer
+from .transfer.reservations import Reservation
 
 Receive = Callable[[Incoming], Awaitable[None]]
 """A front door's part: it gives the Incoming every entry and block."""
@@ -75,12 +77,12 @@ class Stores:
                     transfer.on_record = False  # the first try was the transfer
                     return repeated.first_answer
                 number, base = await control.run(self._open, request, state, upload, held)
-                grant = StoreGrant(request, self._settings.max_files, reservation.size)
+                grant = StoreGrant(request, self._settings.max_files)
                 wait = partial(active.wait_for_turn, transfer)
-                grow = partial(self._grow, reservation)
+                take = partial(self._take_room, reservation)
                 report = partial(self._note_fault, transfer.job, number)
                 incoming = Incoming(
-                    grant, transfer, upload, base, self._pool, bulk, wait, grow, report
+                    grant, transfer, upload, base, self._pool, bulk, wait, take, report
                 )
                 held.callback(incoming.close)
                 await receive(incoming)
@@ -109,8 +111,7 @@ class Stores:
         held.callback(self._space.release, reservation)
         upload = self._storage.claim_upload(transfer.job, request.upload)
         held.callback(self._let_go, lambda: upload.close(keep=transfer.may_resume))
-        size = next((n for n in (request.stored_size, request.size) if n is not None), 0)
-        self._space.reserve(reservation, size, upload.earlier_bytes)
+        self._space.reserve(reservation, least_usage(request), upload.earlier)
         return state, upload, reservation
 
     def _open(
@@ -133,8 +134,9 @@ class Stores:
                     pass  # a store must not depend on its predecessor
         return 0, None
 
-    async def _grow(self, reservation: Reservation, size: int) -> int:
-        return await self._lanes.control.run(self._space.grow, reservation, size)
+    async def _take_room(self, reservation: Reservation, size: Usage) -> None:
+        while not self._space.ledger.use(reservation, size):
+            await self._lanes.control.run(self._space.grow, reservation, size)
 
     def _commit(self, incoming: Incoming, group: str | None, held: ExitStack) -> StoreResult:
         transfer, summary = incoming.transfer, incoming.seal()

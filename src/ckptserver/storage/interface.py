@@ -16,6 +16,7 @@ from ..model.job import JobState
 from ..model.names import Job
 from ..model.summary import Summary
 from ..model.tree import Entry
+from .usage import Usage
 
 Transition = Callable[[JobState], JobState]
 Steps = Generator[int, None, None]
@@ -88,7 +89,7 @@ class Reader(Protocol):
 class Upload(Protocol):
     """A checkpoint in the making. Nobody sees it until `Storage.update` takes it."""
 
-    earlier_bytes: int
+    earlier: Usage
     """The room that earlier connections have already taken."""
 
     def open(self) -> None: ...
@@ -148,8 +149,11 @@ class Storage(Protocol):
     def drop_uploads(self, older_than: float, owner: str | None = None) -> int:
         """Delete the kept uploads that nobody has open. Returns how many."""
 
-    def kept_upload_bytes(self, owner: str | None) -> int:
+    def kept_uploads(self, owner: str | None) -> Usage:
         """Of one owner, or of all."""
+
+    def upload_owners(self) -> list[str]:
+        """Those who have a kept upload."""
 
     def open_checkpoint(self, job: Job, number: int, part: int | None = None) -> Reader:
         """Raises NotFound if it has gone."""

@@ -1,16 +1,44 @@
 """`ckpt ls` and `ckpt verify`."""
 
+from collections.abc import Iterable, Sequence
+
 from ...client.results import CheckpointInfo, JobInfo
 from ...config.units import format_size
 from ...model.errors import Damaged, NotFound
+from ...model.fields import Fields
+from ...model.limits import FREE_OVERHEAD
 from ...model.names import plural
 from . import options
 from .display import local_time, show, table
 
+_SIZES = {
+    "pending_bytes": ">PENDING",
+    "under_way_bytes": ">UNDER WAY",
+    "reserved_bytes": ">RESERVED",
+    "broken_bytes": ">BROKEN",
+    "overhead_bytes": ">OVERHEAD",
+}
+
+
+def table_with_sizes(
+    columns: Sequence[str], rows: Iterable[Sequence[object]], facts: Sequence[Fields]
+) -> list[str]:
+    """Each row's `facts` add a column for each other use of the disk that is worth a look."""
+    shown = [
+        name
+        for name in _SIZES
+        if sum(each.get(name) or 0 for each in facts) > FREE_OVERHEAD * (name == "overhead_bytes")
+    ]
+    more = ([format_size(each[name]) for name in shown] for each in facts)
+    return table(
+        [*columns, *(_SIZES[name] for name in shown)],
+        ((*row, *sizes) for row, sizes in zip(rows, more, strict=True)),
+    )
+
 
 def job_table(jobs: list[JobInfo]) -> list[str]:
     columns = ("JOB", "STATE", ">RUN", ">NEWEST", ">KEPT", ">SIZE", "CHANGED")
-    return table(columns, map(_job_row, jobs))
+    return table_with_sizes(columns, map(_job_row, jobs), [vars(job) for job in jobs])
 
 
 def _job_row(job: JobInfo) -> tuple[object, ...]:
@@ -39,7 +67,8 @@ def ls(arguments: list[str]) -> None:
             return show(flags, jobs, job_table(jobs), is_data=True)
         found = client.list(flags.job)
     columns = (">NUMBER", "STATE", "STORED", ">RUN", "HOST", ">FILES", ">SIZE", "LABEL")
-    return show(flags, found, table(columns, map(_checkpoint_row, found)), is_data=True)
+    lines = table_with_sizes(columns, map(_checkpoint_row, found), [vars(each) for each in found])
+    return show(flags, found, lines, is_data=True)
 
 
 def verify(arguments: list[str]) -> None:

@@ -4,7 +4,8 @@ from ...config.units import format_size, format_time
 from ...model.fields import Fields
 from ...model.names import plural
 from . import options
-from .display import show, table
+from .display import show
+from .listing import table_with_sizes
 
 
 def status(arguments: list[str]) -> None:
@@ -21,7 +22,7 @@ def status(arguments: list[str]) -> None:
     lines = _overview(facts)
     if flags.owners:
         columns = ("OWNER", ">JOBS", ">CHECKPOINTS", ">SIZE", ">OF QUOTA")
-        lines += ["", *table(columns, map(_owner_row, facts["owners"]))]
+        lines += ["", *table_with_sizes(columns, map(_owner_row, facts["owners"]), facts["owners"])]
     show(flags, facts, lines, is_data=True)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 
-from ...model.blocks import BLOCK_SIZE, Buffer, digest_at, zero_digest
+from ...model.blocks import BLOCK_SIZE, Buffer, ZeroCount, digest_at, zero_digest
 from ...model.errors import Unavailable
 from ...model.fields import Fields, count
 from ...model.manifest import read_digests
@@ -78,6 +78,7 @@ class Sender:
             self._run = self._connection.run
         self._connection, self._ready = connection, False
         self.size = self._files = 0
+        self._zeros = ZeroCount()
         self._held = []
         if self._request.part is not None:
             connection.check_feature("parts")
@@ -110,6 +111,7 @@ class Sender:
         fields = entry.to_fields()
         self._connection.queue(frames.message_frame(fields))
         self._files += entry.kind != FOLDER
+        self._announced = self._request.size is not None or not entry.open_ended
         self._file_held = [held[fields["path"]] for held in self._held if fields["path"] in held]
         self._index = 0
 
@@ -118,6 +120,7 @@ class Sender:
         connection, index = self._connection, self._index
         self._index += 1
         self.size += size
+        self._zeros.add(size, digest, self._announced)
         if (content is None or content[0] == content[-1] == 0) and digest == zero_digest(size):
             connection.queue(frames.pack_header(frames.ZEROS, 0, size, digest))
         elif any(digest_at(digests, index) == digest for digests in self._file_held):

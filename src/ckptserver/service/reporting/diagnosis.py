@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from datetime import datetime
 from functools import lru_cache
+from heapq import nlargest
 from itertools import islice
 
 from ...model.errors import CheckpointError
+from ...model.fields import Fields
 from ...model.job import JobState
 from ...model.manifest import read_digests
 from ...model.names import Job
@@ -21,10 +23,12 @@ from ..jobs import Jobs, Listing
 from ..space import SpaceAccounts
 from ..transfer.record import parse_log_line
 from .suspects import DIRECTION, Trial, find_suspects
+from .tally import Tally
 
 _MOST_TRIALS = 20_000
 _LINES_PER_STEP = 100
 _MOST_STUCK_JOBS = 100
+_MOST_UPLOADING = 20
 # The current run may yet store something, so this is two that were in vain.
 _FRUITLESS_STARTS = 3
 # Right answers, and the daemon's own restart: neither a fault of the client's nor a sign of health.
@@ -46,9 +50,9 @@ def diagnose(
         trials += _trials(batch, identity, oldest)
         yield None
     stuck: Counter[str] = Counter()
-    used = 0
+    tally = Tally(storage, accounts, identity)
     for state in jobs.visible(identity):
-        used += state.stored_bytes * (state.job.owner == identity.owner)
+        tally.add(state)
         if (
             state.record.changed >= oldest
             and (starts := _fruitless(storage, state)) >= _FRUITLESS_STARTS
@@ -56,15 +60,21 @@ def diagnose(
             stuck[str(state.job)] = starts
         yield None
     causes = Counter(trial.cause for trial in trials if trial.cause)
-    space = storage.space()
+    space, owners, promised = storage.space(), tally.owners(), accounts.ledger.promised
     yield {
-        "room_bytes": max(space.free - accounts.min_free(space), 0),
-        "used_bytes": used,
+        "room_bytes": max(space.free - accounts.min_free(space) - promised.total, 0),
+        "used_bytes": sum(each["bytes"] for each in owners if each["owner"] == identity.owner),
+        "reserved_bytes": promised.data,
+        "uploading": nlargest(_MOST_UPLOADING, filter(_uploading, owners), _uploading),
         "transfers": len(trials),
         "causes": dict(causes.most_common()),
         "suspects": list(find_suspects(trials)),
         "stuck": [{"job": job, "starts": n} for job, n in stuck.most_common(_MOST_STUCK_JOBS)],
     }
+
+
+def _uploading(owner: Fields) -> int:
+    return int(owner["under_way_bytes"] + owner["reserved_bytes"])
 
 
 def _fruitless(storage: Storage, state: JobState) -> int:

@@ -3,6 +3,7 @@
 from ...model.fields import Fields
 from ...model.job import JobState
 from ...model.summary import Summary
+from ...storage.usage import checkpoint_usage
 
 
 def checkpoint_view(state: JobState, number: int, summary: Summary | None = None) -> Fields:
@@ -15,6 +16,7 @@ def checkpoint_view(state: JobState, number: int, summary: Summary | None = None
         "label": summary and summary.label,
         "files": summary.files if summary else 0,
         "bytes": summary.bytes if summary else 0,
+        "overhead_bytes": checkpoint_usage(summary).overhead if summary else 0,
         "time": summary and summary.time,
         "run": summary and summary.run,
         "parts": summary and summary.parts,

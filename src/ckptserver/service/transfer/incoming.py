@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import trio
 from attrs import define, field
 
-from ...model.blocks import digest_of, zero_digest
+from ...model.blocks import ZeroCount, digest_of, zero_digest
 from ...model.errors import CheckpointError, Damaged, Unavailable, failure, server_failure
+from ...model.fields import dump
 from ...model.manifest import ManifestWriter
 from ...model.summary import Summary, encode_summary
 from ...model.tree import FILE, FOLDER, Entry
 from ...protocol.frames import bad_digest
 from ...protocol.requests import Store
 from ...storage.interface import Reader, Upload
+from ...storage.usage import FILE_COST, FOLDER_COST, Usage, checkpoint_overhead, padding
 from ...system.disk.buffers import BufferPool
 from ...system.disk.writequeue import WriteQueue
 from ..threads import Batches, Lane
@@ -32,8 +34,16 @@ _ACKNOWLEDGE_EVERY = 4 << 20
 class StoreGrant(NamedTuple):
     request: Store
     max_files: int
-    room: int
-    """The bytes that may be stored before more must be asked for."""
+
+
+def least_usage(request: Store) -> Usage:
+    """What a store takes, as far as its request tells."""
+    size = next((n for n in (request.stored_size, request.size) if n is not None), 0)
+    return Usage(size, checkpoint_overhead(_pairs_bytes(request)))
+
+
+def _pairs_bytes(request: Store) -> int:
+    return len(dump(dict(request.meta))) + len(dump(dict(request.require)))
 
 
 @define(eq=False)
@@ -47,23 +57,29 @@ class Incoming:
     _pool: BufferPool
     _lane: Lane
     _wait_for_turn: Callable[[], Awaitable[None]]
-    _ask_for_room: Callable[[int], Awaitable[int]]
+    _take_room: Callable[[Usage], Awaitable[None]]
+    """Is told all that the store takes so far, before it is written."""
     _report_base: Callable[[Damaged | Unavailable], None]
     """Blocking. At once, so that no other commit takes a damaged base for good."""
     _path: bytes = b""
     _batch_done: trio.Event = field(factory=trio.Event)
     _acknowledged: int = 0
+    _tree_overhead: int = 0
+    _zeros: ZeroCount = field(factory=ZeroCount)
+    _open_ended: bool = False
+    _pairs_bytes: int = field(init=False)
     _manifest: ManifestWriter = field(init=False)
     _queue: WriteQueue = field(init=False)
 
     def __attrs_post_init__(self) -> None:
         self._manifest = ManifestWriter(self._grant.max_files)
+        self._pairs_bytes = _pairs_bytes(self._grant.request)
         wake = partial(trio.lowlevel.current_trio_token().run_sync_soon, self._on_batch)
         self._queue = WriteQueue(self._pool, self.upload.flush, wake)
 
     def held_lists(self) -> list[Batches[bytes]]:
         """Manifest lines for the blocks that need not travel. Read each list to its end."""
-        sources = [self.upload.resume()] if self.upload.earlier_bytes else []
+        sources = [self.upload.resume()] if self.upload.earlier.data else []
         if self._base is not None:
             sources.append(self._checked_manifest(self._base))
         return [self._lane.batches(lines, len, _MANIFEST_CHUNK) for lines in sources]
@@ -82,6 +98,11 @@ class Incoming:
         while self._queue.full and not self._queue.failed:
             await self._batch_done.wait()
         await self._wait_for_turn()
+        await self._take_room(Usage(self.transfer.stored, self._overhead))
+
+    @property
+    def _overhead(self) -> int:
+        return self._tree_overhead + checkpoint_overhead(self._manifest.length + self._pairs_bytes)
 
     def _on_batch(self) -> None:
         self._batch_done.set()
@@ -94,12 +115,14 @@ class Incoming:
     def add_entry(self, entry: Entry) -> None:
         self._end_file()
         self._manifest.add_entry(entry)
-        self._path = entry.path
+        self._path, self._open_ended = entry.path, entry.open_ended
         self.transfer.files = self._manifest.files
         if entry.kind == FILE:
+            self._tree_overhead += FILE_COST
             size = None if entry.open_ended else entry.size
             self._put(partial(self.upload.begin_file, entry.path, size))
         elif entry.kind == FOLDER:
+            self._tree_overhead += FOLDER_COST
             self._put(partial(self.upload.add_folder, entry.path))
 
     async def add_data(self, size: int, fill: Fill, claimed: bytes | None = None) -> int:
@@ -152,9 +175,9 @@ class Incoming:
 
     async def _add_stored(self, size: int, digest: bytes) -> int:
         offset = self._add_block(size, digest)
-        if (stored := self.transfer.stored + size) > self._grant.room:
-            self._grant = self._grant._replace(room=await self._ask_for_room(stored))
-        self.transfer.stored = stored
+        self._tree_overhead += padding(size)
+        await self._take_room(Usage(self.transfer.stored + size, self._overhead))
+        self.transfer.stored += size
         return offset
 
     def _add_block(self, size: int, digest: bytes) -> int:
@@ -162,11 +185,16 @@ class Incoming:
         self.transfer.settled = self._manifest.size
         if announced is not None and self._manifest.size > announced:
             raise _wrong_total("bytes", announced, self._manifest.size)
+        self._zeros.add(size, digest, announced is not None or not self._open_ended)
+        self._pass_on_lines()
         return offset
 
     def _end_file(self) -> None:
         if (size := self._manifest.end_file()) is not None:
             self._put(partial(self.upload.end_file, size))
+        self._pass_on_lines()
+
+    def _pass_on_lines(self) -> None:
         if self._manifest.untaken >= _MANIFEST_CHUNK:
             lines = self._manifest.take()
             self._put(partial(self.upload.add_manifest, lines), weight=len(lines))
@@ -209,6 +237,7 @@ class Incoming:
             retain=request.retain,
             parts=request.parts,
             content=manifest.content,
+            overhead=self._overhead,
         )
         self.upload.add_manifest(manifest.take() + encode_summary(summary))
         self.upload.seal()

@@ -34,7 +34,8 @@ class BucketStorage(Catalog):
         self.leases = Leases(bucket, settings.collect_after)
         self.space = disk.space
         self.drop_uploads = disk.drop_uploads
-        self.kept_upload_bytes = disk.kept_upload_bytes
+        self.kept_uploads = disk.kept_uploads
+        self.upload_owners = disk.upload_owners
         self._disk = disk
         self._pending = PendingGroups(disk, bucket, self.cache, self.leases)
         self.add_pending = self._pending.add

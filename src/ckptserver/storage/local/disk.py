@@ -13,16 +13,17 @@ from ...model.names import Job
 from ...system.disk import folders
 from ...system.disk.buffers import BufferPool
 from ..interface import Space
+from ..usage import NOTHING, Usage
 from .ballast import Ballast
 from .layout import Layout, scratch_names, short_hash
 from .trash import Trash
-from .upload import UploadClaim, disk_bytes
+from .upload import UploadClaim, disk_usage
 
 
 class _Kept(NamedTuple):
     since: float
     owner: str | None = None
-    size: int = 0
+    size: Usage = NOTHING
 
 
 class LocalDisk:
@@ -39,6 +40,8 @@ class LocalDisk:
         folder = self.layout.uploads
         # A restart gives each upload its full time again, since no client could reach it.
         self._kept = {f"{folder}/{name}": _Kept(time.monotonic()) for name in scratch_names(folder)}
+        self._unmeasured = [*self._kept]
+        self._kept_totals: dict[str | None, Usage] = {}
 
     def close(self) -> None:
         os.close(self._lock_fd)
@@ -59,22 +62,35 @@ class LocalDisk:
             if folder in self._open:
                 raise failure("busy", "this upload is still open on another connection")
             self._open[folder] = job.owner
-            earlier = self._kept.pop(folder, None)
-        size = disk_bytes(folder) if earlier else 0
+            earlier = self._set_kept(folder, None)
+        size = disk_usage(folder) if earlier else NOTHING
         return UploadClaim(folder, size, self._pool, partial(self._release_upload, folder))
 
     def _release_upload(self, folder: str, keep: bool, gone: bool) -> None:
-        size = 0
+        size = NOTHING
         try:
             if keep and not gone:
-                size = disk_bytes(folder)
-            if not size and not gone:
+                size = disk_usage(folder)
+            if not size.data and not gone:
                 gone = self._discard(folder)
         finally:
             with self._uploads_lock:
                 owner = self._open.pop(folder)
                 if not gone:
-                    self._kept[folder] = _Kept(time.monotonic() if size else 0.0, owner, size)
+                    since = time.monotonic() if size.data else 0.0
+                    self._set_kept(folder, _Kept(since, owner, size))
+
+    def _set_kept(self, folder: str, kept: _Kept | None) -> _Kept | None:
+        """Gives what was there. The total under None is that of all owners."""
+        totals, before = self._kept_totals, self._kept.pop(folder, None)
+        if before:
+            for owner in {None, before.owner}:
+                totals[owner] = totals.get(owner, NOTHING) - before.size
+        if kept:
+            self._kept[folder] = kept
+            for owner in {None, kept.owner}:
+                totals[owner] = totals.get(owner, NOTHING) + kept.size
+        return before
 
     def _discard(self, folder: str) -> bool:
         """Whether it is surely gone. What is left is tried again as an expired upload."""
@@ -94,11 +110,19 @@ class LocalDisk:
             ]
             for folder in doomed:
                 if self._discard(folder):
-                    del self._kept[folder]
+                    self._set_kept(folder, None)
         return len(doomed)
 
-    def kept_upload_bytes(self, owner: str | None) -> int:
+    def kept_uploads(self, owner: str | None) -> Usage:
+        # Those from before a restart have no known owner, and are measured on first need.
+        with suppress(IndexError):
+            while owner is None:
+                size = disk_usage(folder := self._unmeasured.pop())
+                with self._uploads_lock:
+                    if (kept := self._kept.get(folder)) and kept.owner is None:
+                        self._set_kept(folder, kept._replace(size=size))
+        return self._kept_totals.get(owner, NOTHING)
+
+    def upload_owners(self) -> list[str]:
         with self._uploads_lock:
-            chosen = [item for item in self._kept.items() if owner in (None, item[1].owner)]
-        # Those from before a restart have not been measured.
-        return sum(kept.size or disk_bytes(folder) for folder, kept in chosen)
+            return [owner for owner, size in self._kept_totals.items() if owner and size.total]

@@ -15,6 +15,7 @@ from ...system.disk.blockfile import BlockFile, blocks_of
 from ...system.disk.buffers import BufferPool
 from ...system.disk.syncbatch import SyncBatch
 from ..interface import Reader, as_damage
+from ..usage import FILE_COST, FOLDER_COST, NOTHING, Usage, padding
 from .layout import FILES, MANIFEST
 
 # What earlier connections left is moved here, and each file comes back when it is named again.
@@ -25,7 +26,7 @@ _HELD_BLOCKS_PER_LINE = 256
 
 class UploadClaim(NamedTuple):
     folder: str
-    earlier_bytes: int
+    earlier: Usage
     pool: BufferPool
     release: Callable[[bool, bool], None]
     """Is told whether to keep the folder, and whether it has been handed over."""
@@ -33,7 +34,7 @@ class UploadClaim(NamedTuple):
 
 class SpoolUpload:
     def __init__(self, claim: UploadClaim) -> None:
-        self.folder, self.earlier_bytes, self._pool, self._release = claim
+        self.folder, self.earlier, self._pool, self._release = claim
         self._handed_over = False
         self._batch = SyncBatch()
         self._folders = [b"."]
@@ -189,12 +190,17 @@ class SpoolUpload:
             self._pool.give(self._borrowed.pop())
 
 
-def disk_bytes(folder: str) -> int:
-    """The file data in an upload's folder; 0 where that cannot be told."""
+def disk_usage(folder: str) -> Usage:
+    """Of an upload's folder; nothing where that cannot be told."""
+    data, overhead = 0, FOLDER_COST
     with suppress(OSError), durable.opened(folder, durable.FOLDER_FLAGS) as fd:
-        return sum(
-            min(status.st_size, status.st_blocks * 512)
-            for _, status in folders.walk(fd)
-            if stat.S_ISREG(status.st_mode)
-        )
-    return 0
+        for path, status in folders.walk(fd):
+            size = min(status.st_size, status.st_blocks * 512)
+            if not stat.S_ISREG(status.st_mode):
+                overhead += FOLDER_COST
+            elif path == MANIFEST.encode():
+                overhead += FILE_COST + size + padding(size)
+            else:
+                data, overhead = data + size, overhead + FILE_COST + padding(size)
+        return Usage(data, overhead)
+    return NOTHING
