@@ -33,6 +33,8 @@ Receive = Callable[[Incoming], Awaitable[None]]
 
 # Offering a smaller checkpoint's blocks takes longer than receiving them again.
 _WORTH_A_DELTA = 64 << 10
+# A store that has waited longer is checked again, to spare it work that its commit would refuse.
+_FRESH_SECONDS = 0.001
 
 
 @define
@@ -71,7 +73,7 @@ class Stores:
                         self._admit, transfer, request, held
                     )
                     await active.wait_for_turn(transfer)
-                    if transfer.waited:
+                    if transfer.waited > _FRESH_SECONDS:
                         state = await control.run(self._check, transfer, request)
                 except _Repeated as repeated:
                     transfer.on_record = False  # the first try was the transfer

@@ -36,7 +36,10 @@ def test_runs_marks_history_and_finishing_hold_across_servers(join, tree, target
     assert second.resume_from == 1
     with pytest.raises(Superseded):
         a.store("sim", [tree({"f": "late"})], run=first)
-    assert [each.store("sim", [tree({"f": "2"})]).number for each in (b, a)] == [2, 3]
+    assert [each.store("sim", [tree({"f": f})]).number for each, f in ((b, "2"), (a, "3"))] == [
+        2,
+        3,
+    ]
     b.reject("sim", number=3)
     assert [(each.number, each.state) for each in a.list("sim")] == [(2, "good"), (3, "rejected")]
     assert a.restore("sim", to=target).number == 2
