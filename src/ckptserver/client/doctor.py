@@ -30,6 +30,7 @@ class Doctor:
         self.checks: list[Fields] = []
         self.suspects: list[Fields] = []
         self.stuck: dict[str, Fields] = {}
+        self.overdue: dict[str, Fields] = {}
         self.error: CheckpointError | None = None
         self._since = since
         self._server = ""
@@ -101,6 +102,9 @@ class Doctor:
             if self.stuck.setdefault(job["job"], job) is job:  # servers may share their jobs
                 fault = f"{job['job']} has started {job['starts']} times without a new checkpoint"
                 self._note("job", _WARNING, f"{fault}; see `ckpt history`")
+        for job in report.get("overdue", ()):  # an older server does not know
+            if self.overdue.setdefault(job["job"], job) is job:
+                self._note("job", _WARNING, _describe_overdue(job, status["time"]))
 
     def _check_space(self, status: Fields, report: Fields) -> None:
         room, used, quota = report["room_bytes"], report["used_bytes"], status["quota"]
@@ -164,6 +168,13 @@ def _judge_transfers(report: Fields, since: float) -> tuple[str, str]:
     if report["suspects"]:
         return _WARNING, detail
     return _WARNING if 2 * failed > total else _OK, detail + "; nothing stands out" * bool(failed)
+
+
+def _describe_overdue(job: Fields, now: float) -> str:
+    return (
+        f"{job['job']} had gone {format_time(job['seconds'])} without a new checkpoint, "
+        f"{format_time(max(now - job['time'], 0))} ago: {job['detail']}"
+    )
 
 
 def _describe_suspect(suspect: Fields) -> str:

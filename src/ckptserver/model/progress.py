@@ -11,6 +11,11 @@ from .blocks import digest_of
 from .tree import FILE, Entry
 
 _NOTE_KEY = "ckpt-run.before"
+# Two causes of an overdue checkpoint. A run's further checkpoints do not end the first, since they
+# are what it complains of. The second says that it has ended.
+UNCHANGED, OVER = "unchanged", "over"
+# While a checkpoint is overdue, its run says so at least this often.
+OVERDUE_REPEAT_SECONDS = 12 * 3600
 
 
 def _digest(files: Iterable[tuple[bytes, bytes]]) -> str:

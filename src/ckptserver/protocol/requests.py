@@ -117,6 +117,14 @@ class Leave(Request, kind="leave"):
             raise Invalid(f"a run's ending must be one of {', '.join(_ENDINGS)}")
 
 
+class Overdue(Request, kind="overdue"):
+    job: str
+    run: int
+    seconds: float
+    cause: str
+    detail: str
+
+
 class Reject(Request, kind="reject"):
     job: str
     number: int

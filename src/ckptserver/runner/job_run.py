@@ -4,6 +4,7 @@ import os
 import shlex
 import signal
 import time
+from contextlib import closing
 
 from ..client.net.retry import check_cancelled
 from ..client.operations import Operations
@@ -15,6 +16,7 @@ from ..system.backoff import pauses
 from ..system.process import raise_descriptor_limit
 from .commit_socket import CommitSocket
 from .options import RunOptions
+from .overdue.alarm import Alarm
 from .processes.child import RESTART_STATUS, WHOLE
 from .program_loop import ProgramLoop
 from .progress import FINAL, JobProgress
@@ -62,7 +64,8 @@ class JobRun:
         self._signals.check_warning()
         check_cancelled.set(self._signals.check_deadline)
         raise_descriptor_limit()
-        return self._compute(commit_socket)
+        with closing(Alarm(self._ops, self._progress, self._folder)):
+            return self._compute(commit_socket)
 
     def _resume(self) -> None:
         resume(self._progress, self._folder)

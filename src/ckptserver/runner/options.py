@@ -17,6 +17,7 @@ class RunOptions(NamedTuple):
     done_if: str | None
     evict_signal: signal.Signals
     deadline: float | None
+    warn_after: float
     max_restarts: int
     reopen: bool
     require: list[str]

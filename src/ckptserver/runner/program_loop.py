@@ -31,6 +31,7 @@ class ProgramLoop:
         self, progress: JobProgress, folder: Folder, commit_socket: CommitSocket, signals: Signals
     ) -> None:
         self._options = progress.options
+        self._saves = progress.saves
         self._folder = folder
         self._commit_socket = commit_socket
         self._queue = StoreQueue(progress, signals)
@@ -119,6 +120,7 @@ class ProgramLoop:
         try:
             store = QueuedStore(self._take().steady(), meta=meta)
         except CheckpointError as error:
+            self._saves.failed(error)
             self._options.warn(f"a checkpoint was not stored: {error}")
             return error
         store.waiting.append(results.append)
@@ -165,12 +167,16 @@ class ProgramLoop:
             if self._watcher and (snapshot := self._watcher.look(self._take)):
                 self._queue.submit(QueuedStore(snapshot.steady()))
         except CheckpointError as error:
+            self._saves.failed(error)
             self._warn_once(f"a checkpoint was not stored: {error}")
+        if self._watcher and (activity := self._watcher.activity):
+            self._saves.missed = activity.likely_cause
 
     def _commit(self, request: CommitRequest) -> None:
         try:
             store = QueuedStore(self._take().steady(), request.label, request.meta)
         except CheckpointError as error:
+            self._saves.failed(error)
             self._options.warn(f"a checkpoint was not stored: {error}")
             return request.answer(error)
         # If the caller was killed, its program may have gone on writing before we looked.

@@ -17,6 +17,7 @@ from ..model.progress import Content, last_progress, progress_note
 from ..model.tree import Entry
 from ..protocol.requests import History
 from .options import RunOptions
+from .overdue.saves import Saves
 from .workdir.folder import Folder
 
 # A key in a checkpoint's metadata.
@@ -33,6 +34,9 @@ class JobProgress:
         self._progress_run = 0
         self.newest: int | None = None
         self.stored: Stored | None = None
+        self.saves = Saves()
+        self.advances = 0
+        """How many stores have had something new."""
         self.repeats = 0
         """How many stores in a row have had nothing new."""
 
@@ -98,19 +102,24 @@ class JobProgress:
         deadline: float | None,
         progress: OnProgress,
     ) -> Stored:
-        options, policy, before = self.options, self._ops.policy(deadline, progress), self._content
+        options, before = self.options, self._content
         meta = {**meta, **progress_note(self._progress_run, before)}
         request = store_request(
             options.job, self.run.number, None, options.require, label=label, meta=meta
         )
         # With the digests that were sent, judging progress needs no second reading.
         sent: list[Entry] = []
-        self.stored = self._ops.store(request, list(sources), policy, options.compress, sent.append)
+        with self.saves.storing(progress) as progress:
+            policy = self._ops.policy(deadline, progress)
+            self.stored = self._ops.store(
+                request, list(sources), policy, options.compress, sent.append
+            )
         self.newest = self.stored.number
         latest = {entry.path: entry for entry in sent}
         self._content = Content.of(latest.values(), options.append_only.cover)
         if self._content.is_past(before):
             self._progress_run, self.repeats = self.run.number, 0
+            self.advances += 1
         else:
             self.repeats += 1
         return self.stored

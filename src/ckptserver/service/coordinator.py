@@ -70,6 +70,7 @@ class Service:
             requests.Start: jobs.start,
             requests.Finish: jobs.finish,
             requests.Leave: jobs.leave,
+            requests.Overdue: jobs.overdue,
             requests.Reject: jobs.reject,
             requests.Remove: jobs.remove,
             requests.RemoveEmpty: jobs.remove_empty,

@@ -65,10 +65,20 @@ class Jobs:
 
     def leave(self, caller: Caller, request: requests.Leave) -> Fields:
         """Only for the history: the run may still write."""
-        job, run, detail = caller.job(request.job), request.run, (request.detail or "")[:500]
+        detail = (request.detail or "")[:500]
+        return self._note(caller, request, ending=request.ending, detail=detail or None)
+
+    def overdue(self, caller: Caller, request: requests.Overdue) -> Fields:
+        facts = {"cause": request.cause[:40], "detail": request.detail[:1000]}
+        return self._note(caller, request, seconds=round(request.seconds, 3), **facts)
+
+    def _note(
+        self, caller: Caller, request: requests.Leave | requests.Overdue, **facts: object
+    ) -> Fields:
+        job, run = caller.job(request.job), request.run
         if not 0 < run <= self._storage.load(job).record.run:
             raise Invalid(f"run {run} of {job} was never started")
-        self._record(caller, job, "leave", run=run, ending=request.ending, detail=detail or None)
+        self._record(caller, job, request.kind, run=run, **facts)
         return {}
 
     def reject(self, caller: Caller, request: requests.Reject) -> Fields:

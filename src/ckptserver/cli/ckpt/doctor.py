@@ -28,6 +28,7 @@ def doctor(arguments: list[str]) -> None:
         "checks": found.checks,
         "suspects": found.suspects,
         "stuck": [*found.stuck.values()],
+        "overdue": [*found.overdue.values()],
     }
     lines = (f"{each['state']:<9}{each['check']:<12}{each['detail']}" for each in found.checks)
     show(flags, result, lines, is_data=True)

@@ -7,6 +7,7 @@ from ...client.results import RunInfo
 from ...config.units import format_size, format_time
 from ...model.fields import Fields
 from ...model.names import plural
+from ...model.progress import OVER
 from . import options
 from .display import local_time, show
 
@@ -75,6 +76,10 @@ def _sentence(events: list[Fields], run_host: str | None) -> str:
         return "started"
     if event["event"] == "leave":
         return f"{event.get('ending')}" + (f": {event['detail']}" if "detail" in event else "")
+    if event["event"] == "overdue":
+        waited = f"no new checkpoint for {format_time(event.get('seconds') or 0)}"
+        over = event.get("cause") == OVER
+        return "saving new work again" if over else f"OVERDUE: {waited}: {event.get('detail')}"
     if event["event"] not in ("store", "restore"):
         facts = {"user": event.get("user", "someone"), "detail": event.get("detail"), "what": what}
         return _SENTENCES.get(event["event"], "{kind}").format(kind=event["event"], **facts)

@@ -63,6 +63,13 @@ def _parser() -> Parser:
         help="for stopping and storing (default 25s after TERM, 5m after another warning)",
     )
     add(
+        "--warn-after",
+        metavar="TIME",
+        type=options.time_span,
+        default="90m",
+        help="warn of work that has had no checkpoint for this long (default 90m; 0 for never)",
+    )
+    add(
         "--max-restarts",
         metavar="N",
         type=options.whole_number,
@@ -105,7 +112,7 @@ def run(arguments: list[str]) -> int:
         tell=lambda text: None if flags.quiet else say("ckpt", text),
         warn=warn,
         **options.pick(flags, "command", "done_if", "evict_signal", "deadline", "max_restarts"),
-        **options.pick(flags, "reopen", "require", "force", "compress"),
+        **options.pick(flags, "reopen", "require", "force", "compress", "warn_after"),
     )
     with closing(Operations(load_config(flags.server, timeout=flags.timeout), warn)) as ops:
         if flags.server:

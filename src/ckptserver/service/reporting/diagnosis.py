@@ -11,17 +11,17 @@ from heapq import nlargest
 from itertools import islice
 
 from ...model.errors import CheckpointError
-from ...model.fields import Fields
+from ...model.fields import Fields, optional_seconds, required
 from ...model.job import JobState
 from ...model.manifest import read_digests
 from ...model.names import Job
-from ...model.progress import last_progress
+from ...model.progress import OVER, OVERDUE_REPEAT_SECONDS, UNCHANGED, last_progress
 from ...protocol.requests import Diagnose
 from ...storage.interface import Storage
 from ..access import Caller, Identity
 from ..jobs import Jobs, Listing
 from ..space import SpaceAccounts
-from ..transfer.record import parse_log_line
+from ..transfer.record import OK, STORE, parse_log_line
 from .suspects import DIRECTION, Trial, find_suspects
 from .tally import Tally
 
@@ -51,6 +51,7 @@ def diagnose(
         yield None
     stuck: Counter[str] = Counter()
     tally = Tally(storage, accounts, identity)
+    overdue: list[Fields] = []
     for state in jobs.visible(identity):
         tally.add(state)
         if (
@@ -58,6 +59,8 @@ def diagnose(
             and (starts := _fruitless(storage, state)) >= _FRUITLESS_STARTS
         ):
             stuck[str(state.job)] = starts
+        if len(overdue) < _MOST_STUCK_JOBS and (report := _overdue(storage, state, oldest)):
+            overdue.append(report)
         yield None
     causes = Counter(trial.cause for trial in trials if trial.cause)
     space, owners, promised = storage.space(), tally.owners(), accounts.ledger.promised
@@ -70,11 +73,42 @@ def diagnose(
         "causes": dict(causes.most_common()),
         "suspects": list(find_suspects(trials)),
         "stuck": [{"job": job, "starts": n} for job, n in stuck.most_common(_MOST_STUCK_JOBS)],
+        "overdue": overdue,
     }
 
 
 def _uploading(owner: Fields) -> int:
     return int(owner["under_way_bytes"] + owner["reserved_bytes"])
+
+
+def _overdue(storage: Storage, state: JobState, oldest: float) -> Fields | None:
+    """The job's latest report of an overdue checkpoint, unless one has come since."""
+    if state.unreadable or state.record.finished is not None or not state.record.run:
+        return None
+    report: Fields = {}
+    # The history has no checksum, and one job's must not fail the doctor.
+    with suppress(CheckpointError, OSError):
+        for event in storage.history(state.job):
+            kind, number = event.get("event"), event.get("number")
+            if kind == "overdue":
+                report = event
+            elif kind in (STORE, "commit") and number and event.get("outcome", OK) == OK:
+                if (report.get("cause"), report.get("run")) != (UNCHANGED, event.get("run")):
+                    report = {}
+            elif kind in ("finish", "remove", "expire") and number is None:
+                report = {}
+        # A run that is still alive may not have repeated itself within a short --since.
+        oldest = min(oldest, time.time() - OVERDUE_REPEAT_SECONDS)
+        if (optional_seconds(report, "time") or 0) >= oldest and report.get("cause") != OVER:
+            return {
+                "job": str(state.job),
+                "run": required(report, "run", int),
+                "time": report["time"],
+                "seconds": optional_seconds(report, "seconds") or 0,
+                "cause": required(report, "cause", str),
+                "detail": required(report, "detail", str),
+            }
+    return None
 
 
 def _fruitless(storage: Storage, state: JobState) -> int:

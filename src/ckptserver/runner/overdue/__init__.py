@@ -1,0 +1,1 @@
+"""Telling the user of a run that goes on for long without a checkpoint."""
