@@ -5,6 +5,7 @@ under the job's lock and makes the difference durable, so the rules of a job liv
 """
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 
 from attrs import evolve, field, frozen
 
@@ -57,7 +58,7 @@ class JobState:
     def highest(self) -> int:
         return max(self.record.floor, *self.checkpoints, *self.record.removed, 0)
 
-    @property
+    @cached_property
     def summaries(self) -> dict[int, Summary]:
         return {number: summary for number, summary in self.checkpoints.items() if summary}
 
@@ -79,7 +80,7 @@ class JobState:
             return "damaged"
         return "rejected" if number in self.record.rejected else "good"
 
-    @property
+    @cached_property
     def good(self) -> list[int]:
         return [number for number in self.checkpoints if self.condition(number) == "good"]
 
@@ -214,6 +215,8 @@ def surplus(state: JobState, keep: int) -> list[int]:
     `keep` good checkpoints with data stay, and up to as many empty ones between and after them.
     One that is unusable stays until `keep` newer ones have replaced it.
     """
+    if len(state.checkpoints) <= keep:
+        return []
     summaries = state.summaries
     contents = _contents(summaries)
     retained = {number for number, summary in summaries.items() if summary.retain}

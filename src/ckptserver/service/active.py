@@ -1,5 +1,6 @@
 """The transfers that are under way, each with its place in the queue of its direction."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 
@@ -34,6 +35,7 @@ class ActiveTransfers:
             RESTORE: _queue(RESTORE, settings.max_restores, metrics),
         }
         self._turns: dict[Transfer, Turn | None] = {}
+        self._jobs: Counter[Job] = Counter()
         self._entered = trio.Event()
 
     def __len__(self) -> int:
@@ -41,7 +43,7 @@ class ActiveTransfers:
 
     def in_use(self, job: Job) -> bool:
         """May be called from any thread."""
-        return any(transfer.job == job for transfer in list(self._turns))
+        return job in self._jobs
 
     @asynccontextmanager
     async def tracking(self, transfer: Transfer) -> AsyncIterator[ExitStack]:
@@ -52,6 +54,7 @@ class ActiveTransfers:
         held = ExitStack()
         held.callback(self._recorder.transfer, transfer)
         self._turns[transfer] = None
+        self._jobs[job := transfer.job] += 1
         try:
             yield held
         except BaseException as error:
@@ -63,6 +66,9 @@ class ActiveTransfers:
             if not transfer.closed:
                 await self._lane.run_surely(held.close)
             self._turns.pop(transfer, None)
+            self._jobs[job] -= 1
+            if not self._jobs[job]:
+                del self._jobs[job]
 
     async def wait_for_turn(self, transfer: Transfer) -> None:
         """The first call joins the queue. Call again between blocks, as a slot can be lost."""

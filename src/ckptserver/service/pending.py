@@ -22,6 +22,7 @@ from ..model.summary import Summary, encode_summary
 from ..storage.interface import Storage, Upload
 from ..storage.usage import FOLDER_COST, NOTHING, Usage, checkpoint_overhead, checkpoint_usage
 from ..system.locks import KeyedLocks
+from .recent import Recent
 
 
 class StoreResult(NamedTuple):
@@ -71,13 +72,16 @@ class PendingUploads:
         self._storage = storage
         self._keep = keep
         self._known: dict[Job, dict[str, _Group]] = {}
+        self._without: Recent[Job, bool] = Recent(4096)
+        """Finding out that a job has none costs as much as the job has checkpoints."""
         self.locks = KeyedLocks(threading.RLock)
 
     @contextmanager
     def _groups(self, job: Job) -> Iterator[dict[str, _Group]]:
         """Holds the job's lock. After a failure its groups are read afresh."""
         with self.locks[job]:
-            groups = self._known.pop(job, None) or self._read(job)
+            if (groups := self._known.pop(job, None)) is None:
+                groups = {} if self._without.pop(job, False) else self._read(job)
             try:
                 yield groups
             except (NotFound, Superseded, Finished):
@@ -94,6 +98,8 @@ class PendingUploads:
     def _remember(self, job: Job, groups: dict[str, _Group]) -> None:
         if groups:
             self._known[job] = groups
+        else:
+            self._without.put(job, True)
 
     def usage(self, job: Job) -> Usage:
         with self._groups(job) as groups:

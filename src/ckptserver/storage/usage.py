@@ -67,8 +67,8 @@ def checkpoint_usage(summary: Summary) -> Usage:
 
 
 def checkpoints_usage(summaries: list[Summary]) -> Usage:
-    each = [checkpoint_usage(summary) for summary in summaries]
-    return Usage(sum(one.data for one in each), sum(one.overhead for one in each))
+    overhead = sum(each.overhead or checkpoint_usage(each).overhead for each in summaries)
+    return Usage(sum(each.stored_bytes for each in summaries), overhead)
 
 
 def job_overhead(events: int = 1) -> Usage:

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import re
+from functools import lru_cache
 
 from ...model.errors import CheckpointError
 from ...model.fields import count, dump, load, required
@@ -44,6 +45,7 @@ def number_name(number: int) -> str:
     return f"{number:06d}"
 
 
+@lru_cache(1 << 14)
 def parse_number(name: str) -> int | None:
     return int(name) if _NUMBER.fullmatch(name) else None
 

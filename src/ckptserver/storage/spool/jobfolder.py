@@ -1,8 +1,11 @@
 """Reading one job's folder into a JobState."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
 
 from attrs import evolve
 
@@ -17,8 +20,51 @@ from ..interface import as_damage
 from ..local.layout import HISTORY, RECORD, number_name, parse_number
 from ..local.reader import read_summary
 
+_ALWAYS_READ = 8
+_JOBS_REMEMBERED = 1024
 
-def load_state(folder: str, job: Job) -> JobState:
+
+class _Seen(NamedTuple):
+    stamp: object
+    state: JobState
+
+
+class StateReader:
+    """A job's record and newest summaries are read afresh each time, but older ones only once.
+
+    A summary never changes, so this hides only damage, which any reader of its checkpoint finds.
+    Call it under the job's lock.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[Job, _Seen] = {}
+
+    def load(self, folder: str, job: Job, changing: bool = False) -> JobState:
+        """Say if the folder is `changing`, since its times are too coarse to show that."""
+        seen, stamp = self._seen.pop(job, None), None
+        older = seen.state.summaries if seen else {}
+        if seen:
+            with suppress(OSError, Damaged):
+                status = os.stat(folder)
+                stamp = status.st_ino, status.st_ctime_ns, status.st_nlink, _read_record(folder)
+        if seen and stamp is not None and stamp == seen.stamp and _still_reads(folder, seen.state):
+            state = seen.state
+        else:
+            state = _load_state(folder, job, older)
+        if len(state.checkpoints) > _ALWAYS_READ and not state.unreadable:
+            if len(self._seen) >= _JOBS_REMEMBERED:
+                self._seen.clear()
+            self._seen[job] = _Seen(None if changing else stamp, state)
+        return state
+
+
+def _still_reads(folder: str, state: JobState) -> bool:
+    newest = dict(islice(reversed(state.summaries.items()), _ALWAYS_READ))
+    whole = len(state.summaries) == len(state.checkpoints)
+    return whole and _summaries(folder, [*newest], {}) == newest
+
+
+def _load_state(folder: str, job: Job, older: Mapping[int, Summary]) -> JobState:
     try:
         names = os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
@@ -32,7 +78,7 @@ def load_state(folder: str, job: Job) -> JobState:
         _, record = _read_record(folder)
     except CheckpointError as error:
         events = history.read(f"{folder}/{HISTORY}")
-        return guess_state(job, _summaries(folder, numbers), events, str(error))
+        return guess_state(job, _summaries(folder, numbers, {}), events, str(error))
     present = set(numbers)
     if record.tombstone is not None:
         # A power cut can undo a prune that came before the removal, which then does not list it.
@@ -45,7 +91,7 @@ def load_state(folder: str, job: Job) -> JobState:
             removed=record.removed & present,
         )
     visible = [number for number in numbers if number not in record.removed]
-    return JobState(job, record, _summaries(folder, visible), known=True)
+    return JobState(job, record, _summaries(folder, visible, older), known=True)
 
 
 def name_within(folder: str) -> Job | None:
@@ -70,9 +116,12 @@ def _decode_record(raw: bytes) -> tuple[Job, Record]:
     return parse_record(load_checksummed(raw))
 
 
-def _summaries(folder: str, numbers: list[int]) -> dict[int, Summary | None]:
-    summaries: dict[int, Summary | None] = dict.fromkeys(numbers)
-    for number in numbers:
+def _summaries(
+    folder: str, numbers: list[int], older: Mapping[int, Summary]
+) -> dict[int, Summary | None]:
+    summaries = {number: older.get(number) for number in numbers[:-_ALWAYS_READ]}
+    summaries |= dict.fromkeys(numbers[-_ALWAYS_READ:])
+    for number in [number for number, summary in summaries.items() if summary is None]:
         with suppress(Damaged):
             summaries[number] = read_summary(f"{folder}/{number_name(number)}")
     return summaries

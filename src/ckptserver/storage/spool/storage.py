@@ -1,7 +1,7 @@
 """The storage interface on a local disk.
 
-The files are the truth, and are read afresh for each request. One lock per job covers reading
-its state, and each update from the fence check to the last fsync: nobody sees a half-made change.
+The files are the truth, and each request looks at them. One lock per job covers reading its
+state, and each update from the fence check to the last fsync: nobody sees a half-made change.
 """
 
 import os
@@ -26,7 +26,7 @@ from ..local.layout import HISTORY, MANIFEST, RECORD, component, is_component, n
 from ..local.pending import PendingFolders
 from ..local.reader import SpoolReader
 from ..local.upload import SpoolUpload
-from .jobfolder import load_state, name_within
+from .jobfolder import StateReader, name_within
 
 _SYNCED_REMEMBERED = 10_000
 
@@ -40,6 +40,7 @@ class Spool(LocalDisk):
     def __init__(self, root: str, pool: BufferPool, create: bool = True) -> None:
         super().__init__(root, pool, create)
         self._locks = KeyedLocks(threading.Lock)
+        self._states = StateReader()
         self._synced: set[Job] = set()
         self._pending = PendingFolders(self.layout.job, self.trash)
         self.add_pending = self._pending.add
@@ -48,7 +49,7 @@ class Spool(LocalDisk):
 
     def load(self, job: Job) -> JobState:
         with self._locks[job]:
-            return load_state(self.layout.job(job), job)
+            return self._states.load(self.layout.job(job), job)
 
     def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
         def publish(target: str) -> None:
@@ -61,7 +62,7 @@ class Spool(LocalDisk):
     def _update(self, job: Job, transition: Transition, publish: _Publish) -> JobState:
         folder = self.layout.job(job)
         with self._locks[job]:
-            old = load_state(folder, job)
+            old = self._states.load(folder, job, changing=True)
             new = transition(old)
             if not new.known:
                 if old.known:

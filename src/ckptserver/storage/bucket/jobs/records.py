@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 
 from attrs import evolve, field, frozen
 
@@ -82,7 +83,7 @@ class Records:
             if (found := self._bucket.get(f"{JOBS}/{job_key}")) is None:
                 return Version(unreadable="it is missing")
         try:
-            return _parse(load_checksummed(found.content), found.etag)
+            return _decode(found.content, found.etag)
         except (CheckpointError, ValueError, TypeError, AttributeError) as error:
             return Version(etag=found.etag, unreadable=str(error))
 
@@ -123,6 +124,12 @@ def _encode(stored: JobObject, old: Version, write: str) -> bytes:
     if stored.moved_from:
         fields["moved_from"] = stored.moved_from
     return checksummed(fields)
+
+
+@lru_cache(32)
+def _decode(content: bytes, etag: str) -> Version:
+    """One store reads its job several times, and the object holds every checkpoint's summary."""
+    return _parse(load_checksummed(content), etag)
 
 
 def _parse(fields: Fields, etag: str) -> Version:
