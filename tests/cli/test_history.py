@@ -1,11 +1,14 @@
 """A job's runs, as `ckpt history` shows them."""
 
 import json
+import re
 
 import pytest
 
 from ckptserver import Denied, Invalid, NotFound, Superseded
+from ckptserver.service.reporting import diagnosis
 from ckptserver.service.reporting.timeline import runs_of
+from ckptserver.storage import history
 from ckptserver.storage.history import parse, shortened
 from tests.support import manual
 from tests.support.commands import as_json, succeeded
@@ -161,3 +164,38 @@ def test_lost_work_counts_from_the_checkpoint_that_the_next_run_used(stores, res
     events = sorted([*starts, *(each | {"run": 1} for each in stores)], key=lambda e: e["time"])
     bounds = [(run["lost_at_least"], run["lost_at_most"]) for run in runs_of(events, 2)]
     assert bounds == [lost, (None, None)]
+
+
+def test_a_shortened_history_still_gives_the_true_totals(server, client, monkeypatch):
+    monkeypatch.setattr(history, "MAX_BYTES", 4096)
+    for run in range(20):
+        client.start("sim"), put(client, content=b"%d" % run)
+    runs = client.history("sim")
+    assert len(runs) < 20
+    totals = succeeded(server.ckpt("history", "sim")).splitlines()[-1]
+    assert totals.startswith(f"20 runs, 20 checkpoints; the history shows {len(runs)} and ")
+
+
+def test_a_removal_adds_no_run_and_lost_lines_hide_no_parts(server, client):
+    put(client), client.remove("sim"), client.start("sim")
+    for rank in range(3):
+        put(client, label="a", part=(rank, 3))
+    log = server.job_folder("alice/sim") / "history"
+    log.write_text(
+        "".join(each for each in log.read_text().splitlines(True) if '"part":0' not in each)
+    )
+    shown = succeeded(server.ckpt("history", "sim"))
+    assert "stored checkpoint 2 (a) in 3 parts; this line counts 2 parts: 10 B" in shown
+    assert shown.endswith("2 runs, 2 checkpoints\n")
+
+
+def test_doctor_counts_past_its_own_limits(server, client, monkeypatch):
+    monkeypatch.setattr(diagnosis, "_MOST_STUCK_JOBS", 1)
+    monkeypatch.setattr(diagnosis, "_MOST_TRIALS", 1)
+    put(client), client.remove("sim")
+    for job in ["sim"] * 18 + ["other"] * 3:
+        client.start(job)
+    shown = server.ckpt("doctor", "--since", "7d").stdout
+    assert "alice/sim has started 18 times" in shown
+    assert "the same goes for 1 other job" in shown
+    assert re.search(r"transfer failed in the last [\d.]+ ?s", shown)

@@ -95,7 +95,7 @@ class Doctor:
         (report,) = ops.items(Diagnose(since=self._since))
         self._check_space(status, report)
         self.suspects += report["suspects"]
-        self._note("transfers", *_judge_transfers(report, self._since))
+        self._note("transfers", *_judge_transfers(report, report.get("since", self._since)))
         for suspect in report["suspects"]:
             self._note("suspect", _WARNING, _describe_suspect(suspect))
         for job in report["stuck"]:
@@ -105,6 +105,8 @@ class Doctor:
         for job in report.get("overdue", ()):  # an older server does not know
             if self.overdue.setdefault(job["job"], job) is job:
                 self._note("job", _WARNING, _describe_overdue(job, status["time"]))
+        if (more := report.get("stuck_count", 0) - len(report["stuck"])) > 0:
+            self._note("job", _WARNING, f"the same goes for {plural(more, 'other job')}")
 
     def _check_space(self, status: Fields, report: Fields) -> None:
         room, used, quota = report["room_bytes"], report["used_bytes"], status["quota"]

@@ -91,7 +91,10 @@ def _sentence(events: list[Fields], run_host: str | None) -> str:
     what += f" ({event['label']})" if "label" in event else ""
     if "part" in event:
         parts = plural(len(events), "part") if events[1:] else f"part {event['part']}"
-        what = f"{parts} of {what if number else event.get('label')}"
+        if number and len(events) < (event.get("parts") or 0):
+            what += f" in {event['parts']:,} parts; this line counts {parts}"
+        else:
+            what = f"{parts} of {what if number else event.get('label')}"
     size = format_size(sum(each.get("expected") or 0 for each in events))
     seconds = format_time(max(each.get("seconds") or 0 for each in events))
     return f"{event['event']}d {what}{where}: {size} in {seconds}"
@@ -116,9 +119,25 @@ def _span(at_least: float, at_most: float) -> str:
 
 
 def _totals(runs: list[RunInfo]) -> str:
+    """The server shortens a long history, but the numbers of runs and checkpoints tell the rest."""
     stored = sum(len(run.checkpoints) for run in runs)
-    totals = f"{plural(len(runs), 'run')}, {plural(stored, 'checkpoint')}"
+    numbers = [number for run in runs for number in (run.resumed_from or 0, *run.checkpoints)]
+    all_runs, all_stored = _runs_ever(runs), max(stored, *numbers, 0)
+    totals = f"{plural(all_runs, 'run')}, {plural(all_stored, 'checkpoint')}"
+    if shortened := (all_runs, all_stored) != (len(runs), stored):
+        totals += f"; the history shows {len(runs):,} and {stored:,} of them"
     if all(run.lost_at_most is None for run in runs):
         return totals
     at_least = sum(run.lost_at_least or 0 for run in runs)
-    return f"{totals}; work lost: {_span(at_least, sum(run.lost_at_most or 0 for run in runs))}"
+    lost = _span(at_least, sum(run.lost_at_most or 0 for run in runs))
+    return f"{totals}; work lost{' in those runs' * shortened}: {lost}"
+
+
+def _runs_ever(runs: list[RunInfo]) -> int:
+    """The oldest starts go first. A later gap is no loss: a removal or a repair skips numbers."""
+    starts = (run.run for run in runs if any(each["event"] == "start" for each in run.events))
+    if (oldest := next(starts, None)) is None:
+        return len(runs)
+    earlier = [run for run in runs if run.run < oldest]
+    skipped = sum(run.ending in ("removed", "expired") for run in earlier)
+    return len(runs) + max(oldest - 1 - skipped - sum(run.run > 0 for run in earlier), 0)

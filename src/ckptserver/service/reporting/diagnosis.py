@@ -13,6 +13,7 @@ from itertools import islice
 from ...model.errors import CheckpointError
 from ...model.fields import Fields, optional_seconds, required
 from ...model.job import JobState
+from ...model.limits import KEYS_REMEMBERED
 from ...model.manifest import read_digests
 from ...model.names import Job
 from ...model.progress import OVER, OVERDUE_REPEAT_SECONDS, UNCHANGED, last_progress
@@ -24,6 +25,7 @@ from ..space import SpaceAccounts
 from ..transfer.record import OK, STORE, parse_log_line
 from .suspects import DIRECTION, Trial, find_suspects
 from .tally import Tally
+from .timeline import runs_of
 
 _MOST_TRIALS = 20_000
 _LINES_PER_STEP = 100
@@ -46,9 +48,16 @@ def diagnose(
 ) -> Listing:
     identity, oldest, lines = caller.identity, time.time() - request.since, read_log()
     trials: list[Trial] = []
+    read, last_line = 0, ""
     while len(trials) < _MOST_TRIALS and (batch := list(islice(lines, _LINES_PER_STEP))):
         trials += _trials(batch, identity, oldest)
+        read, last_line = read + len(batch), batch[-1]
         yield None
+    since = request.since
+    if read >= _MOST_TRIALS:  # a busy server's log is read only so far back
+        with suppress(ValueError, KeyError):
+            reached = datetime.fromisoformat(parse_log_line(last_line)["time"]).timestamp()
+            since = min(since, max(time.time() - reached, 1))
     stuck: Counter[str] = Counter()
     tally = Tally(storage, accounts, identity)
     overdue: list[Fields] = []
@@ -70,6 +79,8 @@ def diagnose(
         "reserved_bytes": promised.data,
         "uploading": nlargest(_MOST_UPLOADING, filter(_uploading, owners), _uploading),
         "transfers": len(trials),
+        "since": since,
+        "stuck_count": len(stuck),
         "causes": dict(causes.most_common()),
         "suspects": list(find_suspects(trials)),
         "stuck": [{"job": job, "starts": n} for job, n in stuck.most_common(_MOST_STUCK_JOBS)],
@@ -116,8 +127,14 @@ def _fruitless(storage: Storage, state: JobState) -> int:
     if state.unreadable or state.record.finished is not None:
         return 0
     stored_by = _last_progress(storage, state) if state.good else None
-    # A job with no checkpoint may have been removed, which goes on counting runs but forgets keys.
-    return len(state.record.keys) if stored_by is None else state.record.run - stored_by
+    if stored_by is not None:
+        return state.record.run - stored_by
+    # A removal goes on counting runs but forgets keys, of which a job remembers only the latest.
+    if len(state.record.keys) < KEYS_REMEMBERED:
+        return len(state.record.keys)
+    runs = runs_of(storage.history(state.job), state.record.run)
+    skipped = (run["run"] + 1 for run in runs if run["ending"] in ("removed", "expired"))
+    return max(state.record.run - int(max(skipped, default=0)), KEYS_REMEMBERED)
 
 
 def _last_progress(storage: Storage, state: JobState) -> int:

@@ -49,7 +49,8 @@ class Recorder:
         routine = transfer.outcome in (OK, "not-found")
         (log.info if routine else log.warning)(direction, job=str(transfer.job), **facts)
         if transfer.caller.identity.may_touch(transfer.job):
-            self._append_history(transfer.job, direction, facts)
+            parts = {"parts": transfer.parts} if transfer.parts else {}
+            self._append_history(transfer.job, direction, facts | parts)
 
     def event(self, job: Job, event: str, facts: Fields) -> None:
         facts = {key: value for key, value in facts.items() if value is not None}

@@ -62,7 +62,7 @@ def _sound(events: Iterable[Fields]) -> Iterator[Fields]:
     for event in events:
         with suppress(CheckpointError):
             required(event, "event", str)
-            for name in ("run", "number", "resume_from", "part", "bytes", "expected"):
+            for name in ("run", "number", "resume_from", "part", "parts", "bytes", "expected"):
                 optional_count(event, name)
             for name in ("host", "peer", "label", "outcome", "ending"):
                 optional(event, name, str)

@@ -75,6 +75,7 @@ class Transfer:
     run: int | None = None
     label: str | None = None
     part: int | None = None
+    parts: int | None = None
     retry: bool = False
     """Whether the client says that an earlier connection began this transfer."""
     waited: float = 0.0
@@ -96,7 +97,7 @@ class Transfer:
     def describe(self, request: Store | Restore) -> None:
         self.run, self.part, self.deadline = request.run, request.part, request.deadline
         if isinstance(request, Store):
-            self.expected, self.label = request.size, request.label
+            self.expected, self.label, self.parts = request.size, request.label, request.parts
 
     def end(self, error: BaseException | None) -> None:
         """The first ending counts, so a lost reply does not turn a commit into a failure."""
