@@ -7,6 +7,7 @@ import pytest
 
 from ckptserver.runner.workdir.folder import Folder
 from ckptserver.runner.workdir.patterns import Patterns
+from ckptserver.runner.workdir.stamp import Stamp
 from tests.support.commands import assert_fails, running
 from tests.support.manual import blocks
 from tests.support.programs import ends_with, files_in
@@ -58,6 +59,8 @@ def test_in_its_own_folder_strays_move_aside_and_excluded_files_and_output_stay(
         "late/b.tmp": "x\n",
         "logs/out": "1\n2\n",
         ".ckpt-strays/run-2/late/c": "y\n",
+        ".ckpt-strays/run-2/step": "2\n",
+        ".ckpt-strays/run-2/trace": "1\n2\n",
     }
     assert runs.stored() == {"step": "1\n", "trace": "1\n"}
 
@@ -78,7 +81,8 @@ def test_in_another_folder_the_checkpoint_is_laid_over_all_but_the_excluded(runs
     for name in ("step", "input", "site.conf"):
         (runs.folder / name).write_text("here")
     runs.run("true", "--exclude", "site.conf")
-    assert files_in(runs.folder) == {"step": "5", "input": "here", "site.conf": "here"}
+    kept = {".ckpt-strays/run-1/step": "here"}
+    assert files_in(runs.folder) == {"step": "5", "input": "here", "site.conf": "here"} | kept
 
 
 @pytest.mark.parametrize("attributes", [True, False])
@@ -89,10 +93,12 @@ def test_a_folder_knows_the_job_that_ran_in_it(tmp_path, monkeypatch, attributes
     if not attributes:
         monkeypatch.setattr(os, "setxattr", refuse)
     folder = Folder(str(tmp_path), Patterns([], "."))
-    assert not folder.has_stamp("alice/sim")
-    folder.stamp("alice/sim")
-    assert folder.has_stamp("alice/sim")
-    assert not folder.has_stamp("alice/other")
+    assert not Stamp(folder, "alice/sim").is_own
+    with Stamp(folder, "alice/sim").running(pytest.fail):
+        killed = Stamp(folder, "alice/sim").last_run
+    ended = Stamp(folder, "alice/sim").last_run
+    assert killed.began == ended.began <= killed.seen < ended.seen == ended.over < killed.over
+    assert not Stamp(folder, "alice/other").is_own
     assert list(folder.walk()) == []
 
 

@@ -14,6 +14,7 @@ await() { until [ -e "$OUTSIDE/$1" ]; do sleep 0.02; done; }
 idle() { say idle; await never; }
 """
 SCHEDULER_PREFIXES = ("SLURM_", "SGE_", "_CONDOR_", "JOB_ID")
+OURS = (".ckpt-run", ".index")
 
 
 class Runs(ExitStack):
@@ -73,7 +74,7 @@ def hear_line(process, words):
 
 
 def files_in(folder):
-    found = (path for path in folder.rglob("*") if path.is_file() and path.name != ".ckpt-run")
+    found = (path for path in folder.rglob("*") if path.is_file() and path.name not in OURS)
     return {str(path.relative_to(folder)): path.read_text() for path in found}
 
 

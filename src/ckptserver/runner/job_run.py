@@ -20,7 +20,7 @@ from .overdue.alarm import Alarm
 from .processes.child import RESTART_STATUS, WHOLE
 from .program_loop import ProgramLoop
 from .progress import FINAL, JobProgress
-from .resume import restore_results, resume
+from .resume import restore_results, resumed
 from .schedulers.base import Scheduler
 from .signals import Evicted, Signals
 from .workdir.folder import Folder
@@ -60,16 +60,16 @@ class JobRun:
             return 0
         commit_socket = CommitSocket(self._folder.open(), run)
         commit_socket.open(self._options.folder, self._signals.check_warning)
-        self._resume()
-        self._signals.check_warning()
-        check_cancelled.set(self._signals.check_deadline)
-        raise_descriptor_limit()
-        with closing(Alarm(self._ops, self._progress, self._folder)):
-            return self._compute(commit_socket)
+        with resumed(self._progress, self._folder):
+            self._progress.discount_earlier_runs()
+            self._warn_if_done()
+            self._signals.check_warning()
+            check_cancelled.set(self._signals.check_deadline)
+            raise_descriptor_limit()
+            with closing(Alarm(self._ops, self._progress, self._folder)):
+                return self._compute(commit_socket)
 
-    def _resume(self) -> None:
-        resume(self._progress, self._folder)
-        self._progress.discount_earlier_runs()
+    def _warn_if_done(self) -> None:
         if self._options.done_if and self._is_done():
             self._options.warn(
                 f"{self._options.done_if} is there already, so any exit 0 will finish the job; if "

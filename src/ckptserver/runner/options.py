@@ -14,6 +14,7 @@ class RunOptions(NamedTuple):
     watch: Patterns
     append_only: Patterns
     exclude: Patterns
+    prefer_local: Patterns
     done_if: str | None
     evict_signal: signal.Signals
     deadline: float | None

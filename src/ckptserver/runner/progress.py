@@ -9,7 +9,7 @@ from ..client.net.retry import OnProgress
 from ..client.operations import Operations, restore_request, store_request
 from ..client.requirements import compare_platforms, parse_requirements
 from ..client.restore.folder import restore_into
-from ..client.restore.install import OnStray
+from ..client.restore.install import OnReplace, OnStray
 from ..client.results import CheckpointInfo, Restored, Run, RunInfo, Stored
 from ..client.store.sources import Source
 from ..model.errors import CheckpointError, NotFound, Superseded
@@ -77,7 +77,9 @@ class JobProgress:
                 # Before the start, which would fence a healthy run for one that cannot resume.
                 compare_platforms(newest, parse_requirements(options.require), options.force)
 
-    def restore(self, folder: Folder, on_stray: OnStray | None, force: bool) -> Restored:
+    def restore(
+        self, folder: Folder, on_stray: OnStray | None, on_replace: OnReplace, force: bool
+    ) -> Restored:
         options, ops = self.options, self._ops
 
         def select(info: CheckpointInfo, entries: list[Entry]) -> list[Entry]:
@@ -86,11 +88,13 @@ class JobProgress:
             self._progress_run = last_progress(
                 info.meta, info.run or 0, lambda _, before: not self._content.is_past(before)
             )
-            return entries
+            return folder.without_local(entries, options.prefer_local)
 
         request = restore_request(options.job)
         opener = ops.opener(request, ops.policy(), options.require, force, options.compress, select)
-        restored = restore_into(os.fsdecode(folder.path), opener, ops.warn, on_stray, True)
+        restored = restore_into(
+            os.fsdecode(folder.path), opener, ops.warn, on_stray, True, on_replace
+        )
         self.newest = restored.number
         return restored
 

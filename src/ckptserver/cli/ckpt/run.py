@@ -46,6 +46,7 @@ def _parser() -> Parser:
         "--watch": "store when something is renamed onto this",
         "--append-only": "files that may grow while they are stored",
         "--exclude": "files to neither store nor restore",
+        "--prefer-local": "files that a resume leaves as DIR has them",
     }.items():
         add(flag, metavar="GLOB", action="append", default=[], help=f"{about}; repeatable")
     add("--done-if", metavar="FILE", help="exit 0 means finished only if DIR has this")
@@ -109,6 +110,7 @@ def run(arguments: list[str]) -> int:
         watch=Patterns(flags.watch, flags.dir),
         append_only=Patterns(flags.append_only, flags.dir),
         exclude=Patterns(flags.exclude, flags.dir),
+        prefer_local=Patterns(flags.prefer_local, flags.dir),
         tell=lambda text: None if flags.quiet else say("ckpt", text),
         warn=warn,
         **options.pick(flags, "command", "done_if", "evict_signal", "deadline", "max_restarts"),

@@ -1,20 +1,18 @@
-"""The folder that the program runs in: what is the job's, and whether it has run there before."""
+"""The folder that the program runs in, and what in it is the job's."""
 
 import os
-import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 
+from ...client.restore.install import occupants
 from ...model import paths
-from ...model.blocks import digest_of
 from ...model.errors import local_failure
-from ...system.disk import durable
+from ...model.tree import Entry
+from ...system.disk import durable, filesystem
 from .outputs import output_files
 from .patterns import Patterns
 
-_STRAYS = b".ckpt-strays"
-_STAMP_ATTRIBUTE = "user.ckpt-run"
-_STAMP_FILE = b".ckpt-run"
+STRAYS = b".ckpt-strays"
+STAMP_FILE = b".ckpt-run"
 
 
 class Folder:
@@ -41,8 +39,9 @@ class Folder:
         """Whether this is neither stored, restored nor moved as a stray."""
         return self._exclude.cover(path) or any(
             each in self._outputs
-            or each in (_STRAYS, _STAMP_FILE)
+            or each in (STRAYS, STAMP_FILE)
             or paths.is_reserved(os.path.basename(each))
+            or filesystem.is_its_own(self.locate(each))
             for each in paths.lineage(path)
         )
 
@@ -64,53 +63,18 @@ class Folder:
                     if is_folder:
                         pending.append(path)
 
-    def _stamp_of(self, job: str) -> bytes:
-        # With the inode, a copy of the folder does not pass for it.
-        return b"%s %d\n" % (digest_of(job.encode()).hex().encode(), os.stat(self.path).st_ino)
-
-    def stamp(self, job: str) -> None:
-        """An attribute where the file system has them, since a program may mind a new file."""
-        stamp = self._stamp_of(job)
-        try:
-            os.setxattr(self.path, _STAMP_ATTRIBUTE, stamp)
-        except OSError:
-            if not self.has_stamp(job):
-                flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
-                with durable.opened(self.locate(_STAMP_FILE), flags, 0o666) as fd:
-                    durable.write_all(fd, stamp)
-                    os.fsync(fd)
-        durable.sync_folder(self.path)
-
-    def has_stamp(self, job: str) -> bool:
-        with suppress(OSError):
-            return os.getxattr(self.path, _STAMP_ATTRIBUTE) == self._stamp_of(job)
-        with suppress(OSError):
-            return durable.read_file(self.locate(_STAMP_FILE)) == self._stamp_of(job)
-        return False
-
-    def new_strays_folder(self, run: int) -> bytes:
-        """A new one, since another job may have had a run of this number here."""
-        name = b"%s/run-%d" % (_STRAYS, run)
-        while os.path.lexists(self.locate(name)):
-            name += b"+"
-        return name
-
     def holds(self, location: bytes) -> bool:
         return os.path.commonpath([self.path, os.path.realpath(location)]) == self.path
 
-    def move_stray(self, stray: bytes, to: bytes) -> int:
-        """All of `stray` but what is left alone. Returns how many files that was."""
-        if self.leaves_alone(stray):
-            return 0
-        location = self.locate(stray)
-        is_folder = os.path.isdir(location) and not os.path.islink(location)
-        found = [(stray, is_folder), *(self.walk(stray) if is_folder else ())]
-        for path, is_folder in reversed(found):
-            source, target = self.locate(path), self.locate(os.path.join(to, path))
-            os.makedirs(target if is_folder else os.path.dirname(target), exist_ok=True)
-            if is_folder:
-                with suppress(OSError):  # it holds something that is left alone
-                    os.rmdir(source)
-            else:
-                shutil.move(os.fsdecode(source), os.fsdecode(target))
-        return sum(not is_folder for _, is_folder in found)
+    def without_local(self, entries: list[Entry], preferred: Patterns) -> list[Entry]:
+        """Leave out the preferred entries in whose place the folder has something of its own."""
+        if not preferred:
+            return entries
+        try:
+            with durable.opened(self.path, durable.FOLDER_FLAGS) as root:
+                local = {
+                    each.path for each, _ in occupants(root, entries) if preferred.cover(each.path)
+                }
+        except FileNotFoundError:
+            return entries
+        return [each for each in entries if local.isdisjoint(paths.lineage(each.path))]
