@@ -64,6 +64,16 @@ fuzz: $(READY)
 	$(BIN)/python -m tests.system.crash.fuzz build/fuzz -artifact_prefix=build/fuzz- \
 		-max_total_time=$(FUZZ_SECONDS) -seed=$(SEED) -timeout=20 -verbosity=0 -print_final_stats=1
 
+## Random histories of `ckpt run`
+
+HISTORIES ?= 1000
+
+.PHONY: history-test
+
+history-test: $(READY)
+	HISTORIES=$(HISTORIES) SEED=$(SEED) \
+		$(BIN)/pytest --quiet --capture no -m slow tests/system/histories $(ARGS)
+
 ## MUNGE
 
 .PHONY: munge-test
