@@ -48,6 +48,7 @@ class Alarm:
         self._ended = threading.Event()
         self._now = 0.0
         self._wait = _Wait(self._now)
+        self._pace = 0.0
         self._patience = self._limit
         self._newest = progress.newest or 0
         self._advances = 0
@@ -136,7 +137,8 @@ class Alarm:
                 gaps += [later - earlier for earlier, later in pairwise(times)]
                 if run.run == progress.run.number:
                     newest = max(run.checkpoints, default=0)
-            self._patience = max([self._limit, *(2 * gap for gap in gaps[-_GAPS_OF_THE_PACE:])])
+            self._pace = max(gaps[-_GAPS_OF_THE_PACE:], default=0)
+        self._patience = max(self._limit, 2 * self._pace)
         if progress.saves.began is None and newest > max(self._newest, progress.newest or 0):
             self._newest = newest
             self._begin_anew()
