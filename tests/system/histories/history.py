@@ -91,7 +91,7 @@ class History(ExitStack):
     def play(self):
         self._server = Server(self._root, 1 if self._planted == "pruning" else KEEP)
         self.callback(self._server.close)
-        self._record = Record(self._server.client)
+        self._record = Record(self._server.client, self._root / "checkpoints")
         for run in range(random.Random(self._seed).randint(2, 4)):
             # Each run draws by itself, so that one which timing cuts short changes no other.
             self._random = random.Random(f"{self._seed} {run}")

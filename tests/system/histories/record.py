@@ -1,6 +1,5 @@
 """What the user wrote, the program saved and the server kept, and the three checks on that."""
 
-import os
 import re
 from dataclasses import dataclass
 from itertools import groupby
@@ -16,8 +15,9 @@ _WARNING = re.compile(
 
 
 def files_in(folder):
-    paths = (os.path.join(top, name) for top, _, names in os.walk(folder) for name in names)
-    return {os.path.relpath(path, folder): (folder / path).read_bytes() for path in paths}
+    """A folder counts as a file with no data."""
+    paths = {str(path.relative_to(folder)): path for path in folder.rglob("*")}
+    return {name: path.read_bytes() if path.is_file() else b"" for name, path in paths.items()}
 
 
 def step_of(files):
@@ -35,8 +35,8 @@ class Save:
 
 
 class Record:
-    def __init__(self, client):
-        self._client = client
+    def __init__(self, client, scratch):
+        self._client, self._scratch = client, scratch
         self._edits = {}
         self._seen = {}
         self._newest_step = None
@@ -65,8 +65,8 @@ class Record:
                 return []
             try:
                 for number in set(numbers) - set(self._seen):
-                    with self._client.checkpoint(JOB, number=number) as saved:
-                        self._seen[number] = {name: saved.open(name).read() for name in saved.names}
+                    self._client.restore(JOB, self._scratch / str(number), number=number)
+                    self._seen[number] = files_in(self._scratch / str(number))
                 return numbers
             except ckptserver.NotFound:
                 continue  # it was pruned meanwhile
@@ -79,10 +79,10 @@ class Record:
             assert b"torn" not in files.get("state", b"")[:4], f"checkpoint {number} is torn"
             if number not in kept:
                 del self._seen[number]
-                newer = [self._seen[each] for each in kept if each > number and self._seen[each]]
-                different = len(list(groupby(newer)))
-                if files and files not in newer and different < KEEP:
-                    assert different and self._is_finished(), (  # noqa: PT018
+                newer = [self._seen[each] for each in kept if each > number]
+                different = len(list(groupby(each for each in newer if any(each.values()))))
+                if any(files.values()) and files not in newer and different < KEEP:
+                    assert different >= (1 if self._is_finished() else KEEP), (
                         f"pushed out a checkpoint: {number} has gone, and of {kept} only "
                         f"{different} hold something new"
                     )
