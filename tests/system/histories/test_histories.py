@@ -25,6 +25,6 @@ def test_no_history_loses_an_edit_a_good_checkpoint_or_a_save():
     [("edits", "lost an edit"), ("pruning", "pushed out"), ("silence", "dropped a save")],
 )
 def test_each_check_of_a_history_catches_a_planted_fault(fault, words):
-    result = play(10, 1, "--plant", fault, capture_output=True)
+    result = play(30 if fault == "silence" else 10, 1, "--plant", fault, capture_output=True)
     assert result.returncode == 1
     assert f"FAILED: {words}" in result.stdout, result.stdout + result.stderr
