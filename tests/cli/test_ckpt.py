@@ -191,3 +191,12 @@ def test_ckpt_imports_nothing_slow(server, client, tree, target, command):
     assert "xxhash" in imported
     assert not imported & {"trio", "structlog", "prometheus_client", "attr", "attrs", "h11"}
     assert not imported & {"ssl", "logging", "asyncio", "zstandard"}
+
+
+@pytest.mark.parametrize(
+    ("command", "refused"),
+    [("run", ["--json"]), ("cat", ["--json"]), ("commit", ["--server", "--timeout"])],
+)
+def test_the_help_offers_no_option_that_the_command_refuses(command, refused):
+    shown = run_ckpt(command, "--help").stdout
+    assert [each for each in ("--server", "--timeout", "--json") if each not in shown] == refused

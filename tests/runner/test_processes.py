@@ -127,6 +127,48 @@ def test_after_a_failure_the_rest_is_signalled_and_may_commit(runs):
     assert runs.stored() == {"step": "1\n"}
 
 
+CLEAN_UP = "trap 'rm -rf ./*' EXIT; echo 1 > step; "
+
+
+@pytest.mark.parametrize("hidden", ["", "touch .cache; "])
+def test_a_folder_that_the_program_has_emptied_is_not_taken_for_its_results(runs, hidden):
+    said = runs.run(CLEAN_UP + hidden + "ckpt commit")
+    assert "empty, so its last checkpoint stands" in said
+    assert (runs.numbers(), runs.stored()["step"]) == ([1], "1\n")
+    assert runs.states() == {"alice/sim": "finished"}
+
+
+def test_an_emptied_folder_does_not_overtake_a_save_that_waits_for_the_server(runs):
+    job = CLEAN_UP + "say up; await down; ckpt commit; say failed; await back"
+    process = runs.start(job, "--timeout", "0")
+    runs.hear("up")
+    runs.server.stop()
+    runs.allow("down")
+    runs.hear("failed")
+    runs.server.start()
+    runs.allow("back")
+    ends_with(process, 0)
+    assert runs.stored() == {"step": "1\n"}
+
+
+def test_empty_results_are_warned_of_when_there_is_no_checkpoint_either(runs):
+    assert f"warning: sh has left {runs.folder} empty" in runs.run(CLEAN_UP)
+
+
+@pytest.mark.parametrize(
+    ("then", "numbers"),
+    [
+        ("touch temporary; rm temporary", [1, 2]),
+        ("touch -r step $OUTSIDE/time; echo 3 > step; touch -r $OUTSIDE/time step", [2, 3]),
+        ("ckpt rm sim --number 2", [1, 3]),
+    ],
+)
+def test_an_ending_stores_nothing_that_the_newest_checkpoint_holds(runs, then, numbers):
+    job = f"for n in 1 2; do echo $n > step; ckpt commit; done; {then}"
+    runs.run(job, "--done-if", "absent", status=99)
+    assert runs.numbers() == numbers
+
+
 def test_no_descendant_outlives_a_killed_run(runs):
     job = "setsid sleep 100 & say $!; (env -i setsid sleep 100 & say $!); idle"
     process = runs.start(job)

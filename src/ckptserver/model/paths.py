@@ -9,6 +9,8 @@ from .errors import Invalid, failure
 # A restore keeps its work under these names in the target folder.
 STAGING_PREFIX = b".ckpt-staging-"
 MARKER = b".ckpt-restoring"
+# Where `ckpt commit` asks `ckpt run`, if it cannot reach its socket.
+COMMITS = b".ckpt-commits"
 
 _NEEDS_ESCAPE = re.compile("[%\udc80-\udcff]")
 _ESCAPE = re.compile(b"%([0-9A-Fa-f]{2})")

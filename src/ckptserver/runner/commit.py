@@ -5,11 +5,13 @@ import os
 import socket
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote_to_bytes
 
 from ..client.results import Stored, read_result
 from ..model import limits
 from ..model.errors import Invalid, Unavailable, failure, reason
 from ..model.names import check_label, check_pairs
+from .commit_files import call_through, find_folder
 
 SOCKET_VARIABLE = "CKPT_RUN_SOCKET"
 
@@ -17,15 +19,25 @@ SOCKET_VARIABLE = "CKPT_RUN_SOCKET"
 def commit(*, label: str | None = None, meta: Mapping[str, str] | None = None) -> Stored:
     """Under `ckpt run`, say that the folder is whole, and return when it is durable."""
     meta = check_pairs("metadata", meta or {}, limits.MAX_META_BYTES)
-    name, _, run = os.environ.get(SOCKET_VARIABLE, "").partition("/")
+    name, run, folder, *_ = *os.environ.get(SOCKET_VARIABLE, "").split("/"), "", ""
     request = {"type": "commit", "run": run, "label": check_label(label), "meta": meta}
     if not name:
-        raise Invalid("only a program under `ckpt run` can commit; elsewhere, use `ckpt store`")
+        raise Invalid(
+            "only a program under `ckpt run` can commit; elsewhere, use `ckpt store`, or pass "
+            f"{SOCKET_VARIABLE} into the program's container"
+        )
     try:
-        answer = call(name, request)
-    except OSError as error:
+        try:
+            answer = call(name, request)
+        except (ConnectionRefusedError, PermissionError):
+            if not (folder and (place := find_folder(unquote_to_bytes(folder), name, int(run)))):
+                raise
+            answer = json.loads(call_through(place, int(run), json.dumps(request).encode()))
+    except (OSError, ValueError) as error:
+        why = reason(error) if isinstance(error, OSError) else "its address or answer is garbled"
         raise Unavailable(
-            f"cannot reach `ckpt run` ({reason(error)}); commit from the host where it is running"
+            f"cannot reach `ckpt run` ({why}); commit from the host where it is running, and in a "
+            "container have the job's folder mounted"
         ) from None
     if "error" in answer:
         raise failure(answer["code"], answer["error"])

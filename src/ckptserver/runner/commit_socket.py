@@ -11,40 +11,47 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from ..client.results import Run, Stored
 from ..model.errors import CheckpointError, Superseded
 from ..system.users import peer_uid
 from .commit import call
+from .commit_files import REQUEST_BYTES, Caller, CommitFiles, parse_request
 
 _HANDOVER_SECONDS = 30
-_REQUEST_BYTES = 1 << 20
 
 
 class CommitRequest(NamedTuple):
     """A process that waits in `ckpt commit`."""
 
-    sock: socket.socket
+    caller: Caller
     label: str | None
     meta: dict[str, str]
 
-    def is_waiting(self) -> bool:
-        poll = select.poll()
-        poll.register(self.sock, select.POLLIN)
-        return not poll.poll(0)
-
     def answer(self, result: Stored | CheckpointError) -> None:
         if isinstance(result, Stored):
-            _answer(self.sock, vars(result))
+            _answer(self.caller, vars(result))
         else:
             code = "unavailable" if result.exit_status == 4 else result.code
-            _answer(self.sock, {"error": str(result), "code": code})
+            _answer(self.caller, {"error": str(result), "code": code})
 
 
-def _answer(sock: socket.socket, fields: dict[str, Any]) -> None:
+def _answer(caller: Caller, fields: dict[str, Any]) -> None:
+    caller.reply(json.dumps(fields).encode())
+
+
+def _is_waiting(sock: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(sock, select.POLLIN)
+    return not poll.poll(0)
+
+
+def _send(sock: socket.socket, answer: bytes) -> None:
     with sock, suppress(OSError):
-        sock.send(json.dumps(fields).encode(), socket.MSG_NOSIGNAL)
+        sock.send(answer, socket.MSG_NOSIGNAL)
 
 
 def _is_ours(sock: socket.socket) -> bool:
@@ -52,16 +59,23 @@ def _is_ours(sock: socket.socket) -> bool:
 
 
 class CommitSocket:
-    def __init__(self, identity: str, run: Run) -> None:
+    def __init__(self, identity: str, place: bytes, run: Run) -> None:
         self._name = f"ckpt-run-{os.geteuid()}-{identity}"
         self._run = run
+        self._place = place
+        self._files = CommitFiles(place, run.number)
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._accepted: list[socket.socket] = []
 
     @property
     def address(self) -> str:
         """With the run, since a process that an earlier one left behind must not commit."""
-        return f"{self._name}/{self._run.number}"
+        return f"{self._name}/{self._run.number}/{quote(self._place, safe='')}"
+
+    @property
+    def needs_polling(self) -> bool:
+        """Whether requests have come as files, which wake nobody."""
+        return self._files.is_used
 
     def open(self, folder: str, check: Callable[[], None]) -> None:
         """An earlier run of this job that is still in the folder is told to leave."""
@@ -106,8 +120,7 @@ class CommitSocket:
     def sockets(self) -> list[socket.socket]:
         return [self._listener, *self._accepted]
 
-    def requests(self) -> Iterator[CommitRequest]:
-        """Those who have asked since the last call. Raises Superseded if a later run is here."""
+    def _callers(self) -> Iterator[Caller]:
         with suppress(OSError):
             while True:
                 sock, _ = self._listener.accept()
@@ -117,21 +130,30 @@ class CommitSocket:
                     sock.close()
         for sock in self._accepted[:]:
             try:
-                request = json.loads(sock.recv(_REQUEST_BYTES, socket.MSG_DONTWAIT))
+                text = sock.recv(REQUEST_BYTES, socket.MSG_DONTWAIT)
             except BlockingIOError:
                 continue
-            except (OSError, ValueError):
-                request = None
+            except OSError:
+                text = b""
             self._accepted.remove(sock)
-            match request:
-                case {"type": "commit", "run": run} if run != str(self._run.number):
-                    _answer(sock, {"error": f"run {run} has been replaced", "code": "superseded"})
-                case {"type": "commit", "label": label, "meta": dict(meta)}:
-                    yield CommitRequest(sock, label, meta)
+            yield Caller(parse_request(text), partial(_is_waiting, sock), partial(_send, sock))
+        yield from self._files.callers()
+
+    def requests(self) -> Iterator[CommitRequest]:
+        """Those who have asked since the last call. Raises Superseded if a later run is here."""
+        for caller in self._callers():
+            match caller.request:
+                case {"type": "commit", "run": str(run), "label": label, "meta": dict(meta)}:
+                    # The first release's `ckpt commit` sends the folder along with the run.
+                    if (run := run.partition("/")[0]) == str(self._run.number):
+                        yield CommitRequest(caller, label, meta)
+                    else:
+                        error = f"run {run} has been replaced"
+                        _answer(caller, {"error": error, "code": "superseded"})
                 case {"type": "replace", "job": job, "run": int(number)}:
-                    _answer(sock, {"job": self._run.job})
+                    _answer(caller, {"job": self._run.job})
                     if job == self._run.job and number > self._run.number:
                         which = f"run {self._run.number} of {job}"
                         raise Superseded(f"{which} must stop: run {number} has replaced it")
                 case _:
-                    sock.close()
+                    caller.reply(b"")

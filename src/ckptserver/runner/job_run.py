@@ -18,7 +18,7 @@ from .commit_socket import CommitSocket
 from .options import RunOptions
 from .overdue.alarm import Alarm
 from .processes.child import RESTART_STATUS, WHOLE
-from .program_loop import ProgramLoop
+from .program_loop import Emptied, ProgramLoop
 from .progress import FINAL, JobProgress
 from .resume import restore_results, resumed
 from .schedulers.base import Scheduler
@@ -58,7 +58,7 @@ class JobRun:
         except Finished:
             restore_results(self._progress, self._folder)
             return 0
-        commit_socket = CommitSocket(self._folder.open(), run)
+        commit_socket = CommitSocket(self._folder.open(), self._folder.path, run)
         commit_socket.open(self._options.folder, self._signals.check_warning)
         with resumed(self._progress, self._folder):
             self._progress.discount_earlier_runs()
@@ -133,6 +133,8 @@ class JobRun:
 
     def _finish(self, loop: ProgramLoop) -> int:
         result = loop.store_now({FINAL: "yes"})
+        if isinstance(result, Emptied):
+            return self._finish_without_results(loop)
         if not isinstance(result, Stored):
             if result is None or self._signals.first:
                 loop.drain()
@@ -145,6 +147,19 @@ class JobRun:
         self._ops.finish(self._options.job, self._progress.run.number)
         self._options.tell(
             f"{result.job} has finished; checkpoint {result.number} holds its results"
+        )
+        return 0
+
+    def _finish_without_results(self, loop: ProgramLoop) -> int:
+        loop.drain()
+        progress = self._progress
+        if self._signals.left == 0:
+            return self._leave()
+        if progress.newest is None:
+            return self._fail(1, "has deleted its files before any were stored")
+        self._ops.finish(progress.run.job, progress.run.number)
+        self._options.tell(
+            f"{progress.run.job} has finished with no results; checkpoint {progress.newest} is kept"
         )
         return 0
 

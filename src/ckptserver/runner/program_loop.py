@@ -18,12 +18,18 @@ from .progress import JobProgress
 from .signals import WARNINGS, Signals
 from .store_queue import QueuedStore, Result, StoreQueue
 from .workdir.folder import Folder
+from .workdir.junk import is_bare, is_emptied
 from .workdir.snapshot import Snapshot
 from .workdir.watch import Watcher
 
 # How long a signal to all processes of a job may take to reach them all.
 _SPREAD_SECONDS = 0.25
 _TICK_SECONDS = 1.0
+_QUICK_TICK_SECONDS = 0.05
+
+
+class Emptied(CheckpointError):
+    """The program has deleted its files, and that is not stored."""
 
 
 class ProgramLoop:
@@ -32,6 +38,7 @@ class ProgramLoop:
     ) -> None:
         self._options = progress.options
         self._saves = progress.saves
+        self._progress = progress
         self._folder = folder
         self._commit_socket = commit_socket
         self._queue = StoreQueue(progress, signals)
@@ -123,6 +130,19 @@ class ProgramLoop:
             self._saves.failed(error)
             self._options.warn(f"a checkpoint was not stored: {error}")
             return error
+        sources, pending = store.snapshot.sources, not self._queue.idle
+        emptied = is_emptied(sources, self._progress.entries, pending)
+        if emptied or (meta and is_bare(each.entry for each in sources)):
+            self._options.warn(
+                f"{self._options.command[0]} has left {self._options.folder} empty"
+                f"{', so its last checkpoint stands' if emptied else ', but for any hidden files'}"
+                "; have it keep its state and its results there, and not clean up as it exits"
+            )
+        if emptied:
+            store.snapshot.close()
+            self._progress.repeats += 1
+            return Emptied("the folder is empty")
+        store.skip_if_stored = not meta
         store.waiting.append(results.append)
         self._queue.submit(store)
         self._wait(lambda: bool(results))
@@ -157,7 +177,8 @@ class ProgramLoop:
             ):
                 poll.register(source, select.POLLIN)
             if not (self._watcher and self._watcher.due):
-                poll.poll(min(rest, _TICK_SECONDS) * 1000)
+                tick = _QUICK_TICK_SECONDS if self._commit_socket.needs_polling else _TICK_SECONDS
+                poll.poll(min(rest, tick) * 1000)
             self._check_watcher()
             for request in self._commit_socket.requests():
                 self._commit(request)
@@ -180,8 +201,8 @@ class ProgramLoop:
             self._options.warn(f"a checkpoint was not stored: {error}")
             return request.answer(error)
         # If the caller was killed, its program may have gone on writing before we looked.
-        if not request.is_waiting():
+        if not request.caller.is_waiting():
             store.snapshot.close()
-            return request.sock.close()
+            return request.caller.reply(b"")
         store.waiting.append(request.answer)
         return self._queue.submit(store)

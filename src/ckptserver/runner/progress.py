@@ -1,7 +1,7 @@
 """One job's dealings with the server, and how long it has gone without progress."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
 
@@ -19,6 +19,7 @@ from ..protocol.requests import History
 from .options import RunOptions
 from .overdue.saves import Saves
 from .workdir.folder import Folder
+from .workdir.junk import is_repeat
 
 # A key in a checkpoint's metadata.
 FINAL = "ckpt-run.final"
@@ -31,6 +32,8 @@ class JobProgress:
         self._ops = ops
         self.options = options
         self._content = Content()
+        self.entries: dict[bytes, Entry] = {}
+        """Those of the newest checkpoint."""
         self._progress_run = 0
         self.newest: int | None = None
         self.stored: Stored | None = None
@@ -84,6 +87,7 @@ class JobProgress:
 
         def select(info: CheckpointInfo, entries: list[Entry]) -> list[Entry]:
             entries = [each for each in entries if not folder.leaves_alone(each.path)]
+            self.entries = {each.path: each for each in entries}
             self._content = Content.of(entries, options.append_only.cover)
             self._progress_run = last_progress(
                 info.meta, info.run or 0, lambda _, before: not self._content.is_past(before)
@@ -97,6 +101,16 @@ class JobProgress:
         )
         self.newest = restored.number
         return restored
+
+    def stored_already(self, sources: Sequence[Source]) -> Stored | None:
+        """This run's last store, if it holds just this and is still the job's newest."""
+        if self.stored and is_repeat(sources, self.entries):
+            with suppress(NotFound):
+                listed = self._ops.list(self.options.job)
+                if [each.number for each in listed if each.state == "good"][-1:] == [self.newest]:
+                    self.repeats += 1
+                    return self.stored
+        return None
 
     def store(
         self,
@@ -119,7 +133,7 @@ class JobProgress:
                 request, list(sources), policy, options.compress, sent.append
             )
         self.newest = self.stored.number
-        latest = {entry.path: entry for entry in sent}
+        self.entries = latest = {entry.path: entry for entry in sent}
         self._content = Content.of(latest.values(), options.append_only.cover)
         if self._content.is_past(before):
             self._progress_run, self.repeats = self.run.number, 0

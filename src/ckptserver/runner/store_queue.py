@@ -37,6 +37,7 @@ class QueuedStore:
         self.snapshot = snapshot
         self.label = label
         self.meta = meta or {}
+        self.skip_if_stored = False
         self.waiting: list[Callable[[Result], None]] = []
         self.pause = 0.0
         self.failed_at = -math.inf
@@ -126,6 +127,9 @@ class StoreQueue:
         check_cancelled.set(partial(self._check_attempt, store, self._signals.ends))
         sources, left = store.snapshot.sources, self._signals.left
         try:
+            if store.skip_if_stored and (stored := self._progress.stored_already(sources)):
+                self._progress.options.tell(f"nothing has changed since checkpoint {stored.number}")
+                return stored
             stored = self._progress.store(sources, store.label, store.meta, left, self._on_progress)
         except CheckpointError as error:
             return error

@@ -12,6 +12,7 @@ def commit(arguments: list[str]) -> None:
         "Under `ckpt run`, say that the job's folder is whole, and wait until it is durable.\n"
         "The server and the timeout are those of `ckpt run`, which reports the checkpoint.",
         "ckpt commit --label step-100",
+        refuses=["--server", "--timeout"],
     )
     add_notes(parser)
     flags = parser.parse_args(arguments)

@@ -1,6 +1,7 @@
 """The options that `ckpt`'s commands share."""
 
-from argparse import Namespace
+from argparse import SUPPRESS, Namespace
+from collections.abc import Container
 from typing import Any
 
 from ...client.api import Client
@@ -20,16 +21,27 @@ def whole_number(text: str) -> int:
 time_span = argument(parse_time)
 
 
-def command(name: str, description: str, *examples: str, usage: str | None = None) -> Parser:
+def command(
+    name: str,
+    description: str,
+    *examples: str,
+    usage: str | None = None,
+    refuses: Container[str] = (),
+) -> Parser:
+    """The help leaves out the general options that the command `refuses`, with its own reason."""
     epilog = "examples:\n" + "\n".join(f"  {example}" for example in examples)
     parser = Parser(prog=f"ckpt {name}", usage=usage, description=description, epilog=epilog)
     group = parser.add_argument_group("general options")
-    group.add_argument("--server", metavar="HOST[:PORT]", help="in place of CKPT_SERVER")
-    group.add_argument(
+
+    def add(*flags: str, help: str, **how: Any) -> None:
+        group.add_argument(*flags, help=SUPPRESS if flags[-1] in refuses else help, **how)
+
+    add("--server", metavar="HOST[:PORT]", help="in place of CKPT_SERVER")
+    add(
         "--timeout", metavar="TIME", type=time_span, help="give up after this long without progress"
     )
-    group.add_argument("--json", action="store_true", help="print the result as JSON")
-    group.add_argument("-q", "--quiet", action="store_true", help="print only data and problems")
+    add("--json", action="store_true", help="print the result as JSON")
+    add("-q", "--quiet", action="store_true", help="print only data and problems")
     return parser
 
 

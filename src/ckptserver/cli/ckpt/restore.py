@@ -59,6 +59,7 @@ def cat(arguments: list[str]) -> None:
         "ckpt cat sim state/step.txt",
         "ckpt cat sim | gunzip > image          # FILE may be left out if there is only one",
         usage="ckpt cat JOB [FILE] [options]",
+        refuses=["--json"],
     )
     _add_choice(parser)
     parser.add_argument("file", metavar="FILE", nargs="?")

@@ -38,6 +38,7 @@ def _parser() -> Parser:
         "ckpt run --dir $TMPDIR/md --watch state.cpt --done-if confout.gro \\",
         "    --append-only md.log --append-only ener.edr -- gmx mdrun -s $PWD/topol.tpr -cpi",
         usage="ckpt run [JOB] --dir DIR [options] -- CMD...",
+        refuses=["--json"],
     )
     add = parser.add_argument
     add("job", metavar="JOB", nargs="?")

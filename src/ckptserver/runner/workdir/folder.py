@@ -39,7 +39,7 @@ class Folder:
         """Whether this is neither stored, restored nor moved as a stray."""
         return self._exclude.cover(path) or any(
             each in self._outputs
-            or each in (STRAYS, STAMP_FILE)
+            or each in (STRAYS, STAMP_FILE, paths.COMMITS)
             or paths.is_reserved(os.path.basename(each))
             or filesystem.is_its_own(self.locate(each))
             for each in paths.lineage(path)
