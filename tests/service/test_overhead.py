@@ -179,9 +179,13 @@ def test_a_huge_sparse_file_is_refused_before_anyone_walks_it(server, tmp_path):
     assert not server.transfers()
     with logged_in(server) as peer:
         assert peer.begin_store("sim", size=1 << 50, stored_size=0)["code"] == "limit"
+    with logged_in(server) as peer:
+        peer.begin_store("sim")
+        peer.send_file("sparse", b"", size=1 << 50)
+        assert peer.receive()["code"] == "no-space"
 
 
-@pytest.mark.parametrize(("limit", "size"), [("MAX_ZERO_RUN", None), ("MAX_ZERO_BYTES", 1 << 50)])
+@pytest.mark.parametrize(("limit", "size"), [("MAX_ZERO_RUN", None), ("MAX_ZERO_BYTES", 5 * MIB)])
 def test_endless_zeros_are_ended_by_the_server(server, monkeypatch, limit, size):
     monkeypatch.setattr(limits, limit, 3 * MIB)
     with logged_in(server) as peer:

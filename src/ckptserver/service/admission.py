@@ -48,7 +48,7 @@ class Turn:
         self.transfer = transfer
         self.owner = transfer.job.owner
         self.deadline = deadline
-        self.order = order
+        self.order = self.ticket = order
         self.state = _State.QUEUED
         self.since = self.window_start = 0.0
         self.window_bytes = 0
@@ -102,6 +102,8 @@ class Admission:
         self._slots = slots
         self._on_wait = on_wait
         self._owners: dict[str, _OwnerQueue] = {}
+        # An entry is stale once its turn has left the queue, and stays until it reaches the top.
+        self._by_size: list[tuple[float, int, int, Turn]] = []
         self._counter = itertools.count()
         self._served_at: dict[str, int] = {}
         self._ended_bytes = 0
@@ -132,6 +134,7 @@ class Admission:
         if not self.busy:
             self._served_at.clear()
             self._owners.clear()
+            self._by_size.clear()
             self._positions.clear()
 
     def position(self, turn: Turn) -> int:
@@ -175,6 +178,16 @@ class Admission:
         turn.granted = trio.Event()
         queue = self._owners.setdefault(turn.owner, _OwnerQueue(turn.since, next(self._counter)))
         heapq.heappush(queue.heap, (turn.deadline, turn.order, next(self._counter), turn))
+        if len(self._by_size) > 2 * len(self.queued):
+            self._by_size = [entry for entry in self._by_size if _is_current(entry)]
+            heapq.heapify(self._by_size)
+        turn.ticket = next(self._counter)
+        heapq.heappush(self._by_size, (turn.remaining, turn.order, turn.ticket, turn))
+
+    def _smallest(self) -> Turn:
+        while not _is_current(self._by_size[0]):
+            heapq.heappop(self._by_size)
+        return self._by_size[0][-1]
 
     def _grant(self, turn: Turn) -> None:
         now = trio.current_time()
@@ -217,14 +230,18 @@ class Admission:
         if not self.queued or not seasoned:
             return
         held = Counter(turn.owner for turn in self.running)
-        smallest = min(self.queued, key=lambda turn: (turn.remaining, turn.order))
         seasoned.sort(key=lambda turn: (turn.deadline, turn.remaining), reverse=True)
-        for waiter in (self._next(), smallest):
+        for waiter in (self._next(), self._smallest()):
             for holder in seasoned:
                 if _should_give_way(holder, waiter, held):
                     self._enqueue(holder)
                     self._grant(waiter)
                     return
+
+
+def _is_current(entry: tuple[float, int, int, Turn]) -> bool:
+    _, _, ticket, turn = entry
+    return turn.queued and turn.ticket == ticket
 
 
 def _should_give_way(holder: Turn, waiter: Turn, held: Counter[str]) -> bool:

@@ -136,7 +136,9 @@ class SpaceAccounts:
             return shortage
         for make_room in (
             lambda: None,  # emptying the trash may be enough
-            lambda: self._storage.drop_uploads(0, owner),
+            lambda: (
+                self._storage.kept_uploads(owner).total and self._storage.drop_uploads(0, owner)
+            ),
             lambda: self._others_stand_in_the_way(size) and self._storage.drop_uploads(0),
         ):
             make_room()
@@ -185,6 +187,7 @@ class SpaceAccounts:
         if quota is None or (after.counted if grows else after.data) <= quota:
             return None
         used = standing.used + kept
+        size += NOTHING if account.holdings.exists else job_overhead()
         more = (used + size).counted - used.counted
         return _quota_error(owner, quota, f"{format_size(more)} more", used, size)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import trio
 from attrs import define, field
 
+from ...model import limits
 from ...model.blocks import ZeroCount, digest_of, zero_digest
 from ...model.errors import CheckpointError, Damaged, Unavailable, failure, server_failure
 from ...model.fields import dump
@@ -65,6 +66,7 @@ class Incoming:
     _batch_done: trio.Event = field(factory=trio.Event)
     _acknowledged: int = 0
     _tree_overhead: int = 0
+    _least_data: int = 0
     _zeros: ZeroCount = field(factory=ZeroCount)
     _open_ended: bool = False
     _pairs_bytes: int = field(init=False)
@@ -98,7 +100,7 @@ class Incoming:
         while self._queue.full and not self._queue.failed:
             await self._batch_done.wait()
         await self._wait_for_turn()
-        await self._take_room(Usage(self.transfer.stored, self._overhead))
+        await self._take_room(Usage(max(self.transfer.stored, self._least_data), self._overhead))
 
     @property
     def _overhead(self) -> int:
@@ -119,6 +121,8 @@ class Incoming:
         self.transfer.files = self._manifest.files
         if entry.kind == FILE:
             self._tree_overhead += FILE_COST
+            # So that a file which could never fit is refused before its blocks come.
+            self._least_data = entry.size - limits.MAX_ZERO_BYTES
             size = None if entry.open_ended else entry.size
             self._put(partial(self.upload.begin_file, entry.path, size))
         elif entry.kind == FOLDER:
