@@ -134,7 +134,7 @@ def test_a_requeue_that_fails_is_explained(runs):
     scontrol = runs.root / "scontrol"
     scontrol.write_text("#!/bin/sh\necho 'Unable to contact slurm controller' >&2; exit 1")
     scontrol.chmod(0o755)
-    process = runs.start("idle", job=None, env=SLURM)
+    process = runs.start("idle", "--deadline", "1s", job=None, env=SLURM)
     hear_line(process, "run 1 of alice/slurm-main-7-")
     process.send_signal(signal.SIGUSR1)
     assert "cannot requeue Slurm job 7 (scontrol: Unable" in ends_with(process, 99)

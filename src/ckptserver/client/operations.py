@@ -109,8 +109,11 @@ class Operations:
     def list(self, job: str) -> builtins.list[CheckpointInfo]:
         return self.results(CheckpointInfo, requests.List(job=job))
 
-    def start(self, job: str, key: str | None = None, reopen: bool = False) -> Run:
-        request = requests.Start(job=job, key=_new_id() if key is None else key, reopen=reopen)
+    def start(
+        self, job: str, key: str | None = None, reopen: bool = False, after: int | None = None
+    ) -> Run:
+        key = _new_id() if key is None else key
+        request = requests.Start(job=job, key=key, reopen=reopen, after=after)
         run = read_result(Run, answer := self.ask(request))
         if stored := answer.get("stored"):
             self.warn(

@@ -234,7 +234,9 @@ def surplus(state: JobState, keep: int) -> list[int]:
     return [n for n in state.checkpoints if n not in kept and (n in good or is_replaced(n))]
 
 
-def start(state: JobState, key: str, reopen: bool, now: float) -> JobState:
+def start(
+    state: JobState, key: str, reopen: bool, now: float, after: int | None = None
+) -> JobState:
     check_readable(state)
     record = state.record
     if not reopen:
@@ -243,6 +245,8 @@ def start(state: JobState, key: str, reopen: bool, now: float) -> JobState:
         if key != record.keys[-1]:
             raise Superseded(f"a newer run of {state.job} has replaced the one with this key")
         return state
+    if state.exists and after not in (None, record.run):
+        raise Superseded(f"run {record.run} of {state.job} has started meanwhile")
     # With only unusable checkpoints this raises Damaged, lest the run begin from zero.
     resume_from = choose(state) if state.checkpoints else None
     started = evolve(

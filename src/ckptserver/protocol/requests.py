@@ -99,6 +99,7 @@ class Start(Request, kind="start"):
     job: str
     key: str
     reopen: bool = False
+    after: int | None = None
 
 
 class Finish(Request, kind="finish"):

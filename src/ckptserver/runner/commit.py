@@ -12,6 +12,7 @@ from ..model import limits
 from ..model.errors import Invalid, Unavailable, failure, reason
 from ..model.names import check_label, check_pairs
 from .commit_files import call_through, find_folder
+from .naming import origin
 
 SOCKET_VARIABLE = "CKPT_RUN_SOCKET"
 
@@ -25,6 +26,11 @@ def commit(*, label: str | None = None, meta: Mapping[str, str] | None = None) -
         raise Invalid(
             "only a program under `ckpt run` can commit; elsewhere, use `ckpt store`, or pass "
             f"{SOCKET_VARIABLE} into the program's container"
+        )
+    if origin.is_inherited():
+        raise Invalid(
+            "this job has only inherited the variables of the `ckpt run` that submitted it, so it "
+            "would commit that one's folder; run it under a `ckpt run` of its own"
         )
     try:
         try:

@@ -15,11 +15,13 @@ from ..model.names import plural
 from ..system.backoff import pauses
 from ..system.process import raise_descriptor_limit
 from .commit_socket import CommitSocket
+from .naming.namer import Namer
+from .naming.work import FINAL
 from .options import RunOptions
 from .overdue.alarm import Alarm
 from .processes.child import RESTART_STATUS, WHOLE
 from .program_loop import Emptied, ProgramLoop
-from .progress import FINAL, JobProgress
+from .progress import JobProgress
 from .resume import restore_results, resumed
 from .schedulers.base import Scheduler
 from .signals import Evicted, Signals
@@ -37,8 +39,8 @@ class JobRun:
         self._options = options
         self._scheduler = scheduler
         self._program = options.command[0]
-        self._progress = JobProgress(ops, options)
         self._folder = Folder(options.folder, options.exclude)
+        self._progress = JobProgress(ops, options, Namer(ops, options, scheduler, self._folder))
         self._signals = Signals(options.deadline)
         self._has_computed = False
 
@@ -144,7 +146,7 @@ class JobRun:
                 f"{self._options.folder}; copy them from there, or run the job again"
             )
             return result.exit_status
-        self._ops.finish(self._options.job, self._progress.run.number)
+        self._ops.finish(self._progress.options.job, self._progress.run.number)
         self._options.tell(
             f"{result.job} has finished; checkpoint {result.number} holds its results"
         )
@@ -190,7 +192,7 @@ class JobRun:
     def _leave(self) -> int:
         """The job is unfinished, and has not failed."""
         progress, began = self._progress, hasattr(self._progress, "run")
-        job = progress.run.job if began else self._options.job
+        job = progress.run.job if began else progress.options.job
         if began:
             self._ops.leave(progress.run, "interrupted" if self._signals.interrupt else "evicted")
             self._warn_if_unsaved()
@@ -205,6 +207,6 @@ class JobRun:
                 f"{job} has had {plural(progress.idle_runs, 'run')} without progress, so it asks "
                 "for no requeue; give it longer runs, earlier checkpoints or more --max-restarts"
             )
-        outcome = self._scheduler.requeue()
+        outcome = self._scheduler.requeue(lambda: self._signals.left)
         self._options.tell(f"the job is unfinished: {outcome.sentence}; {how}")
         return outcome.status

@@ -9,6 +9,8 @@ from .workdir.patterns import Patterns
 
 class RunOptions(NamedTuple):
     job: str
+    given: str | None
+    """JOB as it was typed. Without one, the start may change `job`."""
     folder: str
     command: list[str]
     watch: Patterns

@@ -12,24 +12,27 @@ from ..client.restore.folder import restore_into
 from ..client.restore.install import OnReplace, OnStray
 from ..client.results import CheckpointInfo, Restored, Run, RunInfo, Stored
 from ..client.store.sources import Source
-from ..model.errors import CheckpointError, NotFound, Superseded
+from ..model import limits
+from ..model.names import check_pairs
+from ..model.errors import CheckpointError, Invalid, Finished, NotFound, Superseded
 from ..model.progress import Content, last_progress, progress_note
 from ..model.tree import Entry
 from ..protocol.requests import History
+from .naming import origin
+from .naming.namer import Namer
+from .naming.work import FINAL
 from .options import RunOptions
 from .overdue.saves import Saves
 from .workdir.folder import Folder
 from .workdir.junk import is_repeat
 
-# A key in a checkpoint's metadata.
-FINAL = "ckpt-run.final"
-
 
 class JobProgress:
     run: Run
 
-    def __init__(self, ops: Operations, options: RunOptions) -> None:
+    def __init__(self, ops: Operations, options: RunOptions, namer: Namer) -> None:
         self._ops = ops
+        self._namer = namer
         self.options = options
         self._content = Content()
         self.entries: dict[bytes, Entry] = {}
@@ -62,17 +65,29 @@ class JobProgress:
     def start(self) -> Run:
         """Raises Finished."""
         os.environ.pop("CKPT_RUN", None)
-        with suppress(NotFound):
-            self._consider_newest()
-        self.run = self._ops.start(self.options.job, reopen=self.options.reopen)
+        while not hasattr(self, "run"):
+            job, after = self._namer.choose()
+            self.options = self.options._replace(job=job)
+            if after is None:
+                with suppress(NotFound):
+                    self._consider_newest()
+            try:
+                self.run = self._ops.start(job, reopen=self.options.reopen, after=after)
+            except (Superseded, Finished):
+                if after is None:
+                    raise
         self.newest = self.run.resume_from
+        if self.newest is None:
+            self._namer.check_released_name(self.options.job)
         os.environ.update(CKPT_JOB=self.run.job, CKPT_RUN=str(self.run.number))
+        origin.export()
         return self.run
 
     def _consider_newest(self) -> None:
         options, ops = self.options, self._ops
         for newest in [each for each in ops.list(options.job) if each.state == "good"][-1:]:
             if FINAL in newest.meta and not options.reopen:
+                self._namer.check_results(options.job, newest)
                 # A run that died between storing its results and saying so must not be repeated.
                 with suppress(Superseded):  # the job has been reopened since
                     ops.finish(options.job, run=newest.run)
@@ -122,6 +137,8 @@ class JobProgress:
     ) -> Stored:
         options, before = self.options, self._content
         meta = {**meta, **progress_note(self._progress_run, before)}
+        with suppress(Invalid):  # the user's own metadata comes first
+            meta = check_pairs("metadata", meta | self._namer.note(), limits.MAX_META_BYTES)
         request = store_request(
             options.job, self.run.number, None, options.require, label=label, meta=meta
         )

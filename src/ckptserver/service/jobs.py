@@ -48,7 +48,7 @@ class Jobs:
         job = caller.job(request.job)
         self._space.check_room_for(job)
         start = partial(rules.start, key=request.key, reopen=request.reopen, now=time.time())
-        before, after = self._states.update(job, start)
+        before, after = self._states.update(job, partial(start, after=request.after))
         run, resume_from = after.record.run, after.record.resume_from
         if run != before.record.run:
             self._record(caller, job, "start", run=run, resume_from=resume_from, **caller.platform)

@@ -192,8 +192,8 @@ class GridEngine(Cluster):
         (self.root / "settings").write_text(_with(text, settings) + "\n")
         self.call("qconf", option, self.root / "settings")
 
-    def submit(self, *flags):
-        (self.home / "job.sh").write_text(*blocks("jobs/grid-engine", "sh"))
+    def submit(self, *flags, script=None):
+        (self.home / "job.sh").write_text(script or blocks("jobs/grid-engine", "sh")[0])
         passed = {name: self.env[name] for name in ("PATH", "CKPT_CONFIG")} | self.server.env()
         variables = ",".join(f"{name}={value}" for name, value in passed.items())
         # As a login shell, sh would replace the PATH.

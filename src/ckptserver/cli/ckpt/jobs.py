@@ -1,10 +1,13 @@
 """The commands that change a job: `ckpt start`, `finish`, `reject` and `rm`."""
 
+import os
+
 from ...config.units import format_size, parse_age
 from ...model.names import plural
 from ..common import argument
+from ...runner.naming import origin
 from . import options
-from .display import show
+from .display import warn, show
 from .listing import job_table
 
 
@@ -20,6 +23,11 @@ def start(arguments: list[str]) -> None:
     flags = parser.parse_args(arguments)
     with options.connect(flags) as client:
         run = client.start(flags.job, key=flags.key, reopen=flags.reopen)
+    if origin.is_inherited() and os.environ.get("CKPT_JOB", run.job) != run.job:
+        warn(
+            "CKPT_JOB is inherited from the job that submitted this one, so CKPT_RUN would be "
+            f"ignored; set CKPT_JOB to {run.job} too"
+        )
     show(flags, vars(run) | {"run": run.number}, [str(run.number)], is_data=True)
 
 

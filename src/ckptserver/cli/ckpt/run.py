@@ -107,6 +107,7 @@ def run(arguments: list[str]) -> int:
     scheduler = schedulers.detect(os.environ)
     run_options = RunOptions(
         job=scheduler.job_name(flags.job),
+        given=flags.job,
         folder=flags.dir,
         watch=Patterns(flags.watch, flags.dir),
         append_only=Patterns(flags.append_only, flags.dir),

@@ -1,19 +1,44 @@
 """What differs between schedulers: a job's identity, and how it gets back into the queue."""
 
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 
+from ...model.errors import CheckpointError
+from ...system.disk import durable
+from ..workdir.outputs import ancestry
 from .base import Scheduler
 from .grid_engine import GridEngine
 from .htcondor import HTCondor
 from .slurm import Slurm
 
+_STARTERS = {b"condor_starter": HTCondor, b"slurmstepd": Slurm, b"sge_shepherd": GridEngine}
+
 
 def detect(env: Mapping[str, str]) -> Scheduler:
+    """A job inherits the variables of the job that has submitted it, or that it runs inside."""
     # HTCondor first: its pilots run inside the jobs of other schedulers.
-    if env.get("_CONDOR_JOB_AD"):
-        return HTCondor(env)
-    if env.get("SLURM_JOB_ID"):
-        return Slurm(env)
-    if env.get("JOB_ID") and not {"SGE_TASK_ID", "SGE_O_WORKDIR", "SGE_CELL"}.isdisjoint(env):
-        return GridEngine(env)
-    return Scheduler()
+    signs = {
+        HTCondor: env.get("_CONDOR_JOB_AD"),
+        Slurm: env.get("SLURM_JOB_ID"),
+        GridEngine: env.get("JOB_ID") and {"SGE_TASK_ID", "SGE_O_WORKDIR", "SGE_CELL"} & set(env),
+    }
+    kinds: list[type[Scheduler]] = [kind for kind, sign in signs.items() if sign]
+    if len(kinds) > 1 and kinds[0] is HTCondor and not os.path.exists(env["_CONDOR_JOB_AD"]):
+        del kinds[0]
+    if len(kinds) < 2:
+        return (kinds[0] if kinds else Scheduler)(env)
+    scheduler = (_nearest(kinds) or kinds[0])(env)
+    if not isinstance(scheduler, kinds[0]):
+        with suppress(CheckpointError):
+            scheduler.outer = kinds[0](env)
+    return scheduler
+
+
+def _nearest(kinds: list[type[Scheduler]]) -> type[Scheduler] | None:
+    """The one that has started this process."""
+    with suppress(OSError):
+        for pid in ancestry():
+            if (kind := _STARTERS.get(durable.read_file(b"/proc/%s/comm" % pid).strip())) in kinds:
+                return kind
+    return None

@@ -2,10 +2,12 @@
 
 import os
 import re
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ...model.blocks import digest_of
 from ...model.errors import Invalid
+from . import indexes
 
 
 class RequeueOutcome(NamedTuple):
@@ -14,29 +16,65 @@ class RequeueOutcome(NamedTuple):
 
 
 class Scheduler:
-    """As it stands, no scheduler at all."""
+    """As it stands, no scheduler at all, or one of which only the indexes are known."""
 
     name: str | None = None
     """The same after a requeue, and for all tasks of an array."""
     task = ""
-    """What tells this task from the others of its array."""
+    """The scheduler's own indexes, which are all that the first release put in a name."""
+    launch = ""
+    """Changes whenever the scheduler starts the job again."""
+    restarted: bool | None = None
+    """Whether it has started the job before, or None if it does not say for sure."""
+    in_step = False
+    """Whether other hosts may be running other steps of the job."""
+    federated: re.Pattern[str] | None = None
+    """What `name` would be on each cluster that the job can be requeued to."""
+    outer: "Scheduler | None" = None
+    """Another whose variables the job has inherited, and that the first release went by."""
     fatal_warnings: tuple[int, ...] = ()
     """Warnings that it sends to every process, and that would kill an unprepared program."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._tasks, self._rank = indexes.tasks(env), indexes.rank(env)
+        self._may_be_first = indexes.may_be_first(env)
 
     def job_name(self, given: str | None) -> str:
         name = self.name if given is None else given
         if name is None:
             raise Invalid("name a JOB: there is no Slurm, Grid Engine or HTCondor job to name it")
-        if not (name and self.task):
+        ending = "".join(f".task{index}" for index in self._tasks)
+        ending += "" if self._rank is None else f".rank{self._rank}"
+        if not (name and (ending or self._may_be_first)):
             return name
         # So the name that one task printed resumes the whole array.
+        most = max(len(self._tasks), 1)
+        name = re.sub(rf"(\.task\d+){{0,{most}}}(\.rank\d+)?$", "", name)
+        # A script that has put the index in the name itself goes on to use that name.
+        last = [str(int(number)) for number in re.findall(r"\d{1,18}", name)[-1:]]
+        if name == given and not self.task and last == re.findall(r"\d+", ending):
+            return name
+        return name + ending
+
+    def released_name(self, given: str | None) -> str | None:
+        """The name that the first release gave, which other work may have had too."""
+        if self.outer:
+            return self.outer.released_name(given)
+        name = self.name if given is None else given
+        if not (name and self.task):
+            return name
         return re.sub(r"(\.task\d+)?(\.rank\d+)?$", "", name) + self.task
+
+    def default_names(self, warn: Callable[[str], None]) -> list[str]:
+        """Several if it cannot be told which is right. The last is the likeliest."""
+        return [self.job_name(None)]
 
     def is_evicting(self) -> bool:
         """Whether the program may have had a warning that `ckpt run` has not."""
         return False
 
-    def requeue(self) -> RequeueOutcome:
+    def requeue(self, left: Callable[[], float | None]) -> RequeueOutcome:
+        """`left` gives the seconds until the deadline, if there is one."""
         return RequeueOutcome("exit 99 asks to be run again")
 
 

@@ -10,7 +10,7 @@ from ...system.disk import durable
 
 def output_files() -> set[bytes]:
     """Ours, those of the job script that has started us, and those of a `tee` behind either."""
-    targets = {_target(pid, fd) for pid in _ancestry() for fd in (b"1", b"2")}
+    targets = {_target(pid, fd) for pid in ancestry() for fd in (b"1", b"2")}
     if pipes := {target for target in targets if target.startswith(b"pipe:")}:
         for pid in os.listdir(b"/proc"):
             if pid.isdigit() and _target(pid, b"0") in pipes:
@@ -24,7 +24,7 @@ def _target(pid: bytes, fd: bytes) -> bytes:
     return b""
 
 
-def _ancestry() -> Iterator[bytes]:
+def ancestry() -> Iterator[bytes]:
     pid = b"self"
     with suppress(OSError):
         while pid != b"0":

@@ -1,0 +1,1 @@
+"""Which job a call of `ckpt run` is, so that different work never shares one."""

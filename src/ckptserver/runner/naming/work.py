@@ -1,0 +1,138 @@
+"""What tells one call of `ckpt run` from another in the same allocation.
+
+No single fact does: DIR, temporary paths and even inputs may change at a requeue. All are kept as
+digests, since a command or the environment may hold secrets.
+"""
+
+import json
+import os
+import re
+import stat
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple, Self
+
+from ...model.blocks import digest_of
+from ...system.disk import durable
+from ..workdir.folder import Folder
+
+# Keys in a checkpoint's metadata.
+COMMAND = "ckpt-run.command"
+FINAL = "ckpt-run.final"
+WORK = "ckpt-run.work"
+
+_PATHS_READ = 1000
+_FILES_FOLLOWED = 16
+_SAMPLE_BYTES = 32 << 10
+_SCRATCH_VARIABLES = ("TMPDIR", "SLURM_TMPDIR", "_CONDOR_SCRATCH_DIR")
+# What mktemp and Python's tempfile make.
+_RANDOM_NAME = re.compile(r"(?<=/)tmp(\.[A-Za-z0-9]{10}|[a-z0-9_]{8})\b")
+_PATH_REST = r"""[^\s'":;,=]*"""
+_FOLDERS = re.compile(rf"/{_PATH_REST}/")
+_TEMPORARY = re.compile(rf"(?<![\w/])(\0TMP|/tmp|/var/tmp|/dev/shm)/{_PATH_REST}")
+_CHANGING = re.compile(
+    r"_|SLURM|SRUN|SGE_|PMI|OMPI_|CKPT_|SSH_|XDG_|(OLDPWD|SHLVL|HOST|HOSTNAME|RESTARTED|TMP)$"
+)
+
+
+def _digest(*texts: str) -> str:
+    return digest_of(os.fsencode("\0".join(texts))).hex()[:12]
+
+
+def _steady(text: str, folder: Folder) -> str:
+    """`text` without the paths that are known to change at a requeue."""
+    places = dict.fromkeys((os.path.abspath(folder.name), os.fsdecode(folder.path)), "\0DIR")
+    for variable in _SCRATCH_VARIABLES:
+        places.setdefault(os.environ.get(variable, "").rstrip("/"), "\0TMP")
+    for place, word in places.items():
+        if len(place) > 1:
+            text = re.sub(rf"(?<![\w/]){re.escape(place)}(?![\w.-])", word, text)
+    return _RANDOM_NAME.sub("tmp", text)
+
+
+def command_digest(command: list[str], folder: Folder) -> str:
+    return _digest(*(_steady(word, folder) for word in command))
+
+
+def _sample(folder: Folder, path: str) -> str | None:
+    """A digest of a file's size, start and end, or of a link's target."""
+    location = folder.locate(os.fsencode(path))
+    with suppress(OSError):
+        status = os.lstat(location)
+        if stat.S_ISLNK(status.st_mode):
+            return _digest(_steady(os.fsdecode(os.readlink(location)), folder))
+        if stat.S_ISREG(status.st_mode):
+            with durable.opened(location, os.O_RDONLY | os.O_NONBLOCK) as fd:
+                offsets = {0, max(status.st_size - _SAMPLE_BYTES, 0)}
+                ends = b"".join(os.pread(fd, _SAMPLE_BYTES, each) for each in sorted(offsets))
+            return digest_of(b"%d %s" % (status.st_size, ends)).hex()[:12]
+    return None
+
+
+class Work(NamedTuple):
+    launch: str
+    command: str
+    leaves: str
+    """The command without the folders of its paths."""
+    outline: str
+    """The command without any path in a temporary folder."""
+    verbatim: str
+    folder: str
+    environment: str
+    input: str
+    """All that DIR held at the start, or empty text for nothing."""
+    first: dict[str, str]
+    """Some of those files, each with its digest."""
+    latest: dict[str, str | None]
+    """The same files when this was noted."""
+    strangers: int = 0
+    """How many names, from the first on, belong to an earlier job with the same id."""
+
+    @classmethod
+    def of(cls, command: list[str], folder: Folder, launch: str) -> Self:
+        files: dict[str, str] = {}
+        with suppress(OSError):  # DIR need not exist yet
+            for path, _ in islice(folder.walk(), _PATHS_READ):
+                if digest := _sample(folder, name := os.fsdecode(path)):
+                    files[name] = digest
+        first = dict(
+            islice((each for each in files.items() if len(each[0]) < 100), _FILES_FOLLOWED)
+        )
+        words = [_steady(word, folder) for word in command]
+        settings = (f"{k}={v}" for k, v in sorted(os.environ.items()) if not _CHANGING.match(k))
+        return cls(
+            launch=_digest(launch),
+            command=_digest(*words),
+            leaves=_digest(*(_FOLDERS.sub("/", word) for word in words)),
+            outline=_digest(*(_TEMPORARY.sub("", word) for word in words)),
+            verbatim=_digest(*command),
+            folder=_digest(os.fsdecode(folder.path)),
+            environment=_digest(_steady("\n".join(settings), folder)),
+            input=_digest(*map("\0".join, files.items())) if files else "",
+            first=first,
+            latest=dict(first),
+        )
+
+    @classmethod
+    def parse(cls, text: str | bytes) -> Self | None:
+        with suppress(ValueError, TypeError, KeyError):
+            fields = json.loads(text)
+            work = cls(*(fields[name] for name in cls._fields))
+            kinds = (type(work.first), type(work.latest), type(work.strangers))
+            return work if kinds == (dict, dict, int) else None
+        return None
+
+    def text(self) -> str:
+        return json.dumps(self._asdict(), separators=(",", ":"))
+
+    def noted(self, folder: Folder) -> Self:
+        return self._replace(latest={path: _sample(folder, path) for path in self.first})
+
+    def changed_in(self, folder: Folder) -> Mapping[str, bool]:
+        """Its files that DIR has with other content now, and whether the job had only read each."""
+        return {
+            path: self.latest.get(path) == first
+            for path, first in self.first.items()
+            if _sample(folder, path) not in (None, self.latest.get(path))
+        }
