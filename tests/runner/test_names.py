@@ -54,7 +54,8 @@ class Calls:
             run = self.ops.start(name, after=after).number
         if then in ("store", "finish"):
             (self.folder / "state").write_text(name)
-            meta = namer.note() | ({FINAL: "yes"} if then == "finish" else {})
+            meta = {FINAL: "yes"} if then == "finish" else {}
+            meta |= namer.note(meta)
             self.client.store(name, f"{self.folder}/.", meta=meta, run=run)
         return name
 
@@ -161,6 +162,12 @@ def test_two_calls_are_found_again_with_other_temporary_paths(call):
     assert [call("a /tmp/x1", then="finish"), call("b /tmp/x2")] == [FIRST, SECOND]
     assert call("a /tmp/y1", env=REQUEUED, then=None) == FIRST
     assert call("b /tmp/y2", env=REQUEUED) == SECOND
+
+
+def test_a_finished_call_is_repeated_only_if_its_folder_has_changed(call):
+    assert call("solve", "w", then="finish") == call("solve", "w", then=None) == FIRST
+    assert "the very same call" in call.warnings[0]
+    assert call("solve", "w", more="input") == SECOND
 
 
 def test_a_script_that_tries_again_resumes(call):

@@ -13,8 +13,8 @@ from ..client.restore.install import OnReplace, OnStray
 from ..client.results import CheckpointInfo, Restored, Run, RunInfo, Stored
 from ..client.store.sources import Source
 from ..model import limits
+from ..model.errors import CheckpointError, Finished, NotFound, Superseded
 from ..model.names import check_pairs
-from ..model.errors import CheckpointError, Invalid, Finished, NotFound, Superseded
 from ..model.progress import Content, last_progress, progress_note
 from ..model.tree import Entry
 from ..protocol.requests import History
@@ -137,8 +137,8 @@ class JobProgress:
     ) -> Stored:
         options, before = self.options, self._content
         meta = {**meta, **progress_note(self._progress_run, before)}
-        with suppress(Invalid):  # the user's own metadata comes first
-            meta = check_pairs("metadata", meta | self._namer.note(), limits.MAX_META_BYTES)
+        with suppress(CheckpointError):  # the user's own metadata comes first
+            meta = check_pairs("metadata", meta | self._namer.note(meta), limits.MAX_META_BYTES)
         request = store_request(
             options.job, self.run.number, None, options.require, label=label, meta=meta
         )

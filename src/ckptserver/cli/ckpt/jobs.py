@@ -4,10 +4,10 @@ import os
 
 from ...config.units import format_size, parse_age
 from ...model.names import plural
-from ..common import argument
 from ...runner.naming import origin
+from ..common import argument
 from . import options
-from .display import warn, show
+from .display import show, warn
 from .listing import job_table
 
 

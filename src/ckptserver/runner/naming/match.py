@@ -62,26 +62,22 @@ class Matcher(NamedTuple):
 
     def _is_same(self, slot: Slot, other: Work) -> bool:
         work = self.work
-        if work.command != other.command:
-            return False
-        changed = other.changed_in(self.folder)
-        if any(changed.values()):
+        if work.command != other.command or other.is_replaced_in(self.folder):
             return False
         same_folder, same_input = work.folder == other.folder, work.input in ("", other.input)
         if self._is_earlier(other):
             return same_folder or same_input
         same_environment = work.environment == other.environment
         if slot.finished:  # so this is the script's next call, unless nothing at all has changed
-            return (
-                same_folder and same_environment and work.verbatim == other.verbatim and not changed
-            )
+            same_call = same_folder and same_environment and work.verbatim == other.verbatim
+            return same_call and work.input in ("", other.output)
         return not slot.elsewhere and (same_folder or (same_input and same_environment))
 
     def _may_be_same(self, slot: Slot, other: Work, alone: bool) -> bool:
         work = self.work
         if slot.finished:
             same_place = work.folder == other.folder or work.input in ("", other.input)
-            replaced = any(other.changed_in(self.folder).values())
+            replaced = other.is_replaced_in(self.folder)
             return work.outline == other.outline and same_place and not replaced
         if not self.restarted:  # the id may have been given again
             return work.outline == other.outline

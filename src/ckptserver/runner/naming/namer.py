@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Mapping
 from contextlib import suppress
 
 from ...client.operations import Operations
@@ -149,9 +150,9 @@ class Namer:
             name, place, last.run if last else 0, bool(saved), finished, work, bool(elsewhere)
         )
 
-    def note(self) -> dict[str, str]:
-        """For the metadata of a checkpoint."""
-        work = {WORK: self._work.noted(self._folder).text()} if self._work else {}
+    def note(self, meta: Mapping[str, str]) -> dict[str, str]:
+        """What to add to the metadata of a checkpoint."""
+        work = {WORK: self._work.noted(self._folder, FINAL in meta).text()} if self._work else {}
         return {COMMAND: self._command, **work}
 
     def check_results(self, name: str, final: CheckpointInfo) -> None:
@@ -175,6 +176,6 @@ class Namer:
                     options.warn(
                         f"{name} has no checkpoint, but {former} has, a name that an earlier "
                         "release gave to this task and perhaps to others; if that is this task's "
-                        f"work, stop it and run `ckpt restore {old} --to {where} && ckpt store {new} "
-                        f"{where}/.`"
+                        f"work, stop it and run `ckpt restore {old} --to {where} && "
+                        f"ckpt store {new} {where}/.`"
                     )

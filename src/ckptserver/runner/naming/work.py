@@ -10,6 +10,7 @@ import re
 import stat
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import NamedTuple, Self
 
@@ -70,6 +71,25 @@ def _sample(folder: Folder, path: str) -> str | None:
     return None
 
 
+def _files(folder: Folder) -> dict[str, str]:
+    files = {}
+    with suppress(OSError):  # DIR need not exist yet
+        for path, _ in islice(folder.walk(), _PATHS_READ):
+            if digest := _sample(folder, name := os.fsdecode(path)):
+                files[name] = digest
+    return files
+
+
+def _whole(files: Mapping[str, str]) -> str:
+    return _digest(*map("\0".join, files.items())) if files else ""
+
+
+def _changed_at(folder: Folder, path: str) -> int:
+    with suppress(OSError):
+        return os.lstat(folder.locate(os.fsencode(path))).st_ctime_ns
+    return 0
+
+
 class Work(NamedTuple):
     launch: str
     command: str
@@ -86,19 +106,17 @@ class Work(NamedTuple):
     """Some of those files, each with its digest."""
     latest: dict[str, str | None]
     """The same files when this was noted."""
+    output: str = ""
+    """All that DIR held when the job finished."""
     strangers: int = 0
     """How many names, from the first on, belong to an earlier job with the same id."""
 
     @classmethod
     def of(cls, command: list[str], folder: Folder, launch: str) -> Self:
-        files: dict[str, str] = {}
-        with suppress(OSError):  # DIR need not exist yet
-            for path, _ in islice(folder.walk(), _PATHS_READ):
-                if digest := _sample(folder, name := os.fsdecode(path)):
-                    files[name] = digest
-        first = dict(
-            islice((each for each in files.items() if len(each[0]) < 100), _FILES_FOLLOWED)
-        )
+        files = _files(folder)
+        # A script puts each call's input in place just before it.
+        newest = sorted(files, key=partial(_changed_at, folder), reverse=True)
+        first = {path: files[path] for path in newest[:_FILES_FOLLOWED]}
         words = [_steady(word, folder) for word in command]
         settings = (f"{k}={v}" for k, v in sorted(os.environ.items()) if not _CHANGING.match(k))
         return cls(
@@ -109,7 +127,7 @@ class Work(NamedTuple):
             verbatim=_digest(*command),
             folder=_digest(os.fsdecode(folder.path)),
             environment=_digest(_steady("\n".join(settings), folder)),
-            input=_digest(*map("\0".join, files.items())) if files else "",
+            input=_whole(files),
             first=first,
             latest=dict(first),
         )
@@ -126,13 +144,13 @@ class Work(NamedTuple):
     def text(self) -> str:
         return json.dumps(self._asdict(), separators=(",", ":"))
 
-    def noted(self, folder: Folder) -> Self:
-        return self._replace(latest={path: _sample(folder, path) for path in self.first})
+    def noted(self, folder: Folder, final: bool) -> Self:
+        latest = {path: _sample(folder, path) for path in self.first}
+        return self._replace(latest=latest, output=_whole(_files(folder)) if final else "")
 
-    def changed_in(self, folder: Folder) -> Mapping[str, bool]:
-        """Its files that DIR has with other content now, and whether the job had only read each."""
-        return {
-            path: self.latest.get(path) == first
+    def is_replaced_in(self, folder: Folder) -> bool:
+        """Whether DIR has other content in a file that the job began with, and never changed."""
+        return any(
+            self.latest.get(path) == first and _sample(folder, path) not in (None, first)
             for path, first in self.first.items()
-            if _sample(folder, path) not in (None, self.latest.get(path))
-        }
+        )
