@@ -33,6 +33,7 @@ def own_environment(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith(("CKPT_", "CKPTSERVER_"))]:
             patch.delenv(name)
         patch.delenv("NOTIFY_SOCKET", raising=False)
+        patch.delenv("XDG_CONFIG_HOME", raising=False)
         patch.setenv("CKPT_CONFIG", os.devnull)
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         yield

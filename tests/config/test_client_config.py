@@ -115,3 +115,49 @@ def test_a_bad_setting_is_named_with_its_source(site, monkeypatch):
     monkeypatch.setenv("CKPT_TIMEOUT", "soon")
     with pytest.raises(Invalid, match="CKPT_TIMEOUT: 'soon'"):
         load()
+
+
+@pytest.fixture
+def own(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (folder := tmp_path / ".config/ckptserver").mkdir(parents=True)
+    return folder
+
+
+def test_a_users_file_lies_over_the_sites_and_under_a_named_one(own, site, tmp_path, monkeypatch):
+    site.write_text('server = "site"\nserver_user = "keeper"')
+    (own / "client.toml").write_text('server = "home"\ntimeout = 00:02:00')
+    assert (load().endpoints[0].host, load().timeout) == ("site", 120)
+    monkeypatch.delenv("CKPT_CONFIG")
+    monkeypatch.setattr("ckptserver.client.config.SITE_CONFIG", str(site))
+    assert (load().endpoints[0].host, load().server_user) == ("home", "keeper")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "xdg"))
+    (xdg := tmp_path / "xdg/ckptserver").mkdir(parents=True)
+    (xdg / "client.toml").write_text('server = "xdg"')
+    (xdg / "token").write_text(token_of("xdg"))
+    assert (load().endpoints[0].host, load().timeout, load().ignored) == ("xdg", 120, ())
+    assert load().token.reveal() == token_of("xdg")
+    (own / "token").write_text(token_of("home"))
+    assert load().token.reveal() == token_of("home")
+    assert f"{xdg}/token is ignored" in load().ignored[0]
+
+
+def test_a_token_file_that_a_user_names_must_exist(own):
+    (own / "client.toml").write_text('token_file = "tokn"')
+    with pytest.raises(Denied, match=f"{own}/tokn"):
+        load()
+
+
+def test_what_only_looks_like_a_setting_is_warned_of_once(own, server, monkeypatch):
+    for name in ("CKPT_SERVERS", "CKPTSERVER_TOKEN", "CKPT_DIR", "CKPT_SAVED", "CKPT_SERVER_DIR"):
+        monkeypatch.setenv(name, "secret")
+    (own / "config.toml").touch()
+    (own / "token").symlink_to("gone")
+    client = server.client(on_warning=(warnings := []).append)
+    client.status(), client.status()
+    assert warnings == [
+        "the variable CKPT_SERVERS is ignored; did you mean CKPT_SERVER?",
+        "the variable CKPTSERVER_TOKEN is ignored; did you mean CKPT_TOKEN?",
+        f"the file {own}/config.toml is ignored; name it client.toml",
+        f"the file {own}/token is ignored; it is a broken link",
+    ]

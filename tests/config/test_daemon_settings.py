@@ -1,6 +1,7 @@
 """The daemon's flags, variables and config file."""
 
 import re
+from datetime import timedelta
 
 import attrs
 import pytest
@@ -10,7 +11,7 @@ from ckptserver.cli.common import Parser
 from ckptserver.cli.daemon.config import add_flags, load_settings
 from ckptserver.config.address import parse_host_port
 from ckptserver.config.settings import Settings
-from ckptserver.config.units import format_size, format_time, parse_size, parse_time
+from ckptserver.config.units import format_size, format_time, parse_age, parse_size, parse_time
 from tests.support.commands import assert_fails, run_daemon_command, succeeded
 
 
@@ -116,6 +117,65 @@ def test_sizes_and_times_are_read_and_written_as_people_do():
     assert {text: parse_time(text) for text in times} == times
     assert [*map(format_size, (1023, 1024, 2**20 - 1))] == ["1023 B", "1.0 KiB", "1.0 MiB"]
     assert [*map(format_time, (0.25, 59.6, 3725, 90000))] == ["0.2s", "1m", "1h 2m", "1d 1h"]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "forms"),
+    [
+        (0, ["0:00", "00:00:00"]),
+        (120, ["00:02:00", "0:2:0", "0-00:02", "2 minutes", "2 Min", "120 secs", "0h2m0s"]),
+        (5400, ["1h30m", "1h 30m", "1H30M", "1 hour, 30 mins", "1 hr and 30 min", "00:90:00"]),
+        (129600, ["1-12:00:00", "1-12", "1+12:00:00", "1:12:00:00", "36:00:00", "1d12h"]),
+        (129600, [timedelta(days=1.5), "1.5 days", " 1d\xa012h "]),
+        (90 * 86400, ["90 days", "90-00", "12 weeks 6 days"]),
+        (365 * 86400, ["1y", "1 year"]),
+    ],
+)
+def test_times_are_read_as_people_and_schedulers_write_them(seconds, forms):
+    assert {form: parse_time(form) for form in forms} == dict.fromkeys(forms, seconds)
+
+
+def test_a_time_with_two_readings_is_refused_with_both():
+    with pytest.raises(Invalid, match="ambiguous; write 2m30s or 2h30m"):
+        parse_time("2:30")
+    for text in ("3M", "1d 3M", "3 months", "1mo"):
+        with pytest.raises(Invalid, match="for months 90d"):
+            parse_time(text)
+    for text in ("1h30", "30m 1h", "1h 1h", "1:2:3:4:5", "h", "1 2h"):
+        with pytest.raises(Invalid, match="not a time"):
+            parse_time(text)
+    assert parse_age("30-00:00:00") == 30 * 86400
+    with pytest.raises(Invalid, match="needs a unit"):
+        parse_age("30")
+
+
+def test_sizes_may_be_spelt_out():
+    sizes = {"2 gigabytes": 2 * 10**9, "1 Mebibyte": 2**20, "9 bytes": 9, ".5G": 2**29}
+    sizes |= {"1,000,000": 10**6, "3 GBytes": 3 * 10**9, "4.1GB": 41 * 10**8, "1000.0": 1000}
+    assert {text: parse_size(text) for text in sizes} == sizes
+    with pytest.raises(Invalid, match="ambiguous"):
+        parse_size("1,500G")
+    with pytest.raises(Invalid, match="not a size"):
+        parse_size("1.5")
+
+
+def test_what_a_daemon_ignores_is_in_its_log(spawn):
+    env = {"CKPTSERVER_QOUTA": "1G", "CKPTSERVER_PORT_5650_TCP": "tcp://10.0.0.1:5650"}
+    server = spawn("--cache-size", "1G", "--quota", "unlimited", "--scrub-rate", "1M/s", env=env)
+    assert [each["detail"] for each in server.events("setting-ignored")] == [
+        "the variable CKPTSERVER_QOUTA is ignored; did you mean CKPTSERVER_QUOTA?",
+        "--cache-size is ignored without --remote",
+    ]
+
+
+def test_an_action_in_place_of_a_tokens_owner_is_pointed_out(server):
+    listed = run_daemon_command("token", "list", "--spool", server.spool)
+    assert "for an owner called 'list'" in listed.stderr
+    assert server.client(token=succeeded(listed)).status()["owner"] == "list"
+    refused = run_daemon_command("token", "revoke", secret := server.token())
+    assert_fails(refused, 2, "takes no action")
+    assert secret not in refused.stderr
+    assert_fails(run_daemon_command("--spool", "s", "token", "alice"), 2, "subcommand comes first")
 
 
 @pytest.mark.parametrize("text", ["", "-1", "1,5G", "1e3", "nan", "٣", "5 parsecs", "9" * 20])

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from ..config.address import DEFAULT_PORT, format_host_port, parse_host_port
@@ -16,9 +17,15 @@ StrPath = str | os.PathLike[str]
 T = TypeVar("T")
 
 SITE_CONFIG = "/etc/ckptserver/client.toml"
-_USER_TOKEN = "~/.config/ckptserver/token"
 _PATH_KEYS = ("token_file", "ca_file", "munge_socket")
 _KEYS = ("server", "timeout", "server_user", *_PATH_KEYS)
+_VARIABLES = [name.upper() for name in (*_KEYS, "token", "config")]
+_OTHER_VARIABLES = ("RUN", "JOB", "RUN_SOCKET")
+_DAEMON_VARIABLES = ("CKPTSERVER_CONFIG", "CKPTSERVER_MUNGE_SOCKET")
+_LOOKALIKES = (
+    ("client.toml", r"(?i)^(client|config|ckpt)(\.(toml|conf|cfg|ini|ya?ml|json|txt))*$"),
+    ("token", r"(?i)^token(\.txt)?$"),
+)
 
 
 class Endpoint(NamedTuple):
@@ -38,6 +45,8 @@ class Config(NamedTuple):
     server_user: str
     """The account that may hold the local socket, beside root and ourselves; for MUNGE, alone."""
     munge_socket: str | None = None
+    ignored: tuple[str, ...] = ()
+    """A warning for each variable or file that looks like a setting, and is none."""
 
 
 def parse_servers(text: str) -> list[Endpoint]:
@@ -60,17 +69,28 @@ def load_config(
     ca_file: StrPath | None = None,
     timeout: str | float | None = None,
 ) -> Config:
-    site_path = os.environ.get("CKPT_CONFIG") or SITE_CONFIG
-    site = _site_settings(site_path)
+    folders = _user_folders()
+    # The files of settings, the strongest first.
+    own = [path for each in folders if os.path.exists(path := f"{each}/client.toml")]
+    named = os.environ.get("CKPT_CONFIG")
+    paths = [named, *own] if named else [*own, SITE_CONFIG]
+    files = {path: _read_settings(path, optional=not named) for path in paths}
 
     def setting(name: str, parse: Callable[[str], T], default: str) -> T:
         variable = f"CKPT_{name.upper()}"
-        text = os.environ.get(variable)
+        given = [(os.environ.get(variable), variable)]
+        given += [(each.get(name), f"'{name}' in {path}") for path, each in files.items()]
+        text, source = next(((text, source) for text, source in given if text), (default, ""))
         try:
-            return parse(text or site.get(name) or default)
+            return parse(text)
         except Invalid as error:
-            source = variable if text else f"'{name}' in {site_path}"
             raise Invalid(f"{source}: {error}") from None
+
+    # A site names a place where its users may have a token. A user names one that must be there.
+    token_files = [name for path in own if (name := files[path].get("token_file"))]
+    usual = [f"{each}/token" for each in reversed(folders)]
+    usual.append(files[named or SITE_CONFIG].get("token_file", ""))
+    token_files += filter(os.path.exists, usual)
 
     return Config(
         # An empty `server` is refused: it is an unset variable, and must not mean the default.
@@ -79,19 +99,55 @@ def load_config(
             if server is None
             else parse_servers(server)
         ),
-        token=_find_token(token, token_file, site.get("token_file")),
+        token=_find_token(token, token_file, token_files),
         ca_file=os.fspath(ca_file) if ca_file else setting("ca_file", str, "") or None,
         timeout=setting("timeout", parse_time, "5m") if timeout is None else parse_time(timeout),
         server_user=setting("server_user", str, "ckptserver"),
         munge_socket=setting("munge_socket", str, "") or None,
+        ignored=(*_misspelt_variables(), *_unread_files(folders)),
     )
 
 
-def _site_settings(path: str) -> dict[str, str]:
+def _user_folders() -> list[str]:
+    """Both, since a batch job often lacks the XDG_CONFIG_HOME of its user's login."""
+    bases = (os.environ.get("XDG_CONFIG_HOME", ""), os.path.expanduser("~/.config"))
+    folders = (os.path.join(base, "ckptserver") for base in bases if os.path.isabs(base))
+    return [*{os.path.realpath(folder): folder for folder in folders}.values()]
+
+
+def _misspelt_variables() -> Iterator[str]:
+    """Only near misses, since jobs have variables of their own, such as CKPT_DIR."""
+    for variable in os.environ:
+        name = re.sub(r"^CKPT(SERVER)?_", "", variable.upper())
+        ours = variable.removeprefix("CKPT_") in (*_VARIABLES, *_OTHER_VARIABLES)
+        if name == variable.upper() or ours or variable in _DAEMON_VARIABLES:
+            continue
+        import difflib  # slow to import, and seldom needed
+
+        for near in difflib.get_close_matches(name, _VARIABLES, 1, cutoff=0.8):
+            if f"CKPT_{near}" not in os.environ:
+                yield f"the variable {variable} is ignored; did you mean CKPT_{near}?"
+
+
+def _unread_files(folders: list[str]) -> Iterator[str]:
+    for folder in folders:
+        with suppress(OSError):
+            for name in sorted(os.listdir(folder)):
+                meant = next((each for each, like in _LOOKALIKES if re.search(like, name)), None)
+                if meant is None or os.path.exists(f"{folder}/{meant}"):
+                    continue
+                why = "it is a broken link" if name == meant else f"name it {meant}"
+                yield f"the file {folder}/{name} is ignored; {why}"
+    tokens = [path for folder in folders if os.path.exists(path := f"{folder}/token")]
+    if len(tokens) > 1 and not os.path.samefile(*tokens):
+        yield f"the file {tokens[0]} is ignored, since there is {tokens[1]}; keep one"
+
+
+def _read_settings(path: str, optional: bool) -> dict[str, str]:
     try:
         settings = parse_settings(durable.read_file(path), path, _PATH_KEYS)
     except OSError as error:
-        if isinstance(error, FileNotFoundError) and not os.environ.get("CKPT_CONFIG"):
+        if isinstance(error, FileNotFoundError) and optional:
             return {}
         raise Invalid(f"cannot read {path}: {reason(error)}") from None
     for key, value in settings.items():
@@ -102,7 +158,7 @@ def _site_settings(path: str) -> dict[str, str]:
     return settings
 
 
-def _find_token(token: str | None, file: StrPath | None, site_file: str | None) -> Token | None:
+def _find_token(token: str | None, file: StrPath | None, files: list[str]) -> Token | None:
     if token:
         return _token_in(token, "the token argument")
     if not file and (token := os.environ.get("CKPT_TOKEN")):
@@ -113,8 +169,7 @@ def _find_token(token: str | None, file: StrPath | None, site_file: str | None) 
         # Going on as the local user would look for a bare job's name under another owner.
         if name in os.environ:
             raise Denied(f"{name} is set but empty; give it a value, or unset it")
-    usual = (os.path.expanduser(_USER_TOKEN), site_file)
-    return next((_read_token(path) for path in usual if path and os.path.exists(path)), None)
+    return _read_token(files[0]) if files else None
 
 
 def _read_token(path: str) -> Token:

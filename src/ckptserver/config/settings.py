@@ -15,6 +15,7 @@ from .units import parse_age, parse_size, parse_time
 T = TypeVar("T")
 
 _METRICS_PORT = 5655
+_OFF = ("off", "false", "no", "none", "never", "unlimited", "infinite")
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 # S3 allows keys of 1024 bytes, and a store's own names take under 300.
 _MAX_BUCKET_URL = 512
@@ -50,6 +51,10 @@ def _count(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 19 and int(text) > 0):
         raise Invalid(f"{text!r} is not a whole number of 1 or more")
     return int(text)
+
+
+def _rate(text: str) -> int:
+    return _count(str(parse_size(text.removesuffix("/s"))))
 
 
 def _period(text: str) -> float:
@@ -95,7 +100,7 @@ def _port_range(text: str) -> range:
 
 
 def _or_off(parse: Callable[[str], T]) -> Callable[[str], T | None]:
-    return lambda text: None if text.lower() in ("off", "false") else parse(text)
+    return lambda text: None if text.strip().lower() in _OFF else parse(text)
 
 
 def _log_level(text: str) -> str:
@@ -166,9 +171,7 @@ class Settings:
     scrub_interval: float | None = _setting(
         _or_off(_period), "7d", "TIME", "the pause between two readings of all stored data"
     )
-    scrub_rate: int = _setting(
-        lambda text: _count(str(parse_size(text))), "32MiB", "SIZE", "what a scrub reads a second"
-    )
+    scrub_rate: int = _setting(_rate, "32MiB", "SIZE", "what a scrub reads a second")
 
     remote: str | None = _setting(
         _bucket,

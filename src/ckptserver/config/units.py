@@ -5,25 +5,59 @@ import re
 from ..model.errors import Invalid
 from ..model.limits import MAX_SIZE
 
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_SECONDS = {"y": 365 * 86400, "w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_TIME_WORDS = {
+    "y": "yr year",
+    "w": "wk week",
+    "d": "day",
+    "h": "hr hour",
+    "m": "min minute",
+    "s": "sec second",
+    "ms": "msec millisecond",
+}
+_UNITS = {unit: unit for unit in _SECONDS} | {
+    word + plural: unit
+    for unit, words in _TIME_WORDS.items()
+    for word in words.split()
+    for plural in ("", "s")
+}
 _PREFIXES = "kmgtp"
-
-
-def _split(text: str) -> tuple[float, str] | None:
-    match = re.fullmatch(r"\s*([0-9]{1,19})(\.[0-9]+)?\s*([a-zA-Z]*)\s*", text)
-    if match is None:
-        return None
-    whole, fraction, unit = match.groups()
-    return float(whole + fraction) if fraction else int(whole), unit
+_SIZE_WORDS = (("kilo", "mega", "giga", "tera", "peta"), ("kibi", "mebi", "gibi", "tebi", "pebi"))
+_NUMBER = r"(?:[0-9]{1,19}(?:\.[0-9]+)?|\.[0-9]+)"
+# Slurm writes D-HH[:MM[:SS]], HTCondor D+HH:MM:SS and PBS D:HH:MM:SS.
+_CLOCKS = (
+    r"(?:([0-9]{1,9})(?:[-+:]| days?, ))?([0-9]{1,9}):([0-9]{1,2}):([0-9]{1,2}(?:\.[0-9]+)?)",
+    r"([0-9]{1,9})[-+]([0-9]{1,2})(?::([0-9]{1,2}))?()",
+)
 
 
 def parse_time(value: str | float) -> float:
-    """Seconds, from a number or from text such as `30s`, `5m` or `2d`."""
-    parts = _split(f"{value:f}" if isinstance(value, float) else str(value))
-    # A capital M might mean months, and an expiry of minutes in their place would be costly.
-    if parts is None or parts[1] == "M" or parts[1].lower() not in _SECONDS:
-        raise Invalid(f"{value!r} is not a time; write it like 30s, 5m, 12h or 2d")
-    return float(parts[0] * _SECONDS[parts[1].lower()])
+    """Seconds, from a number or from text such as `30s`, `1h 30m`, `90 days` or `1-12:00:00`."""
+    text = (f"{value:f}" if isinstance(value, float) else str(value)).strip()
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    for clock in _CLOCKS:
+        if match := re.fullmatch(clock, text):
+            fields = zip(match.groups(), "dhms", strict=True)
+            return sum(float(number or 0) * _SECONDS[unit] for number, unit in fields)
+    # Slurm reads two fields as minutes and seconds, and LSF as hours and minutes.
+    if match := re.fullmatch(r"([0-9]{1,9}):([0-9]{1,2})", text):
+        big, small = map(int, match.groups())
+        if not big + small:
+            return 0.0
+        raise Invalid(f"{value!r} is ambiguous; write {big}m{small}s or {big}h{small}m")
+    term = rf"({_NUMBER})\s*([a-zA-Z]+)(?:,?\s*(?:and )?)"
+    if re.fullmatch(f"(?:{term}){{1,7}}", text):
+        numbers, words = zip(*re.findall(term, text), strict=True)
+        # A capital M might mean months, and an expiry of minutes in their place would be costly.
+        if re.search(r"(?i)\bmo(n|nth)?s?\b", " ".join(words)) or (
+            "M" in words and not {"H", "S", "h", "s"} & {*words}
+        ):
+            raise Invalid(f"{value!r} is not a time of one length; write 5m, or for months 90d")
+        factors = [_SECONDS.get(_UNITS.get(word.lower(), ""), 0) for word in words]
+        if all(factors) and factors == sorted({*factors}, reverse=True):
+            return sum(float(each) * factor for each, factor in zip(numbers, factors, strict=True))
+    raise Invalid(f"{value!r} is not a time; write it like 30s, 1h30m, 2d or 01:30:00")
 
 
 def parse_age(text: str) -> float:
@@ -31,22 +65,34 @@ def parse_age(text: str) -> float:
     seconds = parse_time(text)
     if not seconds:
         raise Invalid(f"{text!r} is too short; it must be more than zero")
-    if text.strip()[-1].isdigit():
+    if re.fullmatch(_NUMBER, text.strip()):
         raise Invalid(f"{text!r} needs a unit; write it like 12h or 30d")
     return seconds
 
 
+def _size_factors() -> dict[str, int]:
+    factors = dict.fromkeys(("", "b", "byte"), 1)
+    for power, (letter, decimal, binary) in enumerate(zip(_PREFIXES, *_SIZE_WORDS, strict=True), 1):
+        factors |= dict.fromkeys((f"{letter}b", f"{letter}byte", f"{decimal}byte"), 1000**power)
+        factors |= dict.fromkeys(
+            (letter, f"{letter}i", f"{letter}ib", f"{binary}byte"), 1024**power
+        )
+    return factors
+
+
 def parse_size(value: str | int) -> int:
     """Bytes. `K`, `M`, `G` and `KiB`, `MiB`, `GiB` count in 1024s; `kB`, `MB`, `GB` in 1000s."""
-    parts = _split(str(value))
-    if parts is not None:
-        number, unit = parts[0], parts[1].lower()
-        if unit in ("", "b") and isinstance(number, int) and number <= MAX_SIZE:
-            return number
-        if unit and unit[0] in _PREFIXES and unit[1:] in ("", "i", "ib", "b"):
-            base = 1000 if unit[1:] == "b" else 1024
-            if (size := int(number * base ** (_PREFIXES.index(unit[0]) + 1))) <= MAX_SIZE:
-                return size
+    text = str(value).strip()
+    if re.match(r"[0-9]{1,3}(,[0-9]{3}){2,}(?![0-9,])", text):  # one comma may be a decimal one
+        text = text.replace(",", "")
+    if re.match(r"[0-9]+,[0-9]", text):
+        raise Invalid(f"{value!r} is ambiguous; write it without the comma, like 1500M or 1.5G")
+    if match := re.fullmatch(rf"({_NUMBER})\s*([a-zA-Z]*)", text):
+        whole, _, fraction = match[1].partition(".")
+        factor = _size_factors().get(match[2].lower().replace("bytes", "byte"), 0)
+        size, rest = divmod(int(whole + fraction[:19]) * factor, 10 ** len(fraction[:19]))
+        if factor and size <= MAX_SIZE and (factor > 1 or not rest):
+            return int(size)
     raise Invalid(f"{value!r} is not a size; write it like 4096, 64MiB or 2G")
 
 

@@ -3,7 +3,8 @@
 import argparse
 import difflib
 import os
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 
 import attrs
 
@@ -15,6 +16,11 @@ from ..common import Parser
 
 _FIELDS = attrs.fields_dict(Settings)
 _PATHS = [name for name, each in _FIELDS.items() if each.metadata["parse"] is parse_path]
+# What each setting has no effect without.
+_NEEDS = {"cache_size": "remote", "collect_after": "remote", "munge_socket": "munge"} | {
+    name: "condor" for name in _FIELDS if name.startswith("condor_")
+}
+_USUAL_FILE = "/etc/ckptserver/server.toml"
 
 
 def _flag(name: str) -> str:
@@ -54,6 +60,26 @@ def load_settings(flags: argparse.Namespace, environ: Mapping[str, str] = os.env
     return Settings(**values)
 
 
+def unknown_variables() -> Iterator[str]:
+    names = [name.upper() for name in (*_FIELDS, "config")]
+    for variable in os.environ:
+        name = variable.removeprefix("CKPTSERVER_")
+        # Kubernetes sets these for each service whose name begins with "ckptserver".
+        injected = re.search(r"(^|_)(SERVICE_(HOST|PORT)|PORT(_[0-9]|$))", name)
+        if name != variable and name not in names and not injected:
+            near = difflib.get_close_matches(name.upper(), names, 1)
+            hint = f"; did you mean CKPTSERVER_{near[0]}?" if near else ""
+            yield f"the variable {variable} is ignored{hint}"
+
+
+def futile_settings(settings: Settings) -> Iterator[str]:
+    for name, needed in _NEEDS.items():
+        if getattr(settings, name) != _FIELDS[name].default and not getattr(settings, needed):
+            yield f"{_flag(name)} is ignored without {_flag(needed)}"
+    if settings.munge and settings.no_auth:
+        yield "--munge is ignored with --no-auth"
+
+
 def _from_file(path: str) -> dict[str, tuple[str, str]]:
     try:
         table = parse_settings(durable.read_file(path), path, _PATHS)
@@ -80,7 +106,8 @@ def subcommand(name: str, settings: Collection[str], description: str, *examples
 
 def spool_of(settings: Settings) -> str:
     if not settings.spool:
-        raise Invalid("no spool is named; give --spool DIR")
+        usual = f", or --config {_USUAL_FILE}" if os.path.exists(_USUAL_FILE) else ""
+        raise Invalid(f"no spool is named; give --spool DIR{usual}")
     return settings.spool
 
 

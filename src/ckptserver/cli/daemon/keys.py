@@ -16,6 +16,15 @@ from ..common import argument, say
 from .config import load_settings, spool_of, subcommand
 
 _SETTINGS = ("spool", "key_file")
+# Other programs take an action in the place where `token` takes an owner.
+_ACTIONS = (
+    *("add", "check", "create", "delete", "generate", "help", "info", "inspect", "issue", "list"),
+    *("ls", "make", "new", "remove", "renew", "retire", "revoke", "rm", "rotate", "show", "verify"),
+)
+_NO_ACTIONS = (
+    "`token` takes no action, and the server keeps no list of tokens; "
+    "see `ckptserver token --help`, `ckptserver revoke` and `ckptserver key list`"
+)
 
 
 def _key_file(flags: Namespace, must_exist: bool = True) -> str:
@@ -47,6 +56,10 @@ def token(arguments: list[str]) -> None:
     parser.add_argument(
         "--expires", metavar="TIME", type=argument(parse_time), help="how long it is good for"
     )
+    flags, unknown = parser.parse_known_args(arguments)
+    like_action = flags.owner.lower() in _ACTIONS
+    if unknown and like_action:
+        raise Invalid(f"give only an OWNER: {_NO_ACTIONS}")
     flags = parser.parse_args(arguments)
     if flags.expires == 0:
         parser.error("--expires must be more than zero")
@@ -55,6 +68,9 @@ def token(arguments: list[str]) -> None:
     made = read_keyring(_key_file(flags)).issue(flags.owner, job, flags.admin, expires)
     if job is not None and job.startswith(f"{flags.owner}/"):
         say("ckptserver", f"note that this token is for the job {flags.owner}/{job}")
+    if like_action:
+        whose = f"this token is for an owner called {flags.owner!r}"
+        say("ckptserver", f"note that {whose}: {_NO_ACTIONS}")
     print(made.reveal())
     if sys.stderr.isatty():
         token_id = tokens.parse_claims(made.claims).token_id
