@@ -27,7 +27,7 @@ groups:
       - record: instance_direction:ckptserver_transfers_failed:increase15m
         expr: |
           sum by (job, instance, direction) (increase(ckptserver_transfers_total{
-            outcome!~"ok|not-found|superseded|finished|incompatible|displaced|shutdown"}[15m]))
+            outcome!~"ok|not-found|superseded|finished|incompatible|invalid|cancelled|displaced|shutdown"}[15m]))
 
       - alert: CkptserverTransfersFailing
         expr: |

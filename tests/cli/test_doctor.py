@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from ckptserver import NotFound, Unavailable
+from ckptserver import CheckpointError, Invalid, NotFound, Unavailable
 from ckptserver.service.reporting.diagnosis import _subnet
 from ckptserver.storage.local.transferlog import TransferLog
 from tests.support.commands import as_json, assert_fails, succeeded
@@ -196,3 +196,26 @@ def test_the_log_is_read_backwards_in_whole_lines_up_to_its_bound(tmp_path, monk
     (tmp_path / "log").write_text("third\nfourth line\n")
     lines = TransferLog(str(tmp_path / "log"), None).recent()
     assert [*filter(None, lines)] == ["fourth line", "third", "second"]
+
+
+def test_two_separate_spools_are_no_sound_list(serve):
+    both = f"{serve().address},{serve().address}"
+    result = run_ckpt("doctor", "--server", both)
+    assert_fails(result, 2, "hold different checkpoints")
+    assert "failed   servers" in result.stdout
+
+
+def test_a_users_slips_are_no_failed_transfers(server, client, tree, tmp_path):
+    client.store("sim", tree({"a": "1", "b": "2"}))
+    assert_fails(server.ckpt("cat", "sim", "typo"), 1, "no file typo")
+    (tmp_path / "file").touch()
+    with pytest.raises(CheckpointError):
+        client.restore("sim", tmp_path / "file")
+    with pytest.raises(Invalid), client.upload("sim") as upload:
+        upload.open("../a")
+    for ending in (BrokenPipeError, KeyboardInterrupt, ZeroDivisionError):
+        with pytest.raises(ending), client.checkpoint("sim"):
+            raise ending
+    causes = [each.get("cause") for each in server.transfers(7)]
+    assert causes == [None, *["invalid"] * 3, *["cancelled"] * 2, "aborted"]
+    assert "1 of 2 transfers failed in the last 1d (1 aborted)" in server.ckpt("doctor").stdout

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ckptserver import Client, Invalid, NotFound, Unavailable
+from ckptserver import Client, Invalid, Unavailable
 from tests.support.commands import succeeded
 from tests.support.proxy import DOWN, UP, Fault
 from tests.support.servers import ThreadServer
@@ -101,8 +101,7 @@ def test_a_port_that_is_no_ckptserver_is_never_taken_for_none(server):
 def test_a_dead_server_in_a_list_is_passed_over(server, nowhere, tree):
     with Client(f"{nowhere}, ckpt://{server.address}/", token=server.token()) as client:
         assert client.store("sim", tree({"a": "1"})).number == 1
-        with pytest.raises(NotFound):
-            client.list("other")
+        assert [each.number for each in client.list("sim")] == [1]
 
 
 def test_a_list_fails_over_to_a_server_of_the_same_store(server, client, tree, tmp_path, target):

@@ -16,7 +16,9 @@ from ..protocol.requests import Diagnose, Probe, Status
 from ..protocol.tokens import parse_claims
 from .config import Config
 from .net.connection import Connection
+from .net.servers import different_stores
 from .operations import Operations
+from .store.sources import Warn
 
 _MOST_SKEW_SECONDS = 60
 _EXPIRES_SOON_SECONDS = 86400
@@ -34,6 +36,7 @@ class Doctor:
         self.error: CheckpointError | None = None
         self._since = since
         self._server = ""
+        self._stores: dict[str, str] = {}
 
     def _note(self, check: str, state: str, detail: str) -> None:
         self.checks.append(
@@ -44,10 +47,14 @@ class Doctor:
         self._note(check, _FAILED, str(error))
         self.error = self.error or error
 
-    def examine(self, config: Config) -> None:
+    def examine(self, config: Config, warn: Warn) -> None:
+        for text in config.ignored:
+            self._note("settings", _WARNING, text)
         for endpoint in config.endpoints:
             self._server = str(endpoint)
-            with closing(Operations(config._replace(endpoints=[endpoint]))) as ops:
+            with closing(
+                Operations(config._replace(endpoints=[endpoint], ignored=()), warn)
+            ) as ops:
                 self._check_server(ops)
 
     def _check_server(self, ops: Operations) -> None:
@@ -58,6 +65,9 @@ class Doctor:
             return self._fail("token", error)
         except CheckpointError as error:
             return self._fail("reach", error)
+        self._stores.setdefault(status["store"], self._server)
+        if (first := next(iter(self._stores))) != status["store"]:
+            self._fail("servers", different_stores(self._stores[first], self._server))
         try:
             self._probe(ops)
         except CheckpointError as error:

@@ -31,6 +31,8 @@ Time = str | float
 Select = Callable[[CheckpointInfo, list[Entry]], list[Entry]]
 """Chooses the entries to restore, or raises to refuse the checkpoint."""
 
+_LISTINGS = ("list", "jobs", "owners", "history", "verify", "remove_idle")
+
 
 def _log_warning(text: str) -> None:
     import logging  # slow to import, and `ckpt` never needs it
@@ -40,6 +42,13 @@ def _log_warning(text: str) -> None:
 
 def _new_id() -> str:
     return os.urandom(16).hex()
+
+
+def _says_none(request: requests.Request, answer: Fields, items: list[Fields]) -> bool:
+    """Whether that is an `ok` which means as much as not-found."""
+    if isinstance(request, requests.Start):
+        return answer.get("resume_from") is None
+    return request.kind in _LISTINGS and not items
 
 
 def store_request(
@@ -71,6 +80,7 @@ class Operations:
         self.config = config
         self.warn = warn or _log_warning
         self.servers = Servers(config)
+        self._ignored = [*config.ignored]
 
     def close(self) -> None:
         self.servers.close()
@@ -80,7 +90,11 @@ class Operations:
     ) -> RetryPolicy:
         """For one transfer, whose deadline runs from now."""
         seconds = None if deadline is None else parse_time(deadline)
-        return RetryPolicy(self.config.timeout, seconds, progress)
+        # Not when the client is made: AsyncClient's callback works only from a call's thread.
+        ignored, self._ignored = self._ignored, []
+        for text in ignored:
+            self.warn(text)
+        return RetryPolicy(self.config.timeout, seconds, progress, self.warn)
 
     def _exchange(
         self, request: requests.Request, policy: RetryPolicy
@@ -91,6 +105,8 @@ class Operations:
             while (message := connection.message())["type"] == "item":
                 items.append(required(message, "item", dict))
             del expect(message, "ok")["type"]
+            if _says_none(request, message, items):
+                self.servers.check_agreement(policy)
             return message, items
 
         with RetryingCall(self.servers, policy, request) as call:
@@ -120,8 +136,7 @@ class Operations:
                 f"run {run.number} of {run.job} has this key and has already stored checkpoint "
                 f"{stored}; if this is a new launch, give it a new key, or it will not resume there"
             )
-        if run.resume_from is None:
-            self.servers.check_agreement()
+        self.servers.warn_of_separate_spools(self.warn)
         return run
 
     def finish(self, job: str, run: int | None) -> JobInfo:
@@ -150,7 +165,9 @@ class Operations:
         request = request.replace(size=size, stored_size=stored_size, entries=len(sources))
         policy.meter.start_over(size)
         with RetryingCall(self.servers, policy, request) as call:
-            return call.run(partial(Sender(request, compress).send, sources, on_sent))
+            stored = call.run(partial(Sender(request, compress).send, sources, on_sent))
+        self.servers.warn_of_separate_spools(self.warn)
+        return stored
 
     def opener(
         self,
@@ -168,6 +185,7 @@ class Operations:
         stated = None if require is None else parse_requirements(require)
 
         def accept(receiver: Receiver) -> list[Entry]:
+            self.servers.warn_of_separate_spools(self.warn)
             if stated is not None:
                 differences = compare_platforms(receiver.info, stated, force)
                 for warning in filter(None, [*receiver.warnings, differences]):

@@ -3,7 +3,7 @@
 from ...client.config import load_config
 from ...client.doctor import Doctor
 from . import options
-from .display import show
+from .display import show, warn
 
 _TIMEOUT_SECONDS = 5.0
 
@@ -23,7 +23,7 @@ def doctor(arguments: list[str]) -> None:
     timeout = _TIMEOUT_SECONDS if flags.timeout is None else flags.timeout
     config = load_config(flags.server, timeout=timeout)
     found = Doctor(flags.since)
-    found.examine(config)
+    found.examine(config, warn)
     result = {
         "checks": found.checks,
         "suspects": found.suspects,

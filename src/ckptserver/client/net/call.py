@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TypeVar
@@ -14,6 +15,9 @@ from .retry import RetryPolicy
 from .servers import Servers
 
 T = TypeVar("T")
+
+# How long a stream waits for the one server that has its start, as through a restart.
+_STREAM_WAITS_SECONDS = 10.0
 
 
 class RetryingCall(AbstractContextManager["RetryingCall"]):
@@ -37,6 +41,9 @@ class RetryingCall(AbstractContextManager["RetryingCall"]):
         self._lock = threading.RLock()
         self._ended = threading.Event()
         self._pid = os.getpid()
+        self._home: str | None = None
+        """The server that holds what a store has sent so far."""
+        self._kept_open = self._tied = False
 
     def run(self, action: Callable[[Connection], T]) -> T:
         """Repeats `action` on a new connection for as long as that may help."""
@@ -47,7 +54,7 @@ class RetryingCall(AbstractContextManager["RetryingCall"]):
             while True:
                 try:
                     if self._connection is None:
-                        self._connection = self._servers.acquire(self.policy, self._request)
+                        self._connection = self._acquire()
                         self._on_connect(self._connection)
                     return action(self._connection)
                 except CheckpointError as error:
@@ -56,14 +63,33 @@ class RetryingCall(AbstractContextManager["RetryingCall"]):
                     self.drop(error)
                     raise
 
+    def _acquire(self) -> Connection:
+        since = self.policy.failing_since or time.monotonic()
+        only = self._tied and time.monotonic() - since < _STREAM_WAITS_SECONDS
+        return self._servers.acquire(self.policy, self._request, self._home, only)
+
     def _recover(self, error: CheckpointError) -> None:
-        connected = self._connection is not None
+        connection = self._connection
         self.drop(error)
         if isinstance(error, NotFound):
-            self._servers.check_agreement()
-        elif isinstance(error, Unavailable) and connected:
-            self._servers.prefer_next()
+            try:
+                self._servers.check_agreement(self.policy)
+            except Unavailable as doubt:
+                error = doubt
+        elif connection is not None:
+            self._choose_server(connection, error)
         self.policy.back_off(error)
+
+    def _choose_server(self, failed: Connection, error: CheckpointError) -> None:
+        """A store goes back to its server, unless that one is at fault or fails twice in a row."""
+        is_store = isinstance(self._request, Store)
+        # What a stream's server has written, the client no longer has.
+        self._tied |= is_store and self._kept_open and failed.written > 0
+        accident = failed.broken and self.policy.failing_since is None
+        stays = not isinstance(error, Unavailable) or (is_store and accident)
+        self._home = failed.server if is_store and (stays or self._tied) else None
+        if not stays:
+            self._servers.prefer_next()
 
     def drop(self, error: BaseException) -> None:
         with self._lock:
@@ -78,6 +104,7 @@ class RetryingCall(AbstractContextManager["RetryingCall"]):
 
     def keep_alive(self) -> None:
         """Connect, and ping while the caller is busy, so that the server goes on holding for us."""
+        self._kept_open = True
         hello = self.run(lambda connection: connection.hello)
         pause = (optional_seconds(hello, "idle_timeout") or 60) / 3
 

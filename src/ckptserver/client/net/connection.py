@@ -22,6 +22,16 @@ _ABORT_SECONDS = 2.0
 _PING = frames.message_frame({"type": "ping"})
 
 
+def _abort_code(error: BaseException) -> str | None:
+    """The server keeps a user's slip or change of mind apart from the faults that it counts."""
+    if type(error) in (BrokenPipeError, KeyboardInterrupt):  # `ckpt cat | head`, or Ctrl-C
+        return "cancelled"
+    if not isinstance(error, CheckpointError):
+        return None
+    wrong_path = (NotADirectoryError, IsADirectoryError, FileExistsError)
+    return "invalid" if isinstance(error.__context__, wrong_path) else error.code
+
+
 class Connection:
     """Raises Unavailable when the link fails, and the server's error when it sends one."""
 
@@ -35,6 +45,8 @@ class Connection:
         """How much of the current store the server has written."""
         self.run: int | None = None
         """The run that the server has named for the current store, if it has."""
+        self.broken = False
+        """Whether the link was reset or closed, which says nothing against the server."""
         self._would_block: tuple[type[OSError], ...] = (BlockingIOError,)
         self._encrypted = False
         self._decoder = Decoder()
@@ -70,11 +82,12 @@ class Connection:
         while not (ready := self._ready(events, WAIT_SLICE)):
             self.policy.check_waiting(self.server)
             if time.monotonic() - began > silence:
-                raise self._lost("it does not answer")
+                raise self._lost("it does not answer", broken=False)
+            self.policy.warn_if_long(began, f"the server {self.server} does not answer")
         return ready
 
-    def _lost(self, cause: str) -> Unavailable:
-        self._usable = False
+    def _lost(self, cause: str, broken: bool = True) -> Unavailable:
+        self._usable, self.broken = False, broken
         return Unavailable(f"lost the connection to the server {self.server}: {cause}")
 
     def queue(self, data: Buffer) -> None:
@@ -244,7 +257,7 @@ class Connection:
     def abort(self, error: BaseException) -> None:
         """Tell the server why the transfer ends, give it a moment to record that, and close."""
         if self._usable:
-            code = error.code if isinstance(error, CheckpointError) else None
+            code = _abort_code(error)
             text = (str(error) or type(error).__name__)[:500]
             abort = frames.message_frame({"type": "abort", "code": code, "reason": text})
             with suppress(OSError):

@@ -3,6 +3,8 @@
 import os
 import select
 import socket
+import threading
+import time
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,7 +17,7 @@ from ...system.platform import this_platform
 from ...system.users import is_somebody, peer_uid, user_name
 from ..config import Config, Endpoint
 from .connection import Connection
-from .retry import RetryPolicy
+from .retry import WAIT_SLICE, RetryPolicy
 
 _CONNECT_SECONDS = 5.0
 _WILDCARDS = ("0.0.0.0", "::")
@@ -27,7 +29,7 @@ _Transcript = tuple[bytes, bytes, bytes]
 
 
 def dial(config: Config, endpoint: Endpoint, policy: RetryPolicy, purpose: Purpose) -> Connection:
-    addresses = _resolve(endpoint)
+    addresses = _resolve(endpoint, policy)
     connection, doubt = None, None
     if config.token is None:
         connection, doubt = _connect_local(config, endpoint, addresses, policy)
@@ -63,14 +65,36 @@ def _unreachable(endpoint: Endpoint, cause: str) -> Unavailable:
     )
 
 
-def _resolve(endpoint: Endpoint) -> list[_Address]:
+def _resolve(endpoint: Endpoint, policy: RetryPolicy) -> list[_Address]:
+    """In a thread, since a resolver that gets no answer blocks for long."""
     # Text would go through the idna codec, which is slow to import.
     host = endpoint.host.encode() if endpoint.host.isascii() else endpoint.host
+    found: list[_Address] = []
+    cause = "bad name"
+
+    def look_up() -> None:
+        nonlocal cause
+        try:
+            answer = socket.getaddrinfo(host, endpoint.port, type=socket.SOCK_STREAM)
+            found.extend((family, address) for family, *_, address in answer)
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", None) or cause
+
+    began, thread = time.monotonic(), threading.Thread(target=look_up, daemon=True)
     try:
-        found = socket.getaddrinfo(host, endpoint.port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
-        raise _unreachable(endpoint, getattr(error, "strerror", None) or "bad name") from None
-    return [(family, address) for family, *_, address in found]
+        thread.start()
+    except RuntimeError:  # the job may have no more threads, or Python is exiting
+        look_up()
+    else:
+        thread.join(WAIT_SLICE)
+    while thread.is_alive():
+        policy.check()
+        policy.warn_if_long(began, f"the name of the server {endpoint} has not resolved")
+        thread.join(WAIT_SLICE)
+        policy.active()
+    if not found:
+        raise _unreachable(endpoint, cause)
+    return found
 
 
 def _is_this_host(family: socket.AddressFamily, address: Any) -> bool:

@@ -23,7 +23,9 @@ _LEAST_WAIT = 1.0
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 5.0
 _REPORT_EVERY = 0.1
-# For faults that come back for ever if they are not a passing accident, such as a bad digest.
+# A working server sends a notice every second, and a restart may take a moment.
+_WARN_AFTER = 3.0
+# For faults such as a bad digest, which never end if they keep striking at one place.
 _FEW_TRIES = 3
 
 
@@ -62,13 +64,21 @@ class RetryPolicy:
     """The timeout runs from the last progress. The deadline is for the whole call."""
 
     def __init__(
-        self, timeout: float, deadline: float | None = None, on_progress: OnProgress | None = None
+        self,
+        timeout: float,
+        deadline: float | None = None,
+        on_progress: OnProgress | None = None,
+        warn: Callable[[str], object] = lambda _: None,
     ) -> None:
         self.meter = ProgressMeter(on_progress)
         self._timeout = timeout
         self._ends = math.inf if deadline is None else time.monotonic() + deadline
-        self._odd_faults = 0
+        self._warn = warn
+        self._warned = False
+        self._odd_faults = self._held = 0
         self._checked: float | None
+        self.failing_since: float | None
+        """The last sign of life before the first of the failures since the last progress."""
         self.progressed()
 
     @property
@@ -81,10 +91,11 @@ class RetryPolicy:
 
     def progressed(self) -> None:
         self._progressed = self._active = self._checked = time.monotonic()
+        self.failing_since = None
         self._pauses = pauses(_FIRST_PAUSE, _LONGEST_PAUSE, jitter=True)
 
     def _excuse_suspension(self) -> None:
-        """Schedulers suspend jobs. Once for each progress, since a slow resolver looks the same."""
+        """Schedulers suspend jobs. Once for each progress, since a slow callback looks the same."""
         now = time.monotonic()
         if self._checked is not None and now - self._checked >= _SUSPENSION:
             self._progressed, self._active, self._checked = now, now, None
@@ -93,9 +104,19 @@ class RetryPolicy:
 
     def reached(self, done: int) -> None:
         if self.meter.move_to(done):
-            self.progressed()
+            self._moved_on()
         self.check()
         self.meter.report_if_due()
+
+    def resumed(self, held: int) -> None:
+        """A sender runs far ahead, so what the server holds also shows if a retry gained ground."""
+        if held > self._held:
+            self._held = held
+            self._moved_on()
+
+    def _moved_on(self) -> None:
+        self._odd_faults, self._warned = 0, False
+        self.progressed()
 
     def advance(self, size: int) -> None:
         self.reached(self.meter.done + size)
@@ -105,6 +126,12 @@ class RetryPolicy:
         self._excuse_suspension()
         if time.monotonic() >= self._ends:
             raise Unavailable(DEADLINE_PASSED, retry=False)
+
+    def warn_if_long(self, since: float, trouble: str) -> None:
+        """Once for each outage, so that a user can tell it from a slow transfer."""
+        if not self._warned and time.monotonic() - since >= _WARN_AFTER:
+            self._warned = True
+            self._warn(f"{trouble} (still trying)")
 
     def check_waiting(self, server: object) -> None:
         self.check()
@@ -130,9 +157,11 @@ class RetryPolicy:
             tried = format_time(now - self._progressed)
             raise Unavailable(f"{error} (gave up after {tried})", error.code) from None
         self.meter.report("retrying", error=str(error))
+        since = self.failing_since = self.failing_since or self._active
         until = now + min(next(self._pauses), left)
         while (rest := until - time.monotonic()) > 0:
             check_cancelled.get()()
             self._excuse_suspension()
+            self.warn_if_long(since, str(error))
             time.sleep(min(rest, WAIT_SLICE))
         self._active = max(self._progressed, time.monotonic() - self._timeout + _LEAST_WAIT)

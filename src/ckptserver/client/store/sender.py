@@ -106,6 +106,7 @@ class Sender:
             return
         lists = range(count(expect(message, "ready"), "held"))
         self._held = [read_digests(connection.manifest_chunks()) for _ in lists]
+        connection.policy.resumed(sum(len(each) for held in self._held for each in held.values()))
 
     def entry(self, entry: Entry) -> None:
         fields = entry.to_fields()

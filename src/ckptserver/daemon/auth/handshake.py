@@ -73,6 +73,7 @@ class Greeter:
             "version": frames.VERSION,
             "server": __version__,
             "store": self.store_id,
+            "shared": self.settings.remote is not None,
             "features": (*FEATURES, "munge") if self.munge and peer.uid is None else FEATURES,
             "idle_timeout": self.settings.idle_timeout,
             "nonce": os.urandom(16).hex(),

@@ -7,7 +7,7 @@ import trio
 from ...model import limits, paths
 from ...model.blocks import BLOCK_SIZE
 from ...model.errors import failure
-from ...model.fields import Fields, count, flag, optional, required
+from ...model.fields import Fields, count, flag, required
 from ...protocol import compression, frames
 from ...protocol.frames import unexpected
 from ...protocol.requests import Restore
@@ -15,7 +15,7 @@ from ...service.reporting.views import checkpoint_view
 from ...service.transfer.outgoing import Outgoing, Range, Span
 from ...service.transfer.record import Ended
 from ..channel import Channel
-from .session import Session
+from .session import Session, aborted
 from .spans import SpanSender
 
 # A frame, the file bytes that it stands for, and the bytes of its payload.
@@ -64,8 +64,7 @@ async def _serve_reads(session: Session, outgoing: Outgoing) -> None:
             in_transit = failure("bad-digest", "a block was altered on its way; check the network")
             await lane.run(outgoing.examine, Range(path, count(message, "offset"), 1), in_transit)
         elif kind == "abort":
-            cause = "incompatible" if message.get("code") == "incompatible" else "aborted"
-            raise Ended(cause, optional(message, "reason", str))
+            raise aborted(message)
         elif kind != "ping":
             raise unexpected(message, "'read', 'suspect', 'confirm' or 'abort'")
 

@@ -26,6 +26,19 @@ log = structlog.get_logger()
 Handler = Callable[["Session", Fields], Awaitable[Fields]]
 """Serves one request, and returns the fields of the `ok` that ends it."""
 
+_ABORT_CAUSES = {
+    "incompatible": "incompatible",
+    "invalid": "invalid",
+    "no-such-file": "invalid",
+    "cancelled": "cancelled",
+}
+
+
+def aborted(message: Fields) -> Ended:
+    """How a client's `abort` ends its transfer."""
+    cause = _ABORT_CAUSES.get(str(message.get("code")), "aborted")
+    return Ended(cause, optional(message, "reason", str))
+
 
 class Session:
     """Any error ends the connection, after it has been sent."""

@@ -2,15 +2,15 @@
 
 from functools import partial
 
-from ...model.fields import Fields, count, optional
+from ...model.fields import Fields, count
 from ...model.tree import KINDS, parse_entry
 from ...protocol import compression, frames
 from ...protocol.frames import Header, unexpected
 from ...protocol.requests import Store
 from ...service.transfer.incoming import Incoming
-from ...service.transfer.record import Ended, Transfer
+from ...service.transfer.record import Transfer
 from ..channel import Channel
-from .session import Session
+from .session import Session, aborted
 
 
 async def serve_store(session: Session, message: Fields) -> Fields:
@@ -49,7 +49,7 @@ async def _receive(channel: Channel, incoming: Incoming) -> None:
             elif message["type"] == "commit":
                 return incoming.end(count(message, "files"), count(message, "bytes"))
             elif message["type"] == "abort":
-                raise Ended("aborted", optional(message, "reason", str))
+                raise aborted(message)
             elif message["type"] != "ping":
                 raise unexpected(message, "an entry, 'commit' or 'abort'")
 

@@ -33,8 +33,8 @@ _MOST_STUCK_JOBS = 100
 _MOST_UPLOADING = 20
 # The current run may yet store something, so this is two that were in vain.
 _FRUITLESS_STARTS = 3
-# Right answers, and the daemon's own restart: neither a fault of the client's nor a sign of health.
-_NO_EVIDENCE = frozenset({"not-found", "finished", "superseded", "invalid", "shutdown"})
+# Right answers, a user's own doing, and the daemon's restart: no fault, and no sign of health.
+_NO_EVIDENCE = {"not-found", "finished", "superseded", "invalid", "cancelled", "shutdown"}
 _PLATFORM_TRAITS = {"os": "os", "kernel": "kernel", "version": "client"}
 
 

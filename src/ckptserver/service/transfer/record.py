@@ -21,6 +21,7 @@ ENDINGS = (
     "peer-closed",
     "idle-timeout",
     "aborted",
+    "cancelled",
     "displaced",
     "shutdown",
     "incompatible",
