@@ -15,6 +15,7 @@ from tests.support import wire
 from tests.support.manual import blocks, codes, first_column, table
 
 EXAMPLE_SECRET = bytes(range(32))
+STANDS_FOR = {frames.HELD: b"hello\n", frames.ZEROS: b"\0", frames.ZSTD: b"x" * BLOCK_SIZE}
 
 
 @pytest.fixture
@@ -29,7 +30,8 @@ def example(side):
         r"^([CS]) (.*)\n(?:  (.*))?", *blocks("protocol", "wire"), re.M
     ):
         if who == side:
-            payload = body.encode() if body.startswith("{") else bytes.fromhex(body)
+            text = body.replace(r"\n", "\n").encode()
+            payload = text if body.startswith("{") else bytes.fromhex(body)
             sent.append(bytes.fromhex(head) + payload)
     return sent
 
@@ -41,6 +43,19 @@ def payload(frame):
 def documented_proof(token, role, client_hello, server_hello):
     seen = b"".join(hashlib.sha256(part).digest() for part in (client_hello, server_hello, b""))
     return hmac.digest(bytes.fromhex(token.split(".")[2]), role + seen, "sha256").hex()
+
+
+def next_answer(peer):
+    header = peer.read(wire.HEADER.size)
+    frame = header + peer.read(wire.HEADER.unpack(header)[1])
+    return next_answer(peer) if re.search(b'"type":"(progress|queued)"', frame) else frame
+
+
+def timeless(frame):
+    if b'"type":"opened"' not in frame:
+        return frame
+    opened = json.loads(payload(frame))
+    return opened | {"checkpoint": opened["checkpoint"] | {"time": None}}
 
 
 def field_names(cell):
@@ -56,6 +71,13 @@ def test_the_examples_frames_are_those_that_the_code_makes(side):
     for frame in sent:
         if frame[0] == frames.MESSAGE:
             assert frame == frames.message_frame(json.loads(payload(frame)))
+        elif content := STANDS_FOR.get(frame[0]):
+            length, digest = len(payload(frame)), wire.xxh3_128_digest(content)
+            assert frame == frames.pack_header(frame[0], length, len(content), digest) + payload(
+                frame
+            )
+        elif side == "S" and payload(frame) == b"hello\n":
+            assert frame == frames.pack_header(frames.DATA, 6, 6, bytes(16)) + b"hello\n"
         else:
             assert frame == frames.data_frame(payload(frame))
 
@@ -69,7 +91,7 @@ def test_the_examples_proofs_follow_from_its_token_by_the_formula_and_by_the_cod
         assert shown == tokens.proof(tokens.parse_token(token, "the page"), role, *hellos, b"")
 
 
-def test_a_real_daemon_stores_the_example_and_answers_with_its_bytes(serve, tmp_path, token):
+def test_a_real_daemon_serves_the_example_and_answers_with_its_bytes(serve, tmp_path, token):
     (tmp_path / "key").write_text(f"key k1 {EXAMPLE_SECRET.hex()}\n")
     server = serve("--key-file", tmp_path / "key")
     magic, hello, auth, *request = example("C")
@@ -88,8 +110,8 @@ def test_a_real_daemon_stores_the_example_and_answers_with_its_bytes(serve, tmp_
 
         assert peer.call(**with_proof(auth, b"client")) == with_proof(shown_welcome, b"server")
         peer.socket.sendall(b"".join(request))
-        assert [frames.message_frame(peer.receive()) for _ in answers] == answers
-    assert (server.job_folder("alice/sim") / "000001/files/a.txt").read_bytes() == b"hello\n"
+        assert [timeless(next_answer(peer)) for _ in answers] == [*map(timeless, answers)]
+    assert (server.job_folder("alice/sim") / "000002/files/a.txt").read_bytes() == b"hello\n"
 
 
 def test_the_table_of_frames_has_every_kind():
