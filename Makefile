@@ -17,9 +17,10 @@ run: $(READY)
 demo: $(READY)
 	@$(BIN)/python examples/demo.py
 
+fast_tests = $(1)/python -m compileall -q src && $(1)/pytest --quiet --numprocesses 3 $(ARGS)
+
 test: $(READY)
-	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest --quiet --numprocesses 3 $(ARGS)
+	$(call fast_tests,$(BIN))
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -32,6 +33,33 @@ format: $(READY)
 
 clean:
 	rm -rf .venv build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+## The fast tests on other platforms
+
+FLOORS := build/floors
+NEWEST := build/newest-python
+
+.PHONY: floors-test newest-python-test
+
+floors-test: $(FLOORS)/ready
+	$(call fast_tests,$(FLOORS)/bin)
+
+newest-python-test: $(NEWEST)/ready
+	@$(NEWEST)/bin/python --version
+	$(call fast_tests,$(NEWEST)/bin)
+
+$(FLOORS)/ready: pyproject.toml constraints.txt tests/system/platforms/floors.py
+	$(PYTHON) -m venv --clear $(@D)
+	$(PYTHON) tests/system/platforms/floors.py > $(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/constraints.txt --editable '.[dev]'
+	touch $@
+
+# Needs micromamba. With no version named, it takes the newest Python.
+$(NEWEST)/ready: pyproject.toml constraints.txt
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge python pip
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
 
 ## The installed package, and real files
 
@@ -94,7 +122,7 @@ fleet: $(READY) fleet-setup
 
 fleet-test: $(READY) fleet-setup
 	$(WITH_WEED) $(BIN)/pytest --quiet -m slow tests/system/fleet tests/storage/bucket \
-		tests/storage/test_contract.py $(ARGS)
+		tests/storage/test_contract.py tests/client/test_server_lists.py $(ARGS)
 
 fleet-setup:
 	@if $(WITH_WEED) command -v weed >/dev/null; then :; \

@@ -1,5 +1,6 @@
 """The daemon's log, on stderr: readable on a terminal, and JSON otherwise."""
 
+import logging
 import sys
 from contextlib import suppress
 
@@ -42,7 +43,7 @@ def configure_logging(level: str) -> None:
         ]
     structlog.configure(
         processors,
-        wrapper_class=structlog.make_filtering_bound_logger(level),
+        wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
         logger_factory=lambda *_: _Stderr(),
         cache_logger_on_first_use=True,
     )
