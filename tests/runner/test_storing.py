@@ -1,17 +1,12 @@
 """The three ways in which a program says that its folder is whole."""
 
-import os
 import resource
+import shutil
 import signal
 import sys
 
 import pytest
 
-from ckptserver import CheckpointError
-from ckptserver.runner.workdir.folder import Folder
-from ckptserver.runner.workdir.patterns import Patterns
-from ckptserver.runner.workdir.snapshot import Snapshot
-from ckptserver.runner.workdir.watch import Watcher
 from tests.support.programs import ends_with, hear_line, is_alive
 from tests.support.servers import eventually
 
@@ -124,106 +119,29 @@ def test_a_folder_may_have_more_files_than_the_program_may_open(runs, most):
     assert (runs.said(), runs.client.list("sim")[0].files) == (["100"], 300)
 
 
-class Watched:
-    """A watcher that looks only when it is asked, and so is as late as the test wants."""
-
-    def __init__(self, root, pattern):
-        self.root, self.warnings = root, []
-        self.folder = Folder(str(root), Patterns([], "."))
-        self.watcher = Watcher(self.folder, Patterns([pattern], "."), self.warnings.append)
-
-    def write(self, name, text="1"):
-        """Later than the last rename, even by a coarse clock."""
-        newest = max((path.lstat().st_ctime_ns for path in self.root.rglob("*")), default=0)
-        path = self.root / name
-        path.parent.mkdir(exist_ok=True)
-        eventually(lambda: path.write_text(text) and path.stat().st_ctime_ns > newest)
-
-    def rename(self, old, new):
-        os.rename(self.root / old, self.root / new)
-
-    def take(self, moment):
-        return Snapshot(self.folder, Patterns(["log"], "."), self.warnings.append, moment)
-
-    def look(self):
-        if (snapshot := self.watcher.look(self.take)) is None:
-            return None
-        found = sorted(each.entry.path for each in snapshot.sources), snapshot.unsteady
-        snapshot.close()
-        return found
+@pytest.mark.parametrize("how", ["$PWD", "$OUTSIDE/alias"])
+def test_an_absolute_link_into_the_folder_works_in_the_next_runs_folder(runs, how):
+    (runs.root / "alias").symlink_to(runs.folder)
+    script = f"""mkdir a; echo 7 > a/state; ln -s {how}/a/state a/latest; ln -s $PWD-not other
+        ckpt commit; exit 1"""
+    runs.run(script, status=1)
+    shutil.rmtree(runs.folder)
+    runs.run("say $(cat a/latest) $(readlink a/latest other)", folder=runs.root / "next")
+    assert runs.said() == [f"7 {runs.root}/next/a/state {runs.folder}-not"]
 
 
-@pytest.fixture
-def watched(tmp_path, stack):
-    watched = Watched(tmp_path, "state")
-    stack.callback(watched.watcher.close)
-    return watched
-
-
-def test_what_is_created_after_the_rename_is_left_out(watched):
-    for name in ("log", "new"):
-        watched.write(name)
-    watched.rename("new", "state")
-    for name in ("log", "new", "later/file"):
-        watched.write(name, "12")
-    assert watched.look() == ([b"log", b"state"], [])
-    assert watched.look() is None
-
-
-@pytest.mark.parametrize("how", ["in place", "renamed", "deleted first"])
-def test_a_file_that_is_ahead_of_the_rename_spoils_the_checkpoint(watched, how):
-    for name in ("data", "new"):
-        watched.write(name)
-    watched.rename("new", "state")
-    if how == "deleted first":
-        (watched.root / "data").unlink()
-    watched.write("next" if how == "renamed" else "data", "2")
-    if how == "renamed":
-        watched.rename("next", "data")
-    assert set(watched.look()[1]) == {b"data"}
-
-
-@pytest.mark.parametrize("name", ["data", "state"])
-def test_a_write_in_the_renames_own_clock_tick_spoils_the_checkpoint(watched, name):
-    watched.write("data")
-    watched.write("new")
-    watched.rename("new", "state")
-    watched.write(name, "2")
-    snapshot = watched.watcher.look(lambda moment: watched.take(1 << 63))
-    assert snapshot.unsteady == [name.encode()]
-    snapshot.close()
-
-
-def test_a_deletion_after_the_rename_is_warned_of_unless_it_is_of_the_older_checkpoint(watched):
-    for name in ("item", "state", "new"):
-        watched.write(name)
-    watched.rename("state", "old")
-    watched.rename("new", "state")
-    (watched.root / "old").unlink()
-    assert (watched.look(), watched.warnings) == (([b"item", b"state"], []), [])
-    watched.write("new")
-    watched.rename("new", "state")
-    (watched.root / "item").unlink()
-    watched.look()
-    assert watched.warnings[0].startswith("item was deleted")
-
-
-def test_a_folder_can_be_renamed_into_place_in_a_folder_made_later(watched):
-    (watched.root / "out").mkdir()
-    assert watched.look() is None
-    watched.write("out/new/a")
-    watched.rename("out/new", "out/state")
-    assert watched.look() == ([b"out", b"out/state", b"out/state/a"], [])
-
-
-@pytest.mark.parametrize(
-    ("name", "text"), [("big", "b" * 2000000), ("log", "")], ids=["big", "log"]
-)
-def test_a_held_file_that_is_rewritten_or_cut_is_not_read(watched, name, text):
-    watched.write(name, "a" * 2000000)
-    os.utime(watched.root / name, (1, 1))
-    snapshot = watched.take(None)
-    (watched.root / name).write_text(text)
-    with pytest.raises(CheckpointError, match=f"{name} changed"):
-        list(snapshot.sources[0].blocks(memoryview(bytearray(1 << 20))))
-    snapshot.close()
+def test_a_program_that_rewrites_its_files_before_they_are_read_gets_a_checkpoint(runs):
+    script = """say up; await down; while :; do n=$((n + 1))
+        yes $n | head -c 2000000 > big; echo $n > new; mv new state; say saved; sleep 0.1; done"""
+    process = runs.start(script, "--watch", "state")
+    runs.hear("up")
+    runs.server.stop()
+    runs.allow("down")
+    runs.hear("saved", 2)
+    runs.server.start()
+    hear_line(process, "is paused at each save")
+    hear_line(process, "stored checkpoint")
+    runs.hear("saved", runs.said().count("saved") + 1)
+    process.kill()
+    stored = runs.stored()
+    assert stored["big"] == (stored["state"] * 1000000)[:2000000]

@@ -5,7 +5,7 @@ import select
 import signal
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache, partial
 
 from ..config.units import format_time
@@ -18,6 +18,7 @@ from .progress import JobProgress
 from .signals import WARNINGS, Signals
 from .store_queue import QueuedStore, Result, StoreQueue
 from .workdir.folder import Folder
+from .workdir.held import remove_leftovers
 from .workdir.junk import is_bare, is_emptied
 from .workdir.snapshot import Snapshot
 from .workdir.watch import Watcher
@@ -40,6 +41,7 @@ class ProgramLoop:
         self._saves = progress.saves
         self._progress = progress
         self._folder = folder
+        remove_leftovers(folder.path)
         self._commit_socket = commit_socket
         self._queue = StoreQueue(progress, signals)
         self._signals = signals
@@ -62,7 +64,7 @@ class ProgramLoop:
         }
         with ExitStack() as stack:
             if options.watch:
-                self._watcher = Watcher(self._folder, options.watch, self._warn_once)
+                self._watcher = Watcher(self._folder, options.watch, self._warn_once, self._paused)
                 stack.callback(self._watcher.close)
                 stack.callback(setattr, self, "_watcher", None)
             self._child = child = Child(options.command, where, env, actions)
@@ -74,8 +76,11 @@ class ProgramLoop:
                 child.terminate()
                 raise
             child.kill()
-            self._check_watcher()
+            self._check_watcher(last=True)
         return status
+
+    def _paused(self) -> AbstractContextManager[None]:
+        return self._child.paused() if self._child else nullcontext()
 
     def _see_out(self, child: Child) -> int | None:
         """End the program's other processes. Returns the status that stands for them all."""
@@ -183,9 +188,10 @@ class ProgramLoop:
             for request in self._commit_socket.requests():
                 self._commit(request)
 
-    def _check_watcher(self) -> None:
+    def _check_watcher(self, last: bool = False) -> None:
+        hurry = last or self._signals.first is not None
         try:
-            if self._watcher and (snapshot := self._watcher.look(self._take)):
+            if self._watcher and (snapshot := self._watcher.look(self._take, hurry)):
                 self._queue.submit(QueuedStore(snapshot.steady()))
         except CheckpointError as error:
             self._saves.failed(error)
@@ -204,5 +210,7 @@ class ProgramLoop:
         if not request.caller.is_waiting():
             store.snapshot.close()
             return request.caller.reply(b"")
+        if self._watcher:
+            self._watcher.forget()
         store.waiting.append(request.answer)
         return self._queue.submit(store)

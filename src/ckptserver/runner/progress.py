@@ -23,6 +23,7 @@ from .naming.namer import Namer
 from .naming.work import FINAL
 from .options import RunOptions
 from .overdue.saves import Saves
+from .workdir import links
 from .workdir.folder import Folder
 from .workdir.junk import is_repeat
 
@@ -102,6 +103,7 @@ class JobProgress:
 
         def select(info: CheckpointInfo, entries: list[Entry]) -> list[Entry]:
             entries = [each for each in entries if not folder.leaves_alone(each.path)]
+            entries = links.moved_to(folder.path, entries, info.meta)
             self.entries = {each.path: each for each in entries}
             self._content = Content.of(entries, options.append_only.cover)
             self._progress_run = last_progress(

@@ -14,7 +14,8 @@ from ..model.names import plural
 from ..system.backoff import pauses
 from .progress import JobProgress
 from .signals import Signals
-from .workdir.snapshot import CHANGED, Snapshot
+from .workdir.held import CHANGED
+from .workdir.snapshot import Snapshot
 
 Result = Stored | CheckpointError
 _FIRST_PAUSE = 1.0
@@ -126,11 +127,12 @@ class StoreQueue:
         self._moving_until = time.monotonic() + _STALLED_SECONDS
         check_cancelled.set(partial(self._check_attempt, store, self._signals.ends))
         sources, left = store.snapshot.sources, self._signals.left
+        meta = {**store.meta, **store.snapshot.meta}
         try:
             if store.skip_if_stored and (stored := self._progress.stored_already(sources)):
                 self._progress.options.tell(f"nothing has changed since checkpoint {stored.number}")
                 return stored
-            stored = self._progress.store(sources, store.label, store.meta, left, self._on_progress)
+            stored = self._progress.store(sources, store.label, meta, left, self._on_progress)
         except CheckpointError as error:
             return error
         size = f"{plural(stored.files, 'file')}, {format_size(stored.bytes)}"

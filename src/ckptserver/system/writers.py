@@ -31,7 +31,7 @@ def is_mapped(fd: int) -> bool:
         return False
     # NFS refuses most leases, so the mappings are listed once for all files that are not new.
     status, second = os.fstat(fd), int(time.time())
-    is_new = status.st_ctime >= second - 1
+    is_new = abs(status.st_mtime - second) < 2
     return status.st_ino in (_mapped_inodes() if is_new else _mapped_inodes_in(second))
 
 

@@ -6,8 +6,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from ...model.errors import CheckpointError, reason
 from ...system.process import adopt_orphans
@@ -100,6 +100,27 @@ class Child:
         found = tree.members(self._mark, self.group)
         self.reap()
         return found
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """The group goes first, since finding the other processes takes a while."""
+        others: list[tree.Process] = []
+        try:
+            self._signal_group(signal.SIGSTOP)
+            self._guard.send_signal(signal.SIGCONT)
+            others = [each for each in self.members() if each.group != self.group]
+            for each in others:
+                each.send(signal.SIGSTOP)
+            yield
+        finally:
+            for each in others:
+                each.send(signal.SIGCONT)
+            self._signal_group(signal.SIGCONT)
+
+    def _signal_group(self, number: int) -> None:
+        if self._guard.returncode is None:  # or else the number may be another's by now
+            with suppress(OSError):
+                os.killpg(self.group, number)
 
     def note_members(self) -> None:
         """What starts from now on may be part of a save."""

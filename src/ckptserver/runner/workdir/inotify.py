@@ -1,16 +1,17 @@
 """Linux's inotify, which the standard library lacks."""
 
 import ctypes
+import fcntl
 import os
 import struct
+import termios
 from collections.abc import Iterator
-from contextlib import suppress
 
 MODIFY, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x8, 0x40, 0x80, 0x100, 0x200
 OVERFLOW, IGNORED, IS_FOLDER = 0x4000, 0x8000, 0x40000000
-_ONLY_FOLDER, _DONT_FOLLOW = 0x1000000, 0x2000000
+_ONLY_FOLDER, _DONT_FOLLOW, _NOT_DELETED = 0x1000000, 0x2000000, 0x4000000
 _EVENTS = MODIFY | CLOSE_WRITE | MOVED_FROM | MOVED_TO | CREATE | DELETE
-_WANTED = _EVENTS | _ONLY_FOLDER | _DONT_FOLLOW
+_WANTED = _EVENTS | _ONLY_FOLDER | _DONT_FOLLOW | _NOT_DELETED
 _HEADER = struct.Struct("iIII")
 
 
@@ -34,9 +35,8 @@ class Inotify:
 
     def events(self) -> Iterator[tuple[int, bytes]]:
         """The mask and the path of each event so far."""
-        data, offset = b"", 0
-        with suppress(BlockingIOError):
-            data = os.read(self.fd, 8 << 20)  # more than the kernel queues
+        (queued,) = struct.unpack("i", fcntl.ioctl(self.fd, termios.FIONREAD, bytes(4)))
+        data, offset = os.read(self.fd, queued) if queued else b"", 0
         while offset < len(data):
             watch, mask, _, size = _HEADER.unpack_from(data, offset)
             offset += _HEADER.size + size

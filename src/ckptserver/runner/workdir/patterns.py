@@ -1,11 +1,19 @@
 """The patterns of --watch, --append-only and --exclude."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from ...model import paths
 from ...model.errors import Invalid
+
+_NO_SAVE = re.compile(
+    r"(?<![a-z])(te?mp|part(ial)?|new|lock|log|out|err|pid|txt|swp|py|sh)(?![a-z])"
+)
+_VARIABLE = re.compile(r"\[.*?\]|[*?\d]")
 
 
 class Patterns:
@@ -25,6 +33,26 @@ class Patterns:
     def cover(self, path: bytes) -> bool:
         """Whether the path matches, or lies in a folder that does."""
         return bool(self) and any(map(self.match, paths.lineage(path)))
+
+    def nearly_match(self, path: bytes) -> bool:
+        """Whether its name is like one that would match, here or in another folder."""
+        name = _VARIABLE.sub("", os.fsdecode(os.path.basename(path))).lower()
+        return any(_is_near(pattern[-1].lower(), name) for pattern in self._patterns)
+
+
+@lru_cache(maxsize=1024)
+def _is_near(pattern: str, name: str) -> bool:
+    fixed = _VARIABLE.sub("", pattern)
+    if len(fixed) < 3 or set(_NO_SAVE.findall(name)) - set(_NO_SAVE.findall(fixed)):
+        return False
+    pieces = re.findall(r"[^\W_]+", _VARIABLE.sub(" ", pattern))
+    if pieces and re.search(".*".join(pieces), name):
+        return True
+    stem, extension = os.path.splitext(name)
+    # Of a pattern such as *.ckpt, only the extension can be compared.
+    forms = [extension] if pattern.startswith("*.") else [name]
+    same_stem = stem == os.path.splitext(fixed)[0]
+    return same_stem or bool(get_close_matches(fixed, forms, cutoff=0.75))
 
 
 def _parse(text: str, folder: str) -> list[str]:

@@ -1,70 +1,19 @@
 """The folder as it was at one moment, held so that the program can go on while it is stored."""
 
 import os
-import resource
-from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from ...client.restore.marker import marked_error
-from ...client.store.sources import Blocks, Source, describe
+from ...client.store.sources import Source, describe
 from ...model import paths
-from ...model.blocks import BLOCK_SIZE, digest_of
 from ...model.errors import CheckpointError, local_failure
-from ...model.tree import FILE, LINK
-from ...system.disk import durable
+from ...model.tree import FILE, FOLDER, LINK
+from . import links
 from .folder import Folder
+from .held import CHANGED, HeldSource, Holder, changed_error
 from .patterns import Patterns
-
-CHANGED = "source-changed"
-_COPIED_BYTES = 32 << 20
-_SPARE_DESCRIPTORS = 64
-_AT_ONCE = 3  # one being stored, one waiting, one being taken
-
-
-class _HeldSource(Source):
-    """A file that may be renamed over or deleted meanwhile, and may grow if it is append-only."""
-
-    fd: int | None = None
-    content: bytes | None = None
-    may_grow = False
-
-    def hold(self, copy: bool) -> None:
-        fd = os.open(self.location, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        self.fd = fd
-        self.check(os.fstat(fd))
-        if copy:
-            # A copy survives even a rewrite in place.
-            buffer = memoryview(bytearray(self.entry.size))
-            self.content = b"".join(block or b"" for block, _, _ in self.blocks(buffer))
-
-    def blocks(self, buffer: memoryview) -> Blocks:
-        if self.content is None:
-            yield from super().blocks(buffer)
-        elif self.content:
-            yield memoryview(self.content), len(self.content), digest_of(self.content)
-
-    @contextmanager
-    def opened(self) -> Iterator[int]:
-        with super().opened() if self.fd is None else nullcontext(self.fd) as fd:
-            yield fd
-
-    def check(self, status: os.stat_result) -> None:
-        same_file = (status.st_dev, status.st_ino) == self.inode
-        grown = self.may_grow and same_file and status.st_size >= self.entry.size
-        if not grown:
-            super().check(status)
-
-    def changed(self) -> CheckpointError:
-        return _changed_error(self.entry.path)
-
-
-def _changed_error(path: bytes) -> CheckpointError:
-    return CheckpointError(
-        f"{paths.shown(path)} changed after the program had said that its files were whole; name "
-        "it in --append-only or --exclude, or call `ckpt commit` after the last write",
-        CHANGED,
-    )
 
 
 class Snapshot:
@@ -75,78 +24,101 @@ class Snapshot:
         warn: Callable[[str], None],
         moment_ns: int | None = None,
     ) -> None:
-        """`moment_ns` is by the file system's clock."""
-        self._moment_ns = moment_ns
-        self.sources: list[_HeldSource] = []
-        self.unsteady: list[bytes] = []
-        """What changed while it was being taken, or after the moment that it stands for."""
+        """Of the whole folder as it is now, with the program waiting.
+
+        With a `moment_ns`, by the file system's clock, it starts empty: `add` each path.
+        """
         if os.path.lexists(folder.locate(paths.MARKER)):
             raise marked_error(folder.path)
+        self.unsteady: list[bytes] = []
+        """What changed while it was being taken, or after the moment that it stands for."""
+        self.on_change: Callable[[bytes], object] | None = None
+        """Hears of a file that changes before it has been read."""
+        self._folder = folder
+        self._append_only = append_only
+        self._warn = warn
+        self._moment_ns = moment_ns
+        self._held: dict[bytes, HeldSource] = {}
+        self._holder = Holder(folder.path, program_runs=moment_ns is not None)
+        if moment_ns is None:
+            with self.closed_on_error():
+                for path, _ in folder.walk():
+                    self.add(path)
+
+    @contextmanager
+    def closed_on_error(self) -> Iterator[None]:
         try:
-            self._measure(folder, append_only, warn)
-            self._hold()
+            yield
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
-                raise local_failure("read", error.filename or folder.name, error) from None
+                raise local_failure("read", error.filename or self._folder.name, error) from None
             raise
 
-    def _measure(self, folder: Folder, append_only: Patterns, warn: Callable[[str], None]) -> None:
-        known = {b""}
-        for path, is_folder in folder.walk():
-            location = folder.locate(paths.check_path(path))
-            with suppress(FileNotFoundError, NotADirectoryError):
-                if (source := describe(location, path)) is None:
-                    warn(f"skipped {paths.shown(path)}: it is a FIFO, a socket or a device")
-                elif paths.parent(path) in known:
-                    held = _HeldSource(*source)
-                    held.may_grow = append_only.cover(path)
-                    settled = self._moment_ns is None or is_folder or held.may_grow
-                    if not settled and os.lstat(location).st_ctime_ns > (self._moment_ns or 0):
-                        self.unsteady.append(path)
-                    if (
-                        held.entry.kind == LINK
-                        and os.path.isdir(location)
-                        and not folder.holds(location)
-                    ):
-                        warn(
-                            f"{paths.shown(path)} is stored as a link, without the folder that it "
-                            f"leads to; keep the job's state inside {folder.name}"
-                        )
-                    self.sources.append(held)
-                    known.add(path)
+    def __contains__(self, path: bytes) -> bool:
+        return path in self._held
 
-    def _hold(self) -> None:
-        """Files beyond the limit on descriptors are opened when their turn comes, and checked."""
-        most = (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS) // _AT_ONCE
-        files = [each for each in self.sources if each.entry.kind == FILE]
-        room, gone = _COPIED_BYTES, set()
-        for file in files[: max(most, 0)]:
-            copy = not file.may_grow and file.entry.size <= min(room, BLOCK_SIZE)
-            room -= file.entry.size * copy
+    @property
+    def sources(self) -> list[HeldSource]:
+        return [self._held[path] for path in sorted(self._held)]
+
+    @property
+    def meta(self) -> dict[str, str]:
+        return links.folder_note((each.entry for each in self._held.values()), self._folder.path)
+
+    def add(self, path: bytes, copy_up_to: float = -1) -> None:
+        """With the folders above it. What has been deleted is left out."""
+        if parent := paths.parent(path):
+            if parent not in self._held:
+                self.add(parent)
+            if parent not in self._held or self._held[parent].entry.kind != FOLDER:
+                return
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if source := describe(self._folder.locate(paths.check_path(path)), path):
+                self._hold(source, copy=source.entry.size <= copy_up_to)
+            else:
+                self._warn(f"skipped {paths.shown(path)}: it is a FIFO, a socket or a device")
+
+    def _hold(self, source: Source, copy: bool) -> None:
+        entry, folder = source.entry, self._folder
+        held = HeldSource(links.by_real_path(entry, folder.path), *source[1:])
+        held.may_grow = self._append_only.cover(entry.path)
+        changed_ns = entry.mtime_ns if self._holder.uses_links else source.ctime_ns
+        is_late = self._moment_ns is not None and self._moment_ns < min(changed_ns, source.ctime_ns)
+        if is_late and entry.kind != FOLDER and not held.may_grow:
+            self.unsteady.append(entry.path)
+        elif entry.kind == FILE:
             try:
-                file.hold(copy)
-            except (FileNotFoundError, NotADirectoryError):
-                gone.add(file.entry.path)
-            except CheckpointError:
-                self.unsteady.append(file.entry.path)
-        self.leave_out(gone.__contains__)
+                held = self._holder.hold(held, copy)
+            except CheckpointError as error:
+                if error.code != CHANGED:
+                    raise
+                self.unsteady.append(entry.path)
+        elif (
+            entry.kind == LINK and os.path.isdir(held.location) and not folder.holds(held.location)
+        ):
+            self._warn(
+                f"{paths.shown(entry.path)} is stored as a link, without the folder that it "
+                f"leads to; keep the job's state inside {folder.name}"
+            )
+        held.on_change = self.on_change
+        self._held[entry.path] = held
+
+    def note_change(self, path: bytes) -> None:
+        if path in self._held and not self._held[path].may_grow and path not in self.unsteady[-1:]:
+            self.unsteady.append(path)
+
+    def leave_out(self, unwanted: Callable[[bytes], bool]) -> None:
+        self._held = {path: each for path, each in self._held.items() if not unwanted(path)}
+        self.unsteady = [path for path in self.unsteady if not unwanted(path)]
 
     def steady(self) -> Self:
         """Closes it and raises, if anything is unsteady."""
         for path in self.unsteady[:1]:
             self.close()
-            raise _changed_error(path)
+            raise changed_error(path)
         return self
 
-    def note_changes(self, changed: Container[bytes]) -> None:
-        rigid = (each.entry.path for each in self.sources if not each.may_grow)
-        self.unsteady += [path for path in rigid if path in changed]
-
-    def leave_out(self, unwanted: Callable[[bytes], bool]) -> None:
-        durable.let_go(*(each.fd for each in self.sources if unwanted(each.entry.path)))
-        self.sources = [each for each in self.sources if not unwanted(each.entry.path)]
-        self.unsteady = [path for path in self.unsteady if not unwanted(path)]
-
     def close(self) -> None:
-        self.leave_out(lambda _: True)
+        self._held = {}
+        self._holder.close()

@@ -1,21 +1,38 @@
-"""Noticing a rename onto a watched name, and taking the folder as it was just then."""
+"""Noticing a rename onto a watched name, and taking the folder as it was just then.
 
-import os
+The files that the program has written lately are held at once, since it may soon write them again.
+The rest of the folder can then take its time, however many saves come meanwhile. Each time that
+the program still outruns a save, the next ones are taken with more care.
+"""
+
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from ...model import paths
-from ...model.errors import CheckpointError, reason
-from . import inotify
+from ...model.blocks import BLOCK_SIZE
+from .changes import Change, Changes, Kind
 from .folder import Folder
+from .misses import Misses
 from .patterns import Patterns
+from .save import Save, looks_renamed, status_of
 from .snapshot import Snapshot
 
-# A temporary file may match the pattern too, and shows what it is by being renamed.
-_RENAME_WITHIN = 2.0
+# The levels of care: the program is paused while its latest files are copied, or while all are.
+_COPY_LATEST, _COPY_ALL = 1, 2
+_LATEST_FILES = 256
+_OVERTAKEN_IN_A_ROW = 3
+# After a long look at the folder, the program and the store get this many times as long.
+_REST = 3
+_LONG_SECONDS = 0.1
 # Each of the program's writes is an event. The kernel merges those that gather meanwhile.
 _BREATHER = 0.002
+
+Take = Callable[[int], Snapshot]
 
 
 class Activity(NamedTuple):
@@ -28,159 +45,274 @@ class Activity(NamedTuple):
     """Why changes are not becoming checkpoints, with the cure, if the watcher can tell."""
 
 
-class _Rename:
-    """A watched rename, and what has happened since."""
-
-    def __init__(self, path: bytes) -> None:
-        self.path = path
-        self.new: set[bytes] = set()
-        self.gone: set[bytes] = set()
-        self.changed: set[bytes] = set()
-
-    def note(self, mask: int, path: bytes) -> None:
-        if mask & (inotify.MOVED_FROM | inotify.DELETE):
-            if path not in self.new:
-                self.gone.add(path)
-        elif mask & inotify.CREATE and path not in self.gone:
-            self.new.add(path)
-        elif mask & (inotify.CREATE | inotify.MODIFY | inotify.MOVED_TO):
-            self.changed.add(path)
-
-
 class Watcher:
-    def __init__(self, folder: Folder, patterns: Patterns, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        patterns: Patterns,
+        warn: Callable[[str], None],
+        paused: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        """The program stands still inside `paused`."""
         self._folder = folder
         self._patterns = patterns
         self._warn = warn
-        self._latest: _Rename | None = None
-        # The first half of a rename, and the name that a watched one was last moved away to.
-        self._leaving: bytes | None = None
+        self._paused = paused
+        self._changes = Changes(folder, warn)
+        self._misses = Misses(folder, patterns, warn, self._changes.at_start)
+        self._latest: Save | None = None
+        self._in_hand: list[Save] = []
+        # The watched paths that have been saves, and the name that one was last moved away to.
+        self._saves = dict.fromkeys(filter(patterns.match, self._changes.at_start))
         self._retired = b""
-        self._written: dict[bytes, float] = {}
+        found = filter(None, (status_of(folder, path) for path in self._saves))
+        self._saved_ns = max((status.st_ctime_ns for status in found), default=0)
+        # What has changed since the last save and the one before, and whether it was in place.
+        self._written: dict[bytes, bool] = {}
+        self._written_before: dict[bytes, bool] = {}
+        self._spoilers: set[bytes] = set()
+        self._care = 0
+        self._overtaken = 0
+        self._rest = self._rest_ends = 0.0
         self._last_change: tuple[float, bytes] | None = None
-        self._likely_cause: str | None = None
-        self._has_warned_of_write = False
         self._has_warned_of_loss = False
-        try:
-            self._inotify = inotify.Inotify(folder.path)
-        except OSError as error:
-            raise CheckpointError(self._cannot_watch(error)) from None
-        self._add_tree(b"")
 
     def fileno(self) -> int:
-        return self._inotify.fd
+        return self._changes.fileno()
 
     @property
     def due(self) -> bool:
-        return self._latest is not None
+        """After a rest, a save that is yet to come is more likely whole than one that waits."""
+        save = self._latest
+        rest_ends = self._rest_ends + (self._rest if save and save.snapshot else 0)
+        return save is not None and time.monotonic() >= rest_ends
 
     @property
     def activity(self) -> Activity | None:
         """None does not prove that nothing has changed: inotify sees only this host's writes."""
-        return self._last_change and Activity(*self._last_change, self._likely_cause)
+        cause = self._misses.likely_cause
+        last = self._last_change or (cause and (time.monotonic(), b""))
+        return Activity(*last, cause) if last else None
 
-    def _cannot_watch(self, error: OSError) -> str:
-        return (
-            f"cannot watch all of {self._folder.name} ({reason(error)}); have the limits in "
-            "/proc/sys/fs/inotify raised, --exclude some folders, or use `ckpt commit`"
-        )
+    def forget(self) -> None:
+        """The save that waits, since a later state of the folder is being stored."""
+        self._replace_latest(None)
 
-    def _add_tree(self, top: bytes) -> None:
-        try:
-            self._inotify.add(top)
-            for path, is_folder in self._folder.walk(top):
-                if is_folder:
-                    self._inotify.add(path)
-        except (FileNotFoundError, NotADirectoryError):
-            pass  # it was renamed, and the event for that will follow
-        except OSError as error:
-            self._warn(self._cannot_watch(error))
+    def _replace_latest(self, save: Save | None) -> None:
+        if self._latest is not None:
+            self._latest.close()
+        self._latest = save
 
-    def _read(self) -> int:
-        """Returns how many events there were."""
-        number = 0
-        for mask, path in self._inotify.events():
-            number += 1
-            if not self._folder.leaves_alone(path):
-                self._last_change = time.monotonic(), path
-            if mask & inotify.OVERFLOW:
-                self._latest = None
-                self._add_tree(b"")
-                self._warn("files changed too fast to follow, so a checkpoint may be missed")
-            elif mask & inotify.MOVED_TO and self._patterns.match(path):
-                self._latest, self._likely_cause = _Rename(path), None
-            elif self._latest is not None:
-                self._latest.note(mask, path)
-            if mask & (inotify.MOVED_FROM | inotify.DELETE):
-                self._written.pop(path, None)
-            elif mask & inotify.CLOSE_WRITE and self._patterns.match(path):
-                self._written.setdefault(path, time.monotonic())
-            if mask & inotify.MOVED_TO and self._leaving and self._patterns.match(self._leaving):
-                self._retired = path
-            self._leaving = path if mask & inotify.MOVED_FROM else None
-            arrived = mask & inotify.IS_FOLDER and mask & (inotify.CREATE | inotify.MOVED_TO)
-            if arrived and not self._folder.leaves_alone(path):
-                self._add_tree(path)
-        return number
+    def _read(self) -> bool:
+        """Returns whether anything had changed."""
+        before = self._last_change
+        # A second reading has all that came while new folders were being listed.
+        for _ in range(2):
+            for change in self._changes.read():
+                self._note(change)
+            if self._latest is None or self._latest.in_order:
+                break
+        if self._latest is not None:
+            self._latest.in_order = True
+        return self._last_change is not before
 
-    def look(self, take: Callable[[int], Snapshot]) -> Snapshot | None:
-        """The folder as of the latest watched rename, if there has been one since the last look."""
-        had_events = self._read()
-        self._warn_of_writes(time.monotonic() - _RENAME_WITHIN)
-        if (rename := self._latest) is None:
-            if had_events:
-                time.sleep(_BREATHER)
+    def _note(self, change: Change) -> None:
+        kind, path = change.kind, change.path
+        self._last_change = time.monotonic(), path
+        if kind is Kind.GONE:
+            self._written.pop(path, None)
+        elif kind is Kind.OVERFLOW:
+            self._warn("files changed too fast to follow, so a checkpoint may be missed")
+        elif kind is not Kind.CLOSED:
+            self._written.pop(path, None)
+            self._written[path] = kind is Kind.WRITTEN
+        if change.origin is not None and self._patterns.match(change.origin):
+            self._retired = path
+        for save in filter(None, (*self._in_hand, self._latest)):
+            save.note(change)
+        if kind is Kind.RENAMED and (watched := self._brought_by(change)):
+            status = status_of(self._folder, path)
+            self._found_save(path, status.st_ctime_ns if status else 0, watched, observed=True)
+        elif kind is Kind.FOUND and self._patterns.match(path):
+            status = status_of(self._folder, path)
+            if status is None or (path in self._saves and status.st_mtime_ns <= self._saved_ns):
+                return
+            if not looks_renamed(self._folder, path, status):
+                self._misses.note(change)
+            elif status.st_ctime_ns >= self._saved_ns:
+                self._found_save(path, status.st_ctime_ns, [path], observed=False)
+        elif kind is not Kind.FOUND or self._saves.keys().isdisjoint(paths.lineage(path)):
+            self._misses.note(change)
+
+    def _brought_by(self, rename: Change) -> list[bytes]:
+        """The watched paths that it has put in place. A folder with an old save in it has none."""
+        if self._patterns.match(rename.path):
+            return [rename.path]
+        watched = [*filter(self._patterns.match, rename.contents)]
+        if rename.origin is not None:
+            old = (rename.origin + path[len(rename.path) :] for path in watched)
+            if not self._saves.keys().isdisjoint(old):
+                self._retired = rename.path
+                self._remember(watched)
+                return []
+        return watched
+
+    def _remember(self, watched: list[bytes]) -> None:
+        self._saves.update(dict.fromkeys(watched))
+        if len(self._saves) > 1 << 16:
+            self._saves = dict.fromkeys(islice(self._saves, 1 << 15, None))
+
+    def _found_save(
+        self, path: bytes, moment_ns: int, watched: list[bytes], observed: bool
+    ) -> None:
+        self._remember(watched)
+        self._saved_ns = moment_ns or self._saved_ns
+        self._misses.saved(path)
+        self._replace_latest(Save(self._folder, path, moment_ns, observed))
+
+    def look(self, take: Take, hurry: bool = False) -> Snapshot | None:
+        """The folder as of the latest watched rename, if that is due. It may be unsteady."""
+        has_changed = self._read()
+        self._misses.report(self._read)
+        if self._latest is None or not (hurry or self.due):
+            self._begin_latest(take)
+            time.sleep(_BREATHER * has_changed)
             return None
-        try:
-            return self._as_of(rename, take)
-        finally:
-            if self._latest is rename:
-                self._latest = None
-
-    def _as_of(self, rename: _Rename, take: Callable[[int], Snapshot]) -> Snapshot | None:
-        try:
-            moment_ns = os.lstat(self._folder.locate(rename.path)).st_ctime_ns
-        except OSError:
-            return None
-        snapshot = take(moment_ns)
-        self._read()
-        replaced = rename.path in snapshot.unsteady and rename.path not in rename.changed
-        # A newer rename has overtaken this one, or is about to.
-        if (
-            self._latest is not rename
-            or replaced
-            or not rename.gone.isdisjoint(paths.lineage(rename.path))
-        ):
+        began, thorough = time.monotonic(), self._care >= _COPY_ALL
+        with ExitStack() as stack:
+            if self._care:
+                stack.enter_context(self._paused())
+                self._read()
+            save, self._latest = self._latest, None
+            with self._working_on(save):
+                snapshot = save.snapshot or self._begin(save, take)
+                if not thorough:
+                    stack.close()
+                with snapshot.closed_on_error():
+                    self._complete(save, snapshot, take, thorough)
+        seconds = time.monotonic() - began
+        if not self._is_worth_returning(save, snapshot, thorough):
             snapshot.close()
             return None
-        # The order of events shows what a coarse clock hides, and the clock shows writes by mmap.
-        snapshot.note_changes(rename.changed)
-        snapshot.leave_out(lambda path: not rename.new.isdisjoint(paths.lineage(path)))
-        self._warn_of_loss(rename.gone - {each.entry.path for each in snapshot.sources})
+        if seconds > _LONG_SECONDS and not snapshot.unsteady and (thorough or self._latest):
+            self._rest = _REST * seconds
+            self._rest_ends = time.monotonic() + self._rest
         return snapshot
 
-    def _warn_of_loss(self, missing: set[bytes]) -> None:
-        """Deleting an older checkpoint just then is usual, and no loss."""
-        for path in sorted(missing):
-            older = self._patterns.cover(path) or self._retired in paths.lineage(path)
-            if not (older or self._folder.leaves_alone(path) or self._has_warned_of_loss):
-                self._has_warned_of_loss = True
-                self._warn(
-                    f"{paths.shown(path)} was deleted just after the watched rename, so the "
-                    "checkpoint lacks it; if a resumed run needs it, use `ckpt commit`"
-                )
+    @contextmanager
+    def _working_on(self, save: Save) -> Iterator[None]:
+        self._in_hand.append(save)
+        try:
+            yield
+        finally:
+            self._in_hand.remove(save)
 
-    def _warn_of_writes(self, before: float) -> None:
-        for path in [path for path, when in self._written.items() if when <= before]:
-            del self._written[path]
-            self._likely_cause = (
-                f"{paths.shown(path)} was written in place, and --watch sees only renames; "
-                "write it under another name and rename it, or call `ckpt commit`"
+    def _begin_latest(self, take: Take) -> None:
+        """For a save that has to wait its turn."""
+        if self._latest is None or self._latest.snapshot is not None:
+            return
+        with self._paused() if self._care else nullcontext():
+            self._read()
+            save, self._latest = self._latest, None
+            with self._working_on(save):
+                self._begin(save, take)
+        if self._latest is None:
+            self._latest = save
+        else:
+            save.close()
+
+    def _begin(self, save: Save, take: Take) -> Snapshot:
+        """Hold what the program is likely to change soon."""
+        save.snapshot = snapshot = take(save.moment_ns)
+        save.care = self._care
+        snapshot.on_change = partial(self._outrun, save)
+        written = self._written_before | self._written
+        latest = [*reversed(self._written), *reversed(self._written_before)]
+        self._written_before, self._written = self._written, {}
+        spoilers = self._spoilers.copy()
+        with snapshot.closed_on_error():
+            for path in (save.path, *spoilers, *latest[: None if save.care else _LATEST_FILES]):
+                rewritten = path in spoilers or written.get(path)
+                self._add(save, path, (math.inf if rewritten else BLOCK_SIZE) if save.care else -1)
+            for path, _ in self._folder.walk(save.path):
+                self._add(save, path)
+        save.is_spent |= not save.gone.isdisjoint(paths.lineage(save.path))
+        return snapshot
+
+    def _complete(self, save: Save, snapshot: Snapshot, take: Take, thorough: bool) -> None:
+        snapshot.leave_out(save.is_new)
+        later_at = 0.0
+        for path, _ in () if save.is_spent or snapshot.unsteady else self._folder.walk():
+            self._add(save, path, BLOCK_SIZE if thorough else -1)
+            # Later saves get at most half of the time.
+            if not thorough and self._latest and (now := time.monotonic()) >= later_at:
+                self._begin_latest(take)
+                later_at = 2 * time.monotonic() - now
+        self._read()
+        snapshot.leave_out(save.is_new)
+
+    def _add(self, save: Save, path: bytes, copy_up_to: float = -1) -> None:
+        snapshot = save.snapshot
+        if snapshot is not None and path not in snapshot and not save.is_new(path):
+            snapshot.add(path, copy_up_to)
+            self._read()
+            # The order of events shows what a coarse clock hides, and the clock shows mmap.
+            if save.has_changed(path):
+                snapshot.note_change(path)
+
+    def _is_worth_returning(self, save: Save, snapshot: Snapshot, thorough: bool) -> bool:
+        missing = sorted(path for path in save.gone if path not in snapshot)
+        is_overtaken = self._latest is not None
+        # Unless it was written in place, a newer rename has replaced it, or is about to.
+        replaced = save.path in snapshot.unsteady and (
+            is_overtaken or not save.has_changed(save.path)
+        )
+        if (
+            save.is_spent
+            or replaced
+            or save.path not in snapshot
+            or any(save.path in paths.lineage(path) for path in missing)
+        ):
+            self._overtaken += 1
+            if self._overtaken >= _OVERTAKEN_IN_A_ROW:
+                self._outrun(save, save.path)
+            return False
+        self._overtaken = 0
+        needed = self._without_older_saves(save, missing)
+        spoilers = snapshot.unsteady or (needed if is_overtaken else [])
+        for path in spoilers:
+            self._outrun(save, path)
+        if spoilers and is_overtaken and not thorough:
+            return False
+        if needed and not self._has_warned_of_loss:
+            self._has_warned_of_loss = True
+            self._warn(
+                f"{paths.shown(needed[0])} was deleted just after the watched rename, so the "
+                "checkpoint lacks it; if a resumed run needs it, use `ckpt commit`"
             )
-            if not self._has_warned_of_write:
-                self._has_warned_of_write = True
-                self._warn(self._likely_cause)
+        return True
+
+    def _without_older_saves(self, save: Save, missing: list[bytes]) -> list[bytes]:
+        """Deleting an older checkpoint just then is usual, and no loss."""
+        homes = {paths.parent(path) for path in self._saves} if missing else set()
+        older = {self._retired, *homes}.difference(paths.lineage(save.path))
+        return [
+            path
+            for path in missing
+            if not self._patterns.cover(path) and older.isdisjoint(paths.lineage(path))
+        ]
+
+    def _outrun(self, save: Save, path: bytes) -> None:
+        """The thread that stores calls this too."""
+        self._spoilers.add(path)
+        if not self._care:
+            self._warn(
+                f"the program changed {paths.shown(path)} before it had been read, so from now on "
+                "the program is paused at each save while its files are copied"
+            )
+        self._care = max(self._care, save.care + 1)
 
     def close(self) -> None:
-        self._warn_of_writes(time.monotonic())
-        self._inotify.close()
+        self._misses.report(self._read, last=True)
+        self._replace_latest(None)
+        self._changes.close()
