@@ -93,12 +93,17 @@ def test_what_outlives_the_first_process_gets_the_signal_and_its_save_is_stored(
     assert (runs.stored(), runs.said()) == ({"step": "1\n"}, ["idle", "got"])
 
 
-def test_a_process_whose_parent_keeps_the_signal_from_it_gets_it_later(runs):
-    script(runs, "solver", "trap 'say got; exit 1' TERM; idle")
-    process = runs.start("sh -c 'trap : TERM; solver'; echo done", "--deadline", "3s")
-    runs.hear("idle")
+def test_the_signal_later_passes_a_parent_that_keeps_it_but_spares_a_save_under_way(runs):
+    script(runs, "kept", "trap 'say got; exit 1' TERM; idle")
+    script(runs, "save", "trap 'say spoilt' TERM; await go")
+    script(runs, "solver", "trap 'save; exit 1' TERM; idle")
+    process = runs.start("solver & sh -c 'trap : TERM; kept'; echo done", "--deadline", "6s")
+    runs.hear("idle", 2)
     process.terminate()
     runs.hear("got")
+    runs.allow("go")
+    ends_with(process, 99)
+    assert runs.said() == ["idle", "idle", "got"]
 
 
 def test_a_save_that_goes_on_in_the_background_is_not_signalled(runs):

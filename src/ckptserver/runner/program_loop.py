@@ -123,7 +123,8 @@ class ProgramLoop:
         if not self._wait(ended):
             self._options.warn(
                 f"{program} had not stopped by the deadline, and is killed; check that it "
-                f"stops on {evict.name} (--evict-signal), or allow more with --deadline"
+                f"stops on {evict.name} (--evict-signal) and that a wrapper script passes that on, "
+                "or allow more with --deadline"
             )
 
     def store_now(self, meta: Mapping[str, str] | None = None) -> Result | None:

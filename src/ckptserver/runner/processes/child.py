@@ -143,8 +143,10 @@ class Child:
         """A launcher such as mpirun needs a moment to take along its ranks on other hosts."""
         had = self.has_had(signal.SIGTERM)
         found = {each.pid: each for each in self.members()}
+        self.signal_once(signal.SIGTERM)
         for each in found.values():
-            if each.parent not in found and not (had and each.group == self.group):
+            is_orphan = each.parent not in found and each.pid != self._process.pid
+            if is_orphan and not (had and each.group == self.group):
                 each.send(signal.SIGTERM)
         self._wait_for_all()
 
@@ -160,5 +162,5 @@ class Child:
 
     def _wait_for_all(self) -> None:
         until = time.monotonic() + _GRACE_SECONDS
-        while self.members() and time.monotonic() < until:
+        while (self.members() or self.poll() is None) and time.monotonic() < until:
             time.sleep(0.02)

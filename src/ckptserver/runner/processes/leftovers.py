@@ -44,7 +44,6 @@ class Leftovers:
         most = max(_WAIT_SECONDS, self._options.deadline or 0)
         for now in self._looks(began + most):
             if self._signals.first is not None:
-                self._child.note_members()
                 return
             if self._idle_for(_IDLE_SECONDS) and not self._writes.has_open:
                 break
@@ -70,6 +69,8 @@ class Leftovers:
         if span is None:
             span = AFTER_TERM if options.deadline is None else options.deadline
         sent: set[int] = set()
+        if not child.before_signal:
+            child.note_members()
         in_group = child.has_had(evict)
         everywhere = in_group and self._signals.first == evict  # as a scheduler sends it
         for now in self._looks(began + span):
@@ -78,7 +79,7 @@ class Leftovers:
                 had = each.pid in sent or (in_group and each.group == child.group)
                 if not had and self._is_due(each, each.parent not in pids, late, everywhere):
                     if not sent:
-                        options.tell(f"{self._program} has ended; {self._names} gets {evict.name}")
+                        options.tell(f"{self._program} has ended; what it left gets {evict.name}")
                     each.send(evict)
                     sent.add(each.pid)
                 if (had or everywhere or each.pid in sent) and each.handles(evict):
@@ -94,14 +95,18 @@ class Leftovers:
             )
 
     def _is_due(self, process: Process, is_orphan: bool, late: bool, everywhere: bool) -> bool:
-        if self._said_whole:  # it may be completing the save
-            is_old = process.pid in self._child.before_signal
-            if not process.handles(self._options.evict_signal):
-                patience = _IDLE_AFTER_WARNING if is_old else _IDLE_SECONDS
-                return self._idle_for(patience) and not self._writes.has_open
-            if not is_old:
-                return late
-        return late or (is_orphan and not everywhere and not reads_a_pipe(process))
+        # What has started since the warning may be part of a save, as `ckpt commit` is.
+        is_old = process.pid in self._child.before_signal
+        handles = process.handles(self._options.evict_signal)
+        is_first = is_orphan and not (everywhere or reads_a_pipe(process))
+        if is_first and (not self._said_whole or (is_old and handles)):
+            return True
+        if handles:
+            return late and (is_old or is_orphan)
+        # The signal will kill it, so it must have stopped writing.
+        patience = _IDLE_AFTER_WARNING if is_old else _IDLE_SECONDS
+        is_idle = self._idle_for(patience) and not self._writes.has_open
+        return is_idle and (self._said_whole or (late and is_old))
 
     @property
     def _said_whole(self) -> bool:
