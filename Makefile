@@ -102,6 +102,16 @@ history-test: $(READY)
 	HISTORIES=$(HISTORIES) SEED=$(SEED) \
 		$(BIN)/pytest --quiet --capture no -m slow tests/system/histories $(ARGS)
 
+## Work folders on other file systems
+
+.PHONY: folder-test
+
+# Needs root, loop devices, FUSE, and Debian's acl, bindfs and e2fsprogs.
+folder-test: $(READY)
+	unshare --mount sh -ec 'mount -t tmpfs -o mode=755 tmpfs /run; \
+		. tests/support/share-checkout.sh; exec "$$@"' - \
+		$(BIN)/pytest --quiet -m slow --numprocesses 2 tests/system/folders $(ARGS)
+
 ## MUNGE
 
 .PHONY: munge-test

@@ -17,26 +17,7 @@ others() { grep -v -e ^alice: -e ^bob: -e ':x:4200[12]:' "$1"; }
 { others /etc/passwd; printf '%s:x:%s:%s::/:/bin/sh\n' alice 42001 42001 bob 42002 42002; } | replace passwd
 { others /etc/group; printf '%s:x:%s:\n' alice 42001 bob 42002; } | replace group
 
-# The users need the checkout and Python. A closed folder above either, such as /root, is covered
-# here by an open one that holds nothing else.
-closed_above() {
-  while [ "$1" != / ]; do
-    set -- "$(dirname "$1")"
-    find "$1" -maxdepth 0 ! -perm -o=x
-  done | tail -1
-}
-checkout=$(pwd -P)
-python=$(.venv/bin/python -c 'import sys; print(sys.base_prefix)')
-mkdir /run/checkout /run/python
-mount --bind "$checkout" /run/checkout
-mount --bind "$python" /run/python
-for needed in "$checkout" "$python"; do
-  closed=$(closed_above "$needed" 2>/dev/null)
-  [ -z "$closed" ] || mount -t tmpfs -o mode=755 tmpfs "$closed"
-done
-[ -e "$checkout" ] || mount --mkdir --bind /run/checkout "$checkout"
-[ -e "$python" ] || mount --mkdir --bind /run/python "$python"
-cd "$checkout"
+. tests/support/share-checkout.sh
 
 # Not exec: as the first process, this shell reaps what the daemons leave behind.
 IN_TEST_NAMESPACES=yes "$@"
