@@ -134,6 +134,7 @@ def test_64_descriptors_are_enough_for_any_number_of_files(spawn, tree, target):
     server = spawn()
     resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (64, 64))
     files = {f"{index % 70}/{index}": b"%d" % index for index in range(210)}
+    files["deep/" * 60 + "file"] = b"deep"
     source = tree(files)
     for _ in range(2):  # the second time, all is there already
         succeeded(server.ckpt("store", "sim", source, "--timeout", "0", preexec_fn=few))

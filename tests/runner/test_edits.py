@@ -189,6 +189,7 @@ def test_copies_are_bounded_and_the_users_newest_stay(job, monkeypatch):
         (strays, "MOST_FILES", 4),
         (strays, "MOST_BYTES", 100),
         (resume, "MOST_BYTES", 100),
+        (resume, "SMALL", 10),
     ]:
         monkeypatch.setattr(module, name, most)
     with job.run():

@@ -21,7 +21,7 @@ from ..system.disk import folders
 from .progress import JobProgress
 from .workdir.folder import Folder
 from .workdir.stamp import Stamp
-from .workdir.strays import MOST_BYTES, Strays, Writer
+from .workdir.strays import MOST_BYTES, SMALL, Strays, Writer
 
 _MOST_WARNINGS = 20
 
@@ -129,10 +129,11 @@ class _Restore:
                 with suppress(OSError):
                     self._set_aside(entry.path, entry)
             return
-        if writer == Writer.PROGRAM and stat.S_ISREG(status.st_mode):
+        if writer == Writer.PROGRAM and stat.S_ISREG(status.st_mode) and status.st_size > SMALL:
             # A second copy of its state could leave the job no room to save.
             if status.st_size > self._room:
-                self._not_kept.append(entry.path)
+                if not self._options.append_only.cover(entry.path):  # that asks to be cut back
+                    self._not_kept.append(entry.path)
                 return
             self._room -= status.st_size
         try:

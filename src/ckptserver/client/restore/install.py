@@ -46,30 +46,27 @@ def _holds_no_files(name: bytes, folder: int) -> bool:
 
 
 class _Cursor:
-    """The descriptors on the way to one folder."""
+    """The descriptor of one folder at a time, however deep that lies."""
 
     def __init__(self, root: int) -> None:
-        self._root = root
-        self._way: list[tuple[bytes, int]] = []
-        self._at = b""
+        self._root = self._fd = root
+        self._way: list[bytes] = []
 
     def enter(self, path: bytes) -> int:
-        if path != self._at:
-            self._at = b"/"
-            names = path.split(b"/") if path else []
-            while [name for name, _ in self._way] != names[: len(self._way)]:
-                os.close(self._way.pop()[1])
-            for name in names[len(self._way) :]:
-                self._way.append((name, folders.open_writable_folder(name, self._fd)))
-            self._at = path
+        names = path.split(b"/") if path else []
+        if names[: len(self._way)] != self._way:
+            self.close()
+        for name in names[len(self._way) :]:
+            self._go(folders.open_writable_folder(name, self._fd), [*self._way, name])
         return self._fd
 
-    @property
-    def _fd(self) -> int:
-        return self._way[-1][1] if self._way else self._root
+    def _go(self, fd: int, way: list[bytes]) -> None:
+        left, self._fd, self._way = self._fd, fd, way
+        if left != self._root:
+            os.close(left)
 
     def close(self) -> None:
-        self.enter(b"")
+        self._go(self._root, [])
 
 
 def _is_folder(path: bytes, dir_fd: int) -> bool:

@@ -19,8 +19,8 @@ from .folder import STRAYS, Folder
 MOST_BYTES = 64 << 20
 MOST_FILES = 1000
 MOST_VERSIONS = 10
-# Among files as small as those that people write, age decides which go first.
-_SMALL = 1 << 20
+# No larger than the files that people write.
+SMALL = 1 << 20
 _INDEX = STRAYS + b"/.index"
 
 
@@ -83,7 +83,7 @@ class Strays:
                 unwanted.append(kept)
             else:
                 bounded.append(kept)
-        bounded.sort(key=lambda each: (-each.writer, max(each.size, _SMALL)))
+        bounded.sort(key=lambda each: (-each.writer, max(each.size, SMALL)))  # else newest first
         room, files = MOST_BYTES, MOST_FILES
         for kept in bounded:
             if files and kept.size <= room:
