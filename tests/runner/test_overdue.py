@@ -125,14 +125,14 @@ def test_a_steady_slow_pace_is_no_cause_for_alarm(runs, server, monkeypatch):
         patch.setattr(time, "time", lambda real=time.time: real() - 3600)
         runs.client.start("sim")
     put(runs.client)
-    assert OVERDUE not in runs.run("echo 1 > state; sleep 0.6", *SOON)
+    assert OVERDUE not in runs.run("echo 1 > state; sleep 0.6; exit 3", *SOON, status=3)
 
 
 @pytest.mark.parametrize(
     ("script", "limit"), [("sleep 0.6", "0.1s"), ("echo 1 > state; sleep 0.3", "0")]
 )
 def test_an_idle_program_gets_no_warning_nor_one_that_wants_none(runs, script, limit):
-    assert OVERDUE not in runs.run(script, "--warn-after", limit)
+    assert OVERDUE not in runs.run(script + "; exit 3", "--warn-after", limit, status=3)
 
 
 def test_a_server_that_does_not_know_the_request_does_no_harm(runs, monkeypatch):

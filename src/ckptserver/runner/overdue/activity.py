@@ -11,6 +11,7 @@ from ..processes.tree import read_proc
 from ..workdir.outputs import output_files
 
 _BUSY_SHARE = 0.25  # of one core
+_LEAST_SECONDS = 0.1  # starting a program takes some, and clock ticks are coarse
 
 
 def _descendants() -> Iterator[tuple[int, int]]:
@@ -38,7 +39,7 @@ class Activity:
 
     def has_worked_since(self, before: "Activity") -> bool:
         seconds = (self._ticks - before._ticks) / os.sysconf("SC_CLK_TCK")
-        busy = seconds > _BUSY_SHARE * (self._moment - before._moment)
+        busy = seconds > max(_BUSY_SHARE * (self._moment - before._moment), _LEAST_SECONDS)
         return busy or self._written != before._written
 
 
