@@ -93,7 +93,7 @@ def test_checkpoints_with_nothing_new_do_not_end_the_warning(runs, server):
 
 
 def test_a_server_that_was_away_is_told_when_it_is_back(runs, server):
-    process = runs.start("say began; await on; echo 1 > state; idle", *SOON)
+    process = runs.start("say began; await on; echo 1 > state; idle", *SOON, "--timeout", "0")
     runs.hear("began")
     server.stop()
     runs.allow("on")

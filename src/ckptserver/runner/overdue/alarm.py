@@ -40,7 +40,8 @@ class _Wait:
 
 class Alarm:
     def __init__(self, ops: Operations, progress: JobProgress, folder: Folder) -> None:
-        self._ops = Operations(ops.config._replace(timeout=_SERVER_TIMEOUT), lambda _: None)
+        timeout = min(ops.config.timeout, _SERVER_TIMEOUT)
+        self._ops = Operations(ops.config._replace(timeout=timeout), lambda _: None)
         self._progress = progress
         self._options = progress.options
         self._folder = folder
