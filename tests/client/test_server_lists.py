@@ -147,6 +147,21 @@ def test_a_streams_retry_goes_to_its_own_server(listing, fleet, proxy, target, a
     assert contents(target) == {"a": data}
 
 
+def test_a_stream_waits_for_its_server_through_a_restart(listing, fleet):
+    (home, other), retries = fleet, []
+
+    def start_at_the_third(progress):
+        retries.extend([progress] * (progress.phase == "retrying"))
+        if progress.phase == "retrying" and len(retries) == 3:
+            home.start()
+
+    client = listing(home, other, token=home.token())
+    with client.upload("sim", progress=start_at_the_third) as upload, upload.open("a") as file:
+        file.write(noise(MIB) * 34)
+        home.stop()
+    assert (upload.result.bytes, other.transfers()) == (34 * MIB, [])
+
+
 def test_a_store_leaves_a_server_that_keeps_breaking(listing, fleet, proxy, tree):
     breaking = proxy(fleet[0], *(Fault(UP, at="store") for _ in range(50)))
     client = listing(breaking, fleet[1], token=fleet[0].token())
