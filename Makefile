@@ -112,6 +112,14 @@ folder-test: $(READY)
 		. tests/support/share-checkout.sh; exec "$$@"' - \
 		$(BIN)/pytest --quiet -m slow --numprocesses 2 tests/system/folders $(ARGS)
 
+## A frozen disk, an unread pipe, and no inodes
+
+.PHONY: stuck-test
+
+# Needs root. In a mount namespace of its own, so that no mount outlives it. The tests mostly wait.
+stuck-test: $(READY)
+	unshare --mount $(BIN)/pytest --quiet -m slow --numprocesses 3 tests/system/stuck $(ARGS)
+
 ## MUNGE
 
 .PHONY: munge-test

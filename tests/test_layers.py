@@ -75,7 +75,7 @@ def defined_in(folder):
 
 def foreign_private_names(root):
     for folder in folders(root):
-        allowed = {*defined_in(folder), *NAMED_TUPLE}
+        allowed = {*defined_in(folder), *NAMED_TUPLE, "_exit"}
         for path in folder.glob("*.py"):
             for node in nodes(path):
                 foreign = isinstance(node, ast.Attribute) and not is_own(node)

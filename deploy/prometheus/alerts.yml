@@ -23,6 +23,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has restarted {{ $value }} times in an hour"
 
+      - alert: CkptserverInTrouble
+        # The bucket has alerts of its own.
+        expr: ckptserver_trouble{part!="bucket"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is unhealthy: {{ $labels.part }}"
+
       # A first restore, a fenced run or a retry is no failure.
       - record: instance_direction:ckptserver_transfers_failed:increase15m
         expr: |

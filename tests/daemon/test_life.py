@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import socket
-import urllib.error
 from contextlib import suppress
 
 import pytest
@@ -18,14 +17,6 @@ from tests.support.commands import Terminal, assert_fails, run_daemon_command, r
 from tests.support.servers import BIN, LOOPBACK, eventually
 from tests.support.trees import MIB, contents, noise
 from tests.support.wire import logged_in
-
-
-def health(server):
-    try:
-        return 200, server.get("/healthz")
-    except urllib.error.HTTPError as error:
-        with error:
-            return error.code, error.read().decode()
 
 
 def test_ipv6_works_and_is_on_record(serve, tree):
@@ -103,11 +94,11 @@ def test_a_killed_daemon_comes_back_with_its_checkpoints_and_no_litter(spawn, tr
 def test_sigterm_stops_accepting_and_lets_a_store_finish(spawn):
     server = spawn("--drain-timeout", "10m")
     server.client().status()  # an idle connection must not hold the daemon up
-    assert health(server) == (200, "ok\n")
+    assert server.health() == (200, "ok\n")
     with server.client().upload("sim") as upload, upload.open("a") as file:
         server.process.terminate()
         eventually(lambda: server.events("stopping"))
-        assert health(server) == (503, "stopping\n")
+        assert server.health() == (503, "stopping\n")
         for owner in ("alice", None):
             with pytest.raises(Unavailable, match="refused"):
                 server.client(owner, timeout=0).status()
@@ -173,7 +164,7 @@ def test_a_log_that_cannot_be_written_stops_nothing(server, tree, redirection):
 
 def test_health_fails_when_the_spool_has_gone(server):
     server.spool.rename(server.spool.with_name("moved"))
-    eventually(lambda: health(server) == (503, "the spool has gone\n"))
+    eventually(lambda: server.health() == (503, "the spool has gone\n"))
 
 
 def test_a_restore_cut_by_a_shutdown_counts_only_what_arrived(server, client, tree):

@@ -8,7 +8,6 @@ import time
 from contextlib import suppress
 
 import pytest
-import trustme
 
 from tests.support.commands import succeeded
 from tests.support.servers import eventually
@@ -31,6 +30,13 @@ def fsync(fd):
         raise OSError(errno.ENOSPC, "No space left on device")
     real(fd)
 os.fsync = fsync
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+# Python runs a signal's handler on the main thread, which is the loop's.
+HANGING_LOOP = """
+import runpy, signal, sys, time
+signal.signal(signal.SIGUSR1, lambda *_: time.sleep(3600))
 runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
 
@@ -115,17 +121,12 @@ def test_the_watchdog_starves_while_the_disk_hangs_but_not_while_it_fails(spawn,
     assert [manager.hear() for _ in range(3)] == [BEAT] * 3
 
 
-def test_the_watchdog_starves_while_the_loop_hangs(spawn, manager, tmp_path):
-    pem = tmp_path / "cert.pem"
-    trustme.CA().issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(pem)
-    server = spawn("--tls-cert", pem, env=manager.env | WATCHDOG)
+def test_the_watchdog_starves_while_the_loop_hangs(spawn, manager):
+    server = spawn(env=manager.env | WATCHDOG, prefix=(sys.executable, "-c", HANGING_LOOP))
     assert manager.next_state() == READY
     manager.backlog()
     assert manager.hear() == BEAT
-    # The reload waits, in the loop, for someone to write to this pipe.
-    pem.unlink()
-    os.mkfifo(pem)
-    server.process.send_signal(signal.SIGHUP)
+    server.process.send_signal(signal.SIGUSR1)
     eventually(manager.is_silent)
     assert server.process.poll() is None
 

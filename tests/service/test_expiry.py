@@ -12,10 +12,17 @@ from tests.support.trees import flip_bit
 
 @pytest.fixture
 def pass_days(monkeypatch):
-    def step(days):
-        clock = time.time
-        monkeypatch.setattr(time, "time", lambda: clock() + days * 86400)
+    """With `truly=False`, only the wall clock jumps."""
+    wall, steady, shifts = time.time, time.monotonic, [(0, 0)]
 
+    def read():
+        return tuple(clock() + by for clock, by in zip((wall, steady), shifts[-1], strict=True))
+
+    def step(days, truly=True):
+        shifts.append((shifts[-1][0] + days * 86400, shifts[-1][1] + days * 86400 * truly))
+
+    monkeypatch.setattr(time, "time", lambda: read()[0])
+    monkeypatch.setattr("ckptserver.service.maintenance.clock._read", read)
     return step
 
 
@@ -109,3 +116,56 @@ def test_rm_idle_takes_only_the_callers_idle_jobs(server, client, pass_days):
     with pytest.raises(NotFound):
         get(client, "old")
     assert get(client, "new") == get(bob, "old") == b"state"
+
+
+EXPIRING = ("--expire-idle", "30d", "--expire-finished", "30d")
+
+
+def make_one_of_each(client):
+    put(client, "done")
+    client.finish("done")
+    put(client, "live")
+    put(client, "removed", run=client.start("removed").number)
+    client.remove("removed")
+    put(client, "parts", label="step", part=(0, 2))
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize(("before", "after"), [(0, 90), (-90, 90), (-90, 200), (90, 90)])
+def test_a_clock_that_jumps_expires_nothing(serve, pass_days, before, after, restart):
+    server = serve(*EXPIRING)
+    client = server.client()
+    pass_days(before, truly=False)
+    make_one_of_each(client)
+    if restart:
+        server.stop()
+    pass_days(after, truly=False)
+    if restart:
+        server.start()
+    assert left_after_sweep(server) == ["done", "live", "parts"]
+    assert client.remove_idle("30d") == []
+    with pytest.raises(Superseded):
+        put(client, "removed", run=1)
+    assert put(client, "parts", label="step", part=(1, 2)) == 1
+
+
+@pytest.mark.parametrize("jump", [90, -90])
+def test_after_a_jump_jobs_expire_by_the_time_that_has_truly_passed(serve, pass_days, jump):
+    server = serve(*EXPIRING)
+    pass_days(jump, truly=False)
+    put(server.client())
+    pass_days(29)
+    server.restart()
+    assert left_after_sweep(server) == ["sim"]
+    pass_days(2)
+    assert left_after_sweep(server) == []
+
+
+def test_a_jump_that_is_taken_back_delays_no_expiry(serve, pass_days):
+    server = serve(*EXPIRING)
+    put(server.client())
+    pass_days(90, truly=False)
+    assert left_after_sweep(server) == ["sim"]
+    pass_days(-90, truly=False)
+    pass_days(31)
+    assert left_after_sweep(server) == []

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.error
 import urllib.request
 from contextlib import ExitStack
 from pathlib import Path
@@ -97,6 +98,13 @@ class Server:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(f"http://127.0.0.1:{self.metrics_port}{path}", timeout=20) as reply:
             return reply.read().decode()
+
+    def health(self):
+        try:
+            return 200, self.get("/healthz")
+        except urllib.error.HTTPError as error:
+            with error:
+                return error.code, error.read().decode()
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""

@@ -6,7 +6,7 @@ from contextlib import closing
 
 from ..config.units import format_size, format_time
 from ..model.blocks import BLOCK_SIZE
-from ..model.errors import CheckpointError, Denied, NoSpace
+from ..model.errors import CheckpointError, Denied, NoSpace, Unavailable
 from ..model.fields import Fields
 from ..model.limits import MAX_PROBE_BLOCKS
 from ..model.names import plural
@@ -87,6 +87,8 @@ class Doctor:
             "reach", _OK, f"{self._server} is {release}, and answers in {trip * 1000:.1f} ms"
         )
         self._note("token", *_judge_token(ops.config, status))
+        for trouble in status.get("troubles", ()):
+            self._fail("health", Unavailable(f"{trouble['detail']} (on the server)"))
         skew = sent + trip / 2 - status["time"]
         gap = f"{format_time(abs(skew))} {'ahead of' if skew > 0 else 'behind'} the server's"
         if abs(skew) - trip / 2 > _MOST_SKEW_SECONDS:

@@ -10,6 +10,7 @@ import trio
 
 from ..config.address import format_host_port, local_socket_name
 from ..model.errors import SHORTAGE_ERRNOS, CheckpointError, reason
+from .tasks import Tasks
 
 _BACKLOG = 4096
 _NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
@@ -54,25 +55,46 @@ def listen_local(stack: ExitStack, port: int) -> socket.socket:
     return sock
 
 
-async def accept_forever(
+async def accept_one(
     listener: socket.socket,
     on_connection: Callable[[socket.socket, Any], None],
     on_shortage: Callable[[], None] = lambda: None,
     wait_for_room: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
-    """Closes the listener when cancelled."""
+    """Or none, if accepting it fails. The listener must not be blocking."""
+    await trio.lowlevel.wait_readable(listener)
+    if wait_for_room is not None:
+        await wait_for_room()
+    try:
+        sock, address = listener.accept()
+    except OSError as error:
+        # Any other error is about that one connection.
+        if error.errno in SHORTAGE_ERRNOS:
+            on_shortage()
+            await trio.sleep(_PAUSE_WHEN_SHORT)
+    else:
+        with ExitStack() as on_failure:
+            on_failure.enter_context(sock)
+            on_connection(sock, address)
+            on_failure.pop_all()
+
+
+def start_accepting(
+    tasks: Tasks,
+    listener: socket.socket,
+    on_connection: Callable[[socket.socket, Any], None],
+    on_shortage: Callable[[], None] = lambda: None,
+    wait_for_room: Callable[[], Awaitable[None]] | None = None,
+) -> None:
+    """The task closes the listener when cancelled."""
+
+    async def accept_forever() -> None:
+        with listener:
+            while True:
+                with tasks.guarding("accepting a connection"):
+                    await accept_one(listener, on_connection, on_shortage, wait_for_room)
+                    continue
+                await trio.sleep(_PAUSE_WHEN_SHORT)
+
     listener.setblocking(False)
-    with listener:
-        while True:
-            await trio.lowlevel.wait_readable(listener)
-            if wait_for_room is not None:
-                await wait_for_room()
-            try:
-                sock, address = listener.accept()
-            except OSError as error:
-                # Any other error is about that one connection.
-                if error.errno in SHORTAGE_ERRNOS:
-                    on_shortage()
-                    await trio.sleep(_PAUSE_WHEN_SHORT)
-            else:
-                on_connection(sock, address)
+    tasks.start("accepting connections", accept_forever)

@@ -1,23 +1,47 @@
 """The daemon's log, on stderr: readable on a terminal, and JSON otherwise."""
 
+import atexit
 import logging
 import sys
-from contextlib import suppress
+from functools import partial
 
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
 from ..model.names import printable
+from ..system.disk import durable
+from ..system.stalls import Outlet
+
+_STDERR = 2
+_SECONDS_TO_FLUSH = 1.0
 
 
 class _Stderr:
+    """A full disk, or a pipe that is closed or unread, costs lines and nothing else."""
+
+    def __init__(self) -> None:
+        self.outlet = Outlet(patience=0)
+        self.dropped = 0
+
     def write(self, line: str) -> None:
-        # A full disk or a closed pipe under the log must not fail a store.
-        with suppress(OSError, ValueError):
-            sys.stderr.write(line + "\n")
-            sys.stderr.flush()
+        if not self.outlet.submit(partial(self._write, line)):
+            self.dropped += 1
+
+    def _write(self, line: str) -> None:
+        try:
+            # Not `sys.stderr`, whose lock a stuck write would hold when the process ends.
+            durable.write_all(_STDERR, line.encode(errors="backslashreplace") + b"\n")
+        except OSError:
+            self.dropped += 1
+
+    def flush(self) -> None:
+        self.outlet.flush(_SECONDS_TO_FLUSH)
 
     debug = info = warning = error = exception = write
+
+
+stderr = _Stderr()
+atexit.register(stderr.flush)
 
 
 def _as_text(logger: WrappedLogger, method: str, event: EventDict) -> EventDict:
@@ -44,6 +68,6 @@ def configure_logging(level: str) -> None:
     structlog.configure(
         processors,
         wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
-        logger_factory=lambda *_: _Stderr(),
+        logger_factory=lambda *_: stderr,
         cache_logger_on_first_use=True,
     )

@@ -1,9 +1,12 @@
 """The daemon: its parts put together, started, and stopped."""
 
+import os
 import signal
 import socket
-from collections.abc import AsyncIterator
-from contextlib import ExitStack
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, suppress
+from itertools import repeat
 
 import structlog
 import trio
@@ -12,18 +15,24 @@ from .._version import __version__
 from ..config.address import format_host_port
 from ..config.settings import Settings
 from ..model.errors import CheckpointError
+from . import logs
 from .auth.handshake import Greeter
 from .auth.keyring import KeyFile
 from .auth.tls import load_tls
 from .condor_wire.server import CondorServer
 from .disk import DiskMaintenance
 from .http.monitoring import Monitoring
-from .listeners import accept_forever, listen_local, listen_tcp
+from .listeners import listen_local, listen_tcp, start_accepting
 from .native.connections import Connections
 from .opening import open_service
 from .systemd import SystemdNotifier
+from .tasks import Tasks
 
 log = structlog.get_logger()
+
+_LOOK_SECONDS = 1.0
+_RELOAD_SECONDS = 10.0
+_SECONDS_TO_END = 5.0
 
 
 class Daemon:
@@ -52,9 +61,18 @@ class Daemon:
         if settings.condor:
             self.condor = CondorServer(stack, self.service, settings, opened.metrics)
         self._greeter = Greeter(settings, self.storage.store_id, keys, tls, addresses)
+        disk = DiskMaintenance(opened)
+        stack.callback(disk.save_clock_if_quick)
         self._systemd = SystemdNotifier(stack)
         self._stop = trio.Event()
         self._drain = trio.CancelScope()
+        self._reload = trio.Event()
+        self._reload_failed = False
+        self._troubles: dict[str, str] = {}
+        self._counted_drops = 0
+        self.cut_off = trio.Event()
+        """Set when the transfers have had their time. Only a stuck thread delays the end then."""
+        self._connections: Connections | None = None
 
     def stop(self) -> None:
         """The first call stops accepting and lets transfers finish; a second cuts them off."""
@@ -63,44 +81,89 @@ class Daemon:
         self._stop.set()
 
     def reload(self) -> None:
+        self._reload.set()
+
+    def hang_up(self) -> None:
+        if self._connections is not None:
+            self._connections.hang_up()
+
+    async def _serve_reloads(self) -> None:
+        while True:
+            await self._reload.wait()
+            self._reload = trio.Event()
+            await self._load_certificate()
+
+    async def _load_certificate(self) -> None:
         self._systemd.reloading()
+        files = self._settings.tls_cert, self._settings.tls_key
         try:
-            self._greeter.tls = load_tls(self._settings.tls_cert, self._settings.tls_key)
+            with trio.move_on_after(_RELOAD_SECONDS) as waiting:
+                tls = await trio.to_thread.run_sync(load_tls, *files, abandon_on_cancel=True)
+            if waiting.cancelled_caught:
+                raise CheckpointError(f"the certificate {files[0]} or its key does not answer")
         except CheckpointError as error:
+            self._reload_failed = True
             log.error("certificate-not-reloaded", error=str(error))
         else:
+            self._greeter.tls, self._reload_failed = tls, False
             log.info("reloaded")
-        self._systemd.reloaded()
+        finally:
+            self._systemd.reloaded()
+
+    def _watch_health(self) -> None:
+        health, keys, tasks = self._opened.metrics.health, self._greeter.keys, self._opened.tasks
+        health.time("stderr", logs.stderr.outlet.stopwatch, "nothing reads the daemon's stderr")
+        health.time("keys", keys.stopwatch, "the key file does not answer")
+        health.add("keys", lambda: keys.fault and "the key file cannot be loaded; see the log")
+        stale = "the certificate could not be reloaded; see the log"
+        health.add("certificate", lambda: stale if self._reload_failed else None)
+        tasks.start("reading the key file", repeat(_LOOK_SECONDS), keys.refresh)
+        tasks.start("watching the health", repeat(_LOOK_SECONDS), self._note_changes)
+
+    def _note_changes(self) -> None:
+        metrics, dropped = self._opened.metrics, logs.stderr.dropped
+        self.service.clock.look()
+        metrics.dropped_lines.labels("stderr").inc(dropped - self._counted_drops)
+        self._counted_drops = dropped
+        before, self._troubles = self._troubles, metrics.health.troubles()
+        for part in self._troubles.keys() - before.keys():
+            jobs = {"jobs": [*map(str, metrics.health.stuck_jobs())]} if part == "job" else {}
+            log.error("trouble", part=part, detail=self._troubles[part], **jobs)
+        for part in before.keys() - self._troubles.keys():
+            log.info("trouble-over", part=part)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        settings, metrics = self._settings, self._opened.metrics
-        disk = DiskMaintenance(self._opened)
-        self.service.expiry.start()
-        self.service.scrub.start(self.spool.layout.scrub_position)
+        settings, metrics, periodic = self._settings, self._opened.metrics, self._opened.tasks
 
         def trouble() -> str | None:
-            return "stopping" if self._stop.is_set() else disk.trouble() or self.storage.outage
+            troubles = metrics.health.troubles().values()
+            return "stopping" if self._stop.is_set() else "\n".join(troubles)
 
-        async with trio.open_nursery() as tasks:
+        self._watch_health()
+        self.service.expiry.start()
+        self.service.scrub.start(self.spool.layout.scrub_position)
+        async with trio.open_nursery() as nursery:
+            tasks = Tasks(nursery, periodic.on_error)
             connections = Connections(self.service, self._greeter, metrics, tasks)
+            self._connections = connections
             monitoring = Monitoring(metrics.registry, trouble, tasks)
             for listener in self._metrics:
-                tasks.start_soon(accept_forever, listener, monitoring.admit, connections.shed)
-            tasks.start_soon(connections.send_notices)
-            tasks.start_soon(self.service.transfers.tend_queues)
-            tasks.start_soon(self._systemd.run, self.spool.layout.root)
-            async with trio.open_nursery() as accepting:
+                start_accepting(tasks, listener, monitoring.admit, connections.shed)
+            tasks.keep("sending notices", connections.send_notices)
+            tasks.keep("tending the queues", self.service.transfers.tend_queues)
+            tasks.keep("notifying systemd", self._systemd.run, self.spool.layout.root)
+            tasks.keep("reloading", self._serve_reloads)
+            async with trio.open_nursery() as listening:
+                accepting = Tasks(listening, periodic.on_error)
                 for listener in (*self._listeners, self._local):
-                    accepting.start_soon(
-                        accept_forever, listener, connections.admit, connections.shed
-                    )
+                    start_accepting(accepting, listener, connections.admit, connections.shed)
                 if self.condor:
-                    self.condor.start(accepting, tasks, self._opened.tasks)
+                    self.condor.start(accepting, tasks, periodic)
                 self._announce(connections.limit)
                 self._systemd.ready()
                 task_status.started()
                 await self._stop.wait()
-                accepting.cancel_scope.cancel()
+                listening.cancel_scope.cancel()
             log.info("stopping", transfers=len(self.service.transfers))
             self._systemd.stopping(settings.drain_timeout)
             self._drain.deadline = trio.current_time() + settings.drain_timeout
@@ -109,7 +172,8 @@ class Daemon:
                     draining.start_soon(connections.drain)
                     if self.condor:
                         draining.start_soon(self.condor.drain)
-            tasks.cancel_scope.cancel()
+            self.cut_off.set()
+            nursery.cancel_scope.cancel()
         log.info("stopped")
 
     def _announce(self, max_connections: int) -> None:
@@ -133,20 +197,33 @@ def _shown(listeners: list[socket.socket]) -> list[str]:
 
 async def serve(settings: Settings) -> None:
     """Run until SIGTERM or SIGINT."""
-    with (
-        trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals,
-        ExitStack() as stack,
-    ):
+    with trio.open_signal_receiver(signal.SIGHUP) as reloads, ExitStack() as stack:
+        # A start can hang on its files, so until it is over these signals end the process at once.
         daemon = Daemon(stack, settings)
+        stops = stack.enter_context(trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT))
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(_obey, daemon, signals)
+            nursery.start_soon(_obey, reloads, daemon.reload)
+            nursery.start_soon(_obey, stops, daemon.stop)
+            nursery.start_soon(_bound_the_end, daemon)
             await daemon.run()
             nursery.cancel_scope.cancel()
 
 
-async def _obey(daemon: Daemon, signals: AsyncIterator[int]) -> None:
-    async for number in signals:
-        if number == signal.SIGHUP:
-            daemon.reload()
-        else:
-            daemon.stop()
+async def _obey(signals: AsyncIterator[int], action: Callable[[], None]) -> None:
+    async for _ in signals:
+        action()
+
+
+async def _bound_the_end(daemon: Daemon) -> None:
+    def leave_threads_behind() -> None:
+        """As safe as a kill, which the spool is made to survive."""
+        log.warning("stopped", detail="work that is stuck was left behind")
+        daemon.hang_up()
+        logs.stderr.flush()
+        os._exit(0)
+
+    await daemon.cut_off.wait()
+    timer = threading.Timer(_SECONDS_TO_END, leave_threads_behind)
+    timer.daemon = True
+    with suppress(RuntimeError):  # no thread is to be had
+        timer.start()

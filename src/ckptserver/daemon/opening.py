@@ -52,4 +52,7 @@ def open_service(
         raise local_failure("open the spool", settings.spool, error) from None
     log = TransferLog(spool.layout.transfer_log, spool.ballast)
     service = Service(settings, storage, pool, log.append, log.recent, metrics, tasks)
+    stack.callback(service.flush_logs)
+    metrics.health.add("bucket", lambda: storage.outage)
+    metrics.health.time_jobs(spool.stopwatch)
     return Opened(service, spool, storage, pool, metrics, tasks)

@@ -10,7 +10,7 @@ import trio
 
 from ..model.errors import CheckpointError, reason
 from ..service.threads import Lane
-from ..system.disk import durable
+from .disk import write_through
 
 log = structlog.get_logger()
 
@@ -65,7 +65,7 @@ class SystemdNotifier:
         lane = Lane(1)
         while True:
             with suppress(CheckpointError):
-                await lane.run(_write_through, spool)
+                await lane.run(write_through, spool)
             if not self._unsent:
                 self._tell("WATCHDOG=1")
             await trio.sleep(self._watchdog_seconds / _BEATS_PER_WATCHDOG_PERIOD)
@@ -93,9 +93,3 @@ def _watchdog_seconds() -> float:
         return 0
     text = os.environ.get("WATCHDOG_USEC", "")
     return int(text) / 1e6 if text.isdecimal() and len(text) <= 20 else 0
-
-
-def _write_through(folder: str) -> None:
-    # The kernel answers a stat from memory, even when the disk hangs. This needs no free space.
-    os.utime(folder)
-    durable.sync_folder(folder)

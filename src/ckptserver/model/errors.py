@@ -125,6 +125,8 @@ def server_failure(error: OSError) -> CheckpointError:
         return NoSpace(f"the server's disk is full ({reason(error)}); remove old checkpoints")
     if error.errno in SHORTAGE_ERRNOS:
         return failure("busy", f"the server is overloaded ({reason(error)}); try again")
+    if error.errno == errno.ETIMEDOUT:
+        return failure("unavailable", f"the server's disk is stuck ({reason(error)})")
     return failure("disk-error", f"the server's disk failed ({reason(error)}); tell its admin")
 
 

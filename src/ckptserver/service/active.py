@@ -12,8 +12,10 @@ from ..model.names import Job
 from .admission import TICK_SECONDS, Admission, Turn
 from .reporting.metrics import Metrics
 from .reporting.recorder import Recorder
-from .threads import Lane
+from .threads import Lanes
 from .transfer.record import RESTORE, STORE, Ended, Transfer
+
+_STUCK_READ_SECONDS = 3.0
 
 
 def _queue(direction: str, slots: int, metrics: Metrics) -> Admission:
@@ -26,10 +28,10 @@ def _queue(direction: str, slots: int, metrics: Metrics) -> Admission:
 
 class ActiveTransfers:
     def __init__(
-        self, settings: Settings, metrics: Metrics, recorder: Recorder, lane: Lane
+        self, settings: Settings, metrics: Metrics, recorder: Recorder, lanes: Lanes
     ) -> None:
         self._recorder = recorder
-        self._lane = lane
+        self._lanes = lanes
         self._queues = {
             STORE: _queue(STORE, settings.max_stores, metrics),
             RESTORE: _queue(RESTORE, settings.max_restores, metrics),
@@ -64,7 +66,8 @@ class ActiveTransfers:
             transfer.end(Ended("aborted"))  # unless it has succeeded
             self.release_slot(transfer)
             if not transfer.closed:
-                await self._lane.run_surely(held.close)
+                lane = self._lanes.bulk if transfer.direction == STORE else self._lanes.restoring
+                await lane.run_surely(held.close)
             self._turns.pop(transfer, None)
             self._jobs[job] -= 1
             if not self._jobs[job]:
@@ -74,11 +77,19 @@ class ActiveTransfers:
         """The first call joins the queue. Call again between blocks, as a slot can be lost."""
         if (turn := self._turns[transfer]) is None:
             self._entered.set()
+            if transfer.direction == RESTORE:
+                self._count_stuck_as_slow(transfer)
             turn = self._queues[transfer.direction].enter(transfer, transfer.deadline)
             self._turns[transfer] = turn
             if turn.queued:
                 transfer.notify()
         await turn.wait()
+
+    def _count_stuck_as_slow(self, transfer: Transfer) -> None:
+        """A restore whose file hangs then gives up its slot. Stores would only fill the memory."""
+        task, for_peer = trio.lowlevel.current_task(), transfer.waiting_for_peer
+        seconds = self._lanes.restoring.stopwatch.seconds
+        transfer.waiting_for_peer = lambda: for_peer() or seconds(task) > _STUCK_READ_SECONDS
 
     def release_slot(self, transfer: Transfer) -> None:
         if turn := self._turns.get(transfer):

@@ -14,6 +14,7 @@ from ..protocol.requests import Request
 from ..storage.interface import Storage
 from ..system.disk.buffers import BufferPool
 from ..system.periodic import PeriodicTasks
+from ..system.stalls import Outlet
 from .access import Caller
 from .active import ActiveTransfers
 from .jobs import Jobs, Listing
@@ -32,6 +33,8 @@ from .stores import Stores
 from .threads import Lane, Lanes
 
 _STEPS_PER_BATCH = 256
+_MEASURE_SECONDS = 1.0
+_MOST_JOBS_NAMED = 5
 
 
 class Service:
@@ -49,15 +52,21 @@ class Service:
         self._storage = storage
         self._started = time.monotonic()
         streams = settings.max_stores + settings.max_restores
-        self._lanes = lanes = Lanes(Lane(16), Lane(8 + 2 * streams), Lane(4))
+        bulk, restoring = Lane(8 + 2 * streams), Lane(8 + 2 * settings.max_restores)
+        self._lanes = lanes = Lanes(Lane(16), bulk, Lane(4), Lane(16), restoring)
+        self._health = metrics.health
+        for lane in (lanes.reading, restoring):
+            self._health.time("reads", lane.stopwatch, "a read of stored data does not answer")
+        self._measuring, self._last_space = Outlet(_MEASURE_SECONDS), storage.space()
         recorder = Recorder(storage, metrics, append_to_log)
+        self.clock, self.flush_logs = recorder.clock, recorder.flush
         pending = PendingUploads(storage, settings.keep)
         self._space = space = SpaceAccounts(storage, settings, pending.usage)
         metrics.reserved_bytes.set_function(lambda: space.outstanding)
         states = JobStates(storage, pending, space, recorder, settings.keep)
         retries = Retries(storage, states, lanes.control)
 
-        self.transfers = active = ActiveTransfers(settings, metrics, recorder, lanes.bulk)
+        self.transfers = active = ActiveTransfers(settings, metrics, recorder, lanes)
         self.jobs = jobs = Jobs(settings, storage, states, space, active, recorder)
         stores = Stores(settings, storage, states, space, retries, active, recorder, lanes, pool)
         self.store = stores.store
@@ -78,8 +87,8 @@ class Service:
         }
         doctor = partial(diagnose, storage, jobs, space, read_log)
         self._listings: dict[type[Request], tuple[Lane, Callable[[Caller, Any], Listing]]] = {
-            requests.List: (lanes.control, jobs.checkpoints),
-            requests.History: (lanes.control, jobs.runs),
+            requests.List: (lanes.reading, jobs.checkpoints),
+            requests.History: (lanes.reading, jobs.runs),
             requests.Jobs: (lanes.background, jobs.overview),
             requests.Owners: (lanes.background, jobs.owners),
             requests.RemoveIdle: (lanes.background, jobs.remove_idle),
@@ -95,15 +104,29 @@ class Service:
     ) -> Fields:
         """Any request but a transfer. A listing gives `on_steps` what it yields, in batches."""
         if answer := self._answers.get(type(request)):
-            return await self._lanes.control.run(answer, caller, request)
+            reads = isinstance(request, requests.Status)
+            return await (self._lanes.reading if reads else self._lanes.control).run(
+                answer, caller, request
+            )
         lane, listing = self._listings[type(request)]
         with closing(listing(caller, request)) as steps:
             async for batch in lane.batches(steps, lambda _: 1, _STEPS_PER_BATCH):
                 await on_steps(batch)
         return {}
 
+    def _measure(self) -> None:
+        self._last_space = self._storage.space()
+
+    def _troubles(self, caller: Caller) -> list[Fields]:
+        troubles = self._health.troubles()
+        own = [str(job) for job in self._health.stuck_jobs() if caller.identity.may_touch(job)]
+        if own and "job" in troubles:
+            troubles["job"] += f": {', '.join(own[:_MOST_JOBS_NAMED])}"
+        return [{"part": part, "detail": detail} for part, detail in troubles.items()]
+
     def _status(self, caller: Caller, request: requests.Status) -> Fields:
-        space = self._storage.space()
+        self._measuring.submit(self._measure)  # if the disk does not answer, the last figures do
+        space = self._last_space
         return {
             "version": __version__,
             "store": self._storage.store_id,
@@ -116,4 +139,5 @@ class Service:
             "keep": self._settings.keep,
             "quota": self._settings.quota,
             **self.transfers.counts(),
+            "troubles": self._troubles(caller),
         }

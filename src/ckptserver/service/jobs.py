@@ -177,7 +177,7 @@ class Jobs:
     def remove_idle(self, caller: Caller, request: requests.RemoveIdle) -> Listing:
         """Yields each job that goes, and None for each that stays."""
         for state in self.visible(caller.identity):
-            goes = self.unused_since(state, time.time() - request.idle)
+            goes = self.unused_since(state, self._recorder.clock.ago(request.idle))
             if goes and not request.dry_run and (goes := self.remove_unchanged(state)):
                 self._record(caller, state.job, "remove", run=state.record.run, idle=request.idle)
             yield self._view(state) if goes else None

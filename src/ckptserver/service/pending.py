@@ -24,6 +24,8 @@ from ..storage.usage import FOLDER_COST, NOTHING, Usage, checkpoint_overhead, ch
 from ..system.locks import KeyedLocks
 from .recent import Recent
 
+_FIRST_READ_SECONDS = 3.0
+
 
 class StoreResult(NamedTuple):
     """The answer to a store. It has no number while it is pending."""
@@ -65,6 +67,10 @@ class _Group:
         self.changed = max(self.changed, summary.time)
 
 
+def _usage(groups: dict[str, _Group]) -> Usage:
+    return sum((group.usage for group in groups.values()), NOTHING)
+
+
 class PendingUploads:
     """Its methods block."""
 
@@ -74,6 +80,7 @@ class PendingUploads:
         self._known: dict[Job, dict[str, _Group]] = {}
         self._without: Recent[Job, bool] = Recent(4096)
         """Finding out that a job has none costs as much as the job has checkpoints."""
+        self._last_usage: Recent[Job, Usage] = Recent(16384)
         self.locks = KeyedLocks(threading.RLock)
 
     @contextmanager
@@ -82,6 +89,7 @@ class PendingUploads:
         with self.locks[job]:
             if (groups := self._known.pop(job, None)) is None:
                 groups = {} if self._without.pop(job, False) else self._read(job)
+                self._last_usage.put(job, _usage(groups))
             try:
                 yield groups
             except (NotFound, Superseded, Finished):
@@ -96,14 +104,22 @@ class PendingUploads:
         return groups
 
     def _remember(self, job: Job, groups: dict[str, _Group]) -> None:
+        self._last_usage.put(job, _usage(groups))
         if groups:
             self._known[job] = groups
         else:
             self._without.put(job, True)
 
     def usage(self, job: Job) -> Usage:
-        with self._groups(job) as groups:
-            return sum((group.usage for group in groups.values()), NOTHING)
+        """It does not wait for a change that is under way, which may be stuck on the disk."""
+        lock, last = self.locks[job], self._last_usage.get(job)
+        if not lock.acquire(timeout=_FIRST_READ_SECONDS if last is None else 0):
+            return self._last_usage.get(job, NOTHING)
+        try:
+            with self._groups(job) as groups:
+                return _usage(groups)
+        finally:
+            lock.release()
 
     def put(
         self, job: Job, name: str, part: int | None, summary: Summary, upload: Upload

@@ -39,10 +39,11 @@ class Restores:
         transfer.describe(request)
         transfer.caller.identity.check(transfer.job)
         async with self._active.tracking(transfer) as held:
-            grant, reader = await self._lanes.control.run(self._open, transfer, request, group)
+            grant, reader = await self._lanes.reading.run(self._open, transfer, request, group)
             wait = partial(self._active.wait_for_turn, transfer)
             mark = partial(self._states.found_damage, transfer.job)
-            outgoing = Outgoing(grant, transfer, reader, self._pool, self._lanes.bulk, wait, mark)
+            lane = self._lanes.restoring
+            outgoing = Outgoing(grant, transfer, reader, self._pool, lane, wait, mark)
             held.callback(outgoing.close)
             transfer.number, transfer.label = grant.number, reader.summary.label
             transfer.expected, transfer.files = reader.summary.bytes, reader.summary.files

@@ -12,9 +12,12 @@ from ..model.job import JobState
 from ..model.names import Job
 from ..model.summary import Summary
 from ..storage.interface import Storage, Transition, Upload
+from ..system.stalls import within
 from .pending import PendingUploads, StoreResult, group_of
 from .reporting.recorder import Recorder
 from .space import SpaceAccounts
+
+_MARK_SECONDS = 3.0
 
 
 @define
@@ -83,10 +86,10 @@ class JobStates:
             self._recorder.event(job, "damage", {"number": number, "detail": damage})
 
     def found_damage(self, job: Job, number: int, damage: Damaged) -> None:
-        """Like `set_damage`, and a restore falls back even if the disk has turned read-only."""
+        """Like `set_damage`, and a restore falls back even if the disk is read-only or frozen."""
         with self._recorder.tolerating("marking a checkpoint as damaged"):
             try:
-                self.set_damage(job, number, str(damage))
+                within(_MARK_SECONDS, partial(self.set_damage, job, number, str(damage)))
             except (OSError, CheckpointError):
                 self._unwritten_damage[job, number] = str(damage)
                 raise

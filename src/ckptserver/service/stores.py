@@ -60,7 +60,7 @@ class Stores:
         self, transfer: Transfer, request: Store, receive: Receive, group: str | None = None
     ) -> StoreResult:
         """Returns when it is durable and on record. With a `group`, it is left pending there."""
-        (control, bulk, _), active = self._lanes, self._active
+        control, bulk, active = self._lanes.control, self._lanes.bulk, self._active
         transfer.describe(request)
         transfer.caller.identity.check(transfer.job)
         async with (

@@ -8,23 +8,43 @@ import trio
 from attrs import define
 
 from ..model.errors import CheckpointError, failure, server_failure
+from ..system.stalls import Stopwatch
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _SLICE_SECONDS = 0.05
+_OVERDUE_SECONDS = 1.0
+_LOOK_SECONDS = 0.1
+_MOST_EXTRA_THREADS = 2048
 
 
 class Lane:
-    """Once begun, a piece of work runs to its end: cancellation waits for it."""
+    """Once begun, a piece of work runs to its end: cancellation waits for it.
+
+    Work that takes long may be stuck for good, so the lane grows to let other work past it.
+    """
 
     def __init__(self, threads: int) -> None:
+        self.stopwatch = Stopwatch()
+        """Its keys are the tasks that wait for the work."""
+        self._threads = threads
         self._limiter = trio.CapacityLimiter(threads)
+        self._growing = False
 
     async def run(self, work: Callable[[*Args], T], *args: *Args) -> T:
+        task = trio.lowlevel.current_task()
+
+        def timed() -> T:
+            with self.stopwatch.timing(task):
+                return work(*args)
+
+        if not self._growing:
+            self._growing = True
+            trio.lowlevel.spawn_system_task(self._grow_while_busy)
         try:
             return await trio.to_thread.run_sync(
-                work, *args, limiter=self._limiter, thread_name="ckpt-disk"
+                timed, limiter=self._limiter, thread_name="ckpt-disk"
             )
         except OSError as error:
             raise server_failure(error) from error
@@ -32,6 +52,14 @@ class Lane:
             if "can't start new thread" not in str(error):
                 raise
             raise failure("busy", "the server is out of threads; try again") from None
+
+    async def _grow_while_busy(self) -> None:
+        while self._growing:
+            await trio.sleep(_LOOK_SECONDS)
+            # More than one for one, since those that wait are likely to get stuck in their turn.
+            extra = 3 * len(self.stopwatch.overdue(_OVERDUE_SECONDS))
+            self._limiter.total_tokens = self._threads + min(extra, _MOST_EXTRA_THREADS)
+            self._growing = bool(self._limiter.borrowed_tokens)
 
     async def run_surely(self, work: Callable[[*Args], None], *args: *Args) -> None:
         """For clearing up: runs even when cancelled, and here if no thread is to be had."""
@@ -56,11 +84,15 @@ class Lane:
 
 class Lanes(NamedTuple):
     control: Lane
-    """For requests that read or write a few small files."""
+    """For requests that write a few small files."""
     bulk: Lane
-    """For the disk work of transfers."""
+    """For the disk work of stores."""
     background: Lane
     """For requests whose work grows with the spool."""
+    reading: Lane
+    """For requests that only read a few small files, and so work on a frozen disk."""
+    restoring: Lane
+    """For the disk work of restores."""
 
 
 @define

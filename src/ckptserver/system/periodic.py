@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 
 _SECONDS_TO_STOP = 1.0
+_PAUSE_IF_UNKNOWN = 60.0
 
 
 class _Stopped(BaseException):
@@ -25,9 +26,11 @@ class PeriodicTasks:
         """Do the work after each pause. `itertools.repeat` gives a steady pace."""
 
         def run() -> None:
-            for pause in pauses:
+            upcoming, pause = iter(pauses), _PAUSE_IF_UNKNOWN
+            while True:
                 try:
-                    self.sleep(pause)
+                    # A generator that has failed gives no more, so its last pause stays.
+                    self.sleep(pause := next(upcoming, pause))
                     work()
                 except _Stopped:
                     return

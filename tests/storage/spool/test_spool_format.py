@@ -112,7 +112,7 @@ def test_unknown_files_in_a_spool_are_left_alone(server, client, tree, monkeypat
         client.list("README")
     client.remove("sim")
     with monkeypatch.context() as patch:
-        patch.setattr("time.time", lambda: 1e11)
+        patch.setattr(server.daemon.service.clock, "ago", lambda seconds: math.inf)
         server.daemon.service.expiry.sweep()
     server.daemon.spool.drop_uploads(-math.inf)
     server.daemon.spool.reclaim()

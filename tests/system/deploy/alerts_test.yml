@@ -17,6 +17,25 @@ tests:
           - exp_labels: {job: ckptserver, instance: bad, severity: critical}
             exp_annotations: {summary: "bad does not answer"}
 
+  - name: a short freeze for a snapshot is no trouble
+    interval: 1m
+    input_series:
+      - series: ckptserver_trouble{job="ckptserver",instance="bad",part="disk"}
+        values: 0 1x9
+      - series: ckptserver_trouble{job="ckptserver",instance="bad",part="stderr"}
+        values: 0x10
+      - series: ckptserver_trouble{job="ckptserver",instance="snapshot",part="disk"}
+        values: 0 0 1 0x7
+      - series: ckptserver_trouble{job="ckptserver",instance="fleet",part="bucket"}
+        values: 1x10
+    alert_rule_test:
+      - {eval_time: 1m, alertname: CkptserverInTrouble}
+      - eval_time: 2m
+        alertname: CkptserverInTrouble
+        exp_alerts:
+          - exp_labels: {job: ckptserver, instance: bad, part: disk, severity: critical}
+            exp_annotations: {summary: "bad is unhealthy: disk"}
+
   - name: the job has another name
     interval: 1m
     input_series:

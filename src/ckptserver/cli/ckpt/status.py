@@ -35,6 +35,7 @@ def _overview(facts: Fields) -> list[str]:
         f"keeps     {plural(facts['keep'], 'checkpoint')} a job, {quota}",
         f"stores    {facts['stores_active']} active, {facts['stores_queued']} queued",
         f"restores  {facts['restores_active']} active, {facts['restores_queued']} queued",
+        *(f"trouble   {trouble['detail']}" for trouble in facts.get("troubles", ())),
     ]
 
 

@@ -18,7 +18,7 @@ from ...service.threads import Lane
 from ...system.accounts import account_name
 from ...system.users import is_somebody
 from ..channel import Channel
-from .keyring import KeyFile
+from .keyring import KeyFile, Keyring
 from .munge import Munge
 from .tls import Tls
 
@@ -96,7 +96,8 @@ class Handshake:
         """The client's identity and the `welcome` for it. Raises Denied."""
         welcome: Fields = {"type": "welcome"}
         if (claims := optional(auth, "claims", str)) is not None:
-            identity, welcome["proof"] = self._by_token(claims, required(auth, "proof", str))
+            proof, keyring = required(auth, "proof", str), await self.greeter.keys.current()
+            identity, welcome["proof"] = self._by_token(keyring, claims, proof)
         elif self.peer.uid is not None:
             identity = await self.greeter.lane.run(_by_uid, self.peer.uid)
         elif self.greeter.munge and (credential := optional(auth, "munge", str)):
@@ -113,18 +114,18 @@ class Handshake:
             identity = Identity(identity.owner, admin=True)
         return identity, welcome | {"owner": identity.owner, "admin": identity.admin}
 
-    def _by_token(self, encoded_claims: str, proof: str) -> tuple[Identity, str]:
-        token = self.greeter.keys.current().token_for(encoded_claims)
+    def _by_token(self, keyring: Keyring, encoded_claims: str, proof: str) -> tuple[Identity, str]:
+        token = keyring.token_for(encoded_claims)
         if not tokens.proofs_match(proof, tokens.proof(token, "client", *self.transcript)):
             raise Denied("the token is not valid; copy it again, or ask for a new one")
         self.claims = claims = tokens.parse_claims(encoded_claims)
-        self.check_still_valid()
+        keyring.check(claims)
         identity = Identity(claims.owner, claims.admin, claims.job)
         return identity, tokens.proof(token, "server", *self.transcript)
 
-    def check_still_valid(self) -> None:
+    async def check_still_valid(self) -> None:
         if self.claims is not None:
-            self.greeter.keys.current().check(self.claims)
+            (await self.greeter.keys.current()).check(self.claims)
 
 
 def _by_uid(uid: int) -> Identity:

@@ -6,10 +6,13 @@ Each line is `key ID SECRET` or `revoked TOKEN-ID`. The last key signs, and all 
 import fcntl
 import os
 import re
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import structlog
+import trio
 from attrs import field, frozen
 
 from ...config.textfile import decode_text_file
@@ -17,9 +20,12 @@ from ...model.errors import CheckpointError, Denied, Invalid, local_failure
 from ...protocol import tokens
 from ...protocol.tokens import Claims, Token
 from ...system.disk import durable
+from ...system.stalls import Stopwatch
+from .files import check_regular
 
 log = structlog.get_logger()
 
+_PATIENCE = 2.0
 _HEADING = "# The keys of a ckptserver. Whoever can read this file can make any token.\n"
 _KEY_LINE = re.compile(r"key\s+([\w-]+)\s+([0-9a-f]{64})", re.ASCII | re.IGNORECASE)
 _REVOKED_LINE = re.compile(r"revoked\s+([0-9a-f]{16})", re.IGNORECASE)
@@ -72,6 +78,7 @@ class Keyring:
 
 def read_keyring(path: str) -> Keyring:
     try:
+        check_regular(path)
         text = decode_text_file(durable.read_file(path), path)
     except OSError as error:
         raise local_failure("read the key file", path, error) from None
@@ -112,6 +119,9 @@ class KeyFile:
     def __init__(self, path: str) -> None:
         if not os.path.exists(path):
             edit_keyring(path, lambda ring: ring if ring.keys else ring.with_new_key())
+        self.stopwatch = Stopwatch()
+        self.fault: str | None = None
+        self._lock = threading.Lock()
         self._path = path
         self._seen = self._version()
         self._keyring = read_keyring(path)
@@ -123,13 +133,25 @@ class KeyFile:
             return ()
         return status.st_ino, status.st_size, status.st_ctime_ns
 
-    def current(self) -> Keyring:
-        if (version := self._version()) != self._seen:
-            try:
-                self._keyring = read_keyring(self._path)
-            except CheckpointError as error:
-                log.error("keys-not-reloaded", error=str(error))
-                if version and not isinstance(error, Invalid):
-                    return self._keyring  # the fault may pass, so read it again next time
-            self._seen = version
+    async def current(self) -> Keyring:
+        """While the file does not answer, the keys that it had last."""
+        if not self.stopwatch.overdue(_PATIENCE):
+            # RuntimeError is the lack of a thread.
+            with trio.move_on_after(_PATIENCE), suppress(RuntimeError):
+                await trio.to_thread.run_sync(self.refresh, abandon_on_cancel=True)
         return self._keyring
+
+    def refresh(self) -> None:
+        """Blocking."""
+        with self._lock, self.stopwatch.timing():
+            if (version := self._version()) == self._seen:
+                return
+            try:
+                self._keyring, self.fault = read_keyring(self._path), None
+            except CheckpointError as error:
+                if self.fault != str(error):
+                    log.error("keys-not-reloaded", error=str(error))
+                self.fault = str(error)
+                if version and not isinstance(error, Invalid):
+                    return  # the fault may pass, so read it again next time
+            self._seen = version

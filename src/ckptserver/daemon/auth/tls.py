@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...model.errors import Invalid, reason
 from ...system.disk import durable
+from .files import check_regular
 
 _FIRST_CERTIFICATE = re.compile("-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.S)
 
@@ -25,6 +26,8 @@ def load_tls(cert_file: str | None, key_file: str | None) -> Tls | None:
     context.num_tickets = 0
     context.options |= ssl.OP_NO_TICKET | ssl.OP_NO_RENEGOTIATION
     try:
+        for path in (cert_file, key_file or cert_file):
+            check_regular(path)
         pem = durable.read_file(cert_file)
         # With no password given, OpenSSL would ask for one on the terminal.
         context.load_cert_chain(cert_file, key_file, password="")

@@ -66,8 +66,8 @@ class Files:
 
     def expire_marks(self, age: float) -> None:
         """Blocking."""
-        self._unfinished.expire(age)
-        self._unrenamed.expire(age)
+        for marks in (self._unfinished, self._unrenamed):
+            marks.expire(self._service.clock.ago(age))
 
     @asynccontextmanager
     async def _locked(self, *files: File) -> AsyncIterator[None]:

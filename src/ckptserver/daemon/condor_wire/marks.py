@@ -1,7 +1,6 @@
 """What must be remembered of old files even when their job, or the daemon, has gone."""
 
 import os
-import time
 from contextlib import suppress
 
 from ...storage.local.layout import short_hash
@@ -39,9 +38,9 @@ class Marks:
             return
         durable.sync_folder(self._folder)
 
-    def expire(self, age: float) -> None:
+    def expire(self, before: float) -> None:
         with os.scandir(self._folder) as marks:
             for mark in marks:
                 with suppress(FileNotFoundError):
-                    if mark.stat().st_mtime < time.time() - age:
+                    if mark.stat().st_mtime < before:
                         os.unlink(mark)

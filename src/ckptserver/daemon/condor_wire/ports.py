@@ -7,12 +7,11 @@ from ipaddress import IPv4Address
 from typing import Any
 
 import structlog
-import trio
 
 from ...config.settings import Settings
 from ...model.errors import CheckpointError, reason
 from ...service.reporting.metrics import Metrics
-from ..listeners import accept_forever, listen_tcp
+from ..listeners import accept_one, listen_tcp
 from .packets import Port, Refusal, Status
 
 log = structlog.get_logger()
@@ -68,13 +67,9 @@ class Ports:
         def consider(sock: socket.socket, address: Any) -> None:
             if self.admits(sock, address[0]):
                 admitted.append((sock, address[0]))
-                accepting.cancel()
 
-        try:
-            with trio.CancelScope() as accepting:
-                await accept_forever(listener, consider)
-        except BaseException:
-            for sock, _ in admitted:
-                sock.close()
-            raise
+        with listener:
+            listener.setblocking(False)
+            while not admitted:
+                await accept_one(listener, consider)
         return admitted[0]

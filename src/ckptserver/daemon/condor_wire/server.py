@@ -17,7 +17,8 @@ from ...service.reporting.metrics import Metrics
 from ...service.transfer.record import Ended
 from ...system.periodic import PeriodicTasks
 from ..channel import Channel
-from ..listeners import accept_forever
+from ..listeners import start_accepting
+from ..tasks import Tasks
 from . import packets
 from .exchange import Exchange
 from .files import Files
@@ -71,15 +72,13 @@ class CondorServer:
             for status in ("none", *(str(status.value) for status in Status)):
                 metrics.condor_requests.labels(kind, status)
 
-    def start(self, accepting: trio.Nursery, tasks: trio.Nursery, periodic: PeriodicTasks) -> None:
+    def start(self, accepting: Tasks, tasks: Tasks, periodic: PeriodicTasks) -> None:
         # By then the upload that a mark keeps from being committed has expired too.
         expire = partial(self._files.expire_marks, self._settings.expire_parts + _DAY)
         periodic.start("expiring the marks of unfinished stores", chain([0], repeat(_HOUR)), expire)
         for listener in self.listeners:
             admit = partial(self._admit, tasks, Port(listener.getsockname()[1]))
-            accepting.start_soon(
-                partial(accept_forever, listener, admit, wait_for_room=self._wait_for_room)
-            )
+            start_accepting(accepting, listener, admit, wait_for_room=self._wait_for_room)
 
     async def drain(self) -> None:
         self._transfers.wind_down()
@@ -103,10 +102,10 @@ class CondorServer:
         oldest.cancel()
         return True
 
-    def _admit(self, tasks: trio.Nursery, port: Port, sock: socket.socket, address: Any) -> None:
+    def _admit(self, tasks: Tasks, port: Port, sock: socket.socket, address: Any) -> None:
         if self._ports.admits(sock, address[0]):
             self._open += 1
-            tasks.start_soon(self._converse, port, sock, address[0])
+            tasks.start("serving a connection", self._converse, port, sock, address[0])
 
     async def _converse(self, port: Port, sock: socket.socket, peer: str) -> None:
         try:

@@ -11,6 +11,8 @@ from attrs import define, field
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
+from ..tasks import Tasks
+
 _MAX_CONNECTIONS = 64
 _REQUEST_SECONDS = 10.0
 _MAX_REQUEST_BYTES = 16 << 10
@@ -23,7 +25,7 @@ class Monitoring:
 
     _registry: CollectorRegistry
     _trouble: Callable[[], str | None]
-    _nursery: trio.Nursery
+    _tasks: Tasks
     _open: dict[trio.CancelScope, None] = field(factory=dict)
 
     def admit(self, sock: socket.socket, address: Any) -> None:
@@ -34,7 +36,9 @@ class Monitoring:
             del self._open[oldest]
         scope = trio.CancelScope(deadline=trio.current_time() + _REQUEST_SECONDS)
         self._open[scope] = None
-        self._nursery.start_soon(self._serve, trio.socket.from_stdlib_socket(sock), scope)
+        self._tasks.start(
+            "serving a scrape", self._serve, trio.socket.from_stdlib_socket(sock), scope
+        )
 
     async def _serve(self, sock: trio.socket.SocketType, scope: trio.CancelScope) -> None:
         with sock, scope, suppress(OSError, trio.BrokenResourceError, h11.ProtocolError):

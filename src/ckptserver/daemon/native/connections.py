@@ -1,6 +1,7 @@
 """The open sessions, and the limits on their number."""
 
 import socket
+from contextlib import suppress
 from typing import Any
 
 import trio
@@ -11,6 +12,7 @@ from ...service.reporting.metrics import Metrics
 from ...system.process import give_back_memory, raise_descriptor_limit
 from ...system.users import peer_uid
 from ..auth.handshake import Greeter, Peer
+from ..tasks import Tasks
 from .handlers import HANDLERS
 from .session import Session
 
@@ -20,12 +22,10 @@ _CROWD = 64
 
 
 class Connections:
-    def __init__(
-        self, service: Service, greeter: Greeter, metrics: Metrics, nursery: trio.Nursery
-    ) -> None:
+    def __init__(self, service: Service, greeter: Greeter, metrics: Metrics, tasks: Tasks) -> None:
         self._service = service
         self._greeter = greeter
-        self._nursery = nursery
+        self._tasks = tasks
         self._settings = greeter.settings
         self._metrics = metrics
         # Dicts for their order: the oldest session of each source comes first.
@@ -58,7 +58,7 @@ class Connections:
         else:
             self._metrics.refused.labels("limit").inc()
             session.turn_away(refusal)
-        self._nursery.start_soon(self._run, session)
+        self._tasks.start("serving a connection", self._run, session)
 
     def _make_room(self, peer: Peer) -> CheckpointError | None:
         own, per_address = self._by_source.get(peer, {}), self._settings.max_connections_per_address
@@ -123,6 +123,12 @@ class Connections:
         if self._peak >= _CROWD and self._count <= self._peak // 8:
             self._peak = self._count
             give_back_memory()
+
+    def hang_up(self) -> None:
+        """For the sessions that a stuck thread keeps from ending. Their clients go elsewhere."""
+        for session in self._sessions():
+            with suppress(OSError):
+                socket.socket.shutdown(session.channel.socket, socket.SHUT_RDWR)
 
     async def drain(self) -> None:
         for session in self._sessions():

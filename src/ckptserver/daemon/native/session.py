@@ -16,6 +16,7 @@ from ...protocol.frames import error_message, expect
 from ...service.access import Caller
 from ...service.coordinator import Service
 from ...service.reporting.metrics import Metrics
+from ...service.reporting.recorder import tolerating
 from ...service.transfer.record import RESTORE, STORE, Ended, Transfer
 from ..auth.handshake import NOBODY, Greeter, Handshake, Peer
 from ..channel import Channel
@@ -71,8 +72,12 @@ class Session:
 
     def notify(self) -> None:
         """Send a notice of how the request stands, if the socket has room."""
-        if not self.client_waits:
-            return
+        # A writer's thread has the loop call this outside any task, where a failure ends trio.
+        if self.client_waits:
+            with tolerating(self._metrics, "sending a notice"):
+                self._send_notice()
+
+    def _send_notice(self) -> None:
         notice, transfer = {"type": "progress", "steps": self.steps}, self._transfer
         if transfer and (place := self._place_in_queue):
             notice = {"type": "queued", **place, "run": transfer.run}
@@ -108,12 +113,12 @@ class Session:
             retry=message.get("retry") is True,
         )
         async with self.service.transfers.tracking(self._transfer):
-            self._check_token()
+            await self._check_token()
             yield self._transfer
 
-    def _check_token(self) -> None:
+    async def _check_token(self) -> None:
         if self._handshake is not None:
-            self._handshake.check_still_valid()
+            await self._handshake.check_still_valid()
 
     def _cut_off(self, cause: Exception) -> None:
         if self._transfer is not None:
@@ -197,7 +202,7 @@ class Session:
         if kind not in self._handlers:
             raise failure("unsupported", f"this server does not know {kind[:40]!r}; upgrade it")
         if kind not in (STORE, RESTORE):  # a transfer checks it too, and puts a refusal on record
-            self._check_token()
+            await self._check_token()
         self.busy, self.client_waits, self.steps = True, True, 0
         answer = await self._handlers[kind](self, request)
         self.client_waits, self._transfer = False, None

@@ -1,6 +1,5 @@
 """Removing what has had its time: broken uploads, tombstones, and jobs if the admin says so."""
 
-import time
 from functools import partial
 from itertools import chain, repeat
 
@@ -55,24 +54,24 @@ class Expiry:
             self._tasks.sleep(0 if count % _JOBS_PER_STEP else _STEP_PAUSE)
 
     def _expire(self, state: JobState) -> None:
-        settings, record, now = self._settings, state.record, time.time()
+        settings, record, ago = self._settings, state.record, self._recorder.clock.ago
         # A part that is under way may be the one that the others wait for.
-        stale = 0.0 if self._active.in_use(state.job) else now - settings.expire_parts
+        stale = 0.0 if self._active.in_use(state.job) else ago(settings.expire_parts)
         self._metrics.expired.labels("upload").inc(self._states.expire_pending(state, stale))
-        forget = partial(rules.forget, removed_before=now - settings.expire_tombstones)
+        forget = partial(rules.forget, removed_before=ago(settings.expire_tombstones))
         # An update also clears away what a removal left when it was cut short.
         if record.removed or forget(state) is not state:
             self._states.update(state.job, forget)
-        elif (kind := self._reason(state, now)) and self._jobs.remove_unchanged(state):
+        elif (kind := self._reason(state)) and self._jobs.remove_unchanged(state):
             self._metrics.expired.labels(kind).inc()
             self._recorder.event(state.job, "expire", {"run": record.run, "reason": kind})
 
-    def _reason(self, state: JobState, now: float) -> str | None:
-        settings, finished = self._settings, state.record.finished
+    def _reason(self, state: JobState) -> str | None:
+        settings, finished, ago = self._settings, state.record.finished, self._recorder.clock.ago
         if not state.exists:
             return None
-        if settings.expire_finished and finished and finished <= now - settings.expire_finished:
+        if settings.expire_finished and finished and finished <= ago(settings.expire_finished):
             return None if self._active.in_use(state.job) else "finished"
-        if settings.expire_idle and self._jobs.unused_since(state, now - settings.expire_idle):
+        if settings.expire_idle and self._jobs.unused_since(state, ago(settings.expire_idle)):
             return "idle"
         return None

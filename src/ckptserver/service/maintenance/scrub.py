@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import structlog
-from attrs import define
+from attrs import define, field
 
 from ...config.settings import Settings
 from ...model import job as rules
 from ...model.errors import CheckpointError
 from ...model.fields import dump, load, optional, optional_seconds
 from ...model.job import JobState
+from ...model.names import Job
 from ...storage.interface import Storage, every_job
 from ...system.disk import durable
 from ...system.periodic import PeriodicTasks
+from ...system.stalls import Stopwatch
 from ..jobs import Jobs
 from ..reporting.metrics import Metrics
 from ..reporting.recorder import Recorder
@@ -41,10 +43,12 @@ class Scrub:
     _completed: float = 0.0
     _reached: str | None = None
     _paced_at: float = 0.0
+    _stopwatch: Stopwatch = field(factory=Stopwatch)
 
     def start(self, position_file: str) -> None:
         if interval := self._settings.scrub_interval:
             self._position_file = position_file
+            self._metrics.health.time_jobs(self._stopwatch)
             self._tasks.start("scrubbing", self._pauses(interval), self._pass)
 
     def _pauses(self, interval: float) -> Iterator[float]:
@@ -77,10 +81,15 @@ class Scrub:
         self._pace(0)
         rules.check_readable(state)
         for number in state.checkpoints.keys() - state.record.damaged.keys():
-            for size in self._jobs.examine(state.job, number):
+            steps = self._jobs.examine(state.job, number)
+            while (size := self._step(state.job, steps)) is not None:
                 self._metrics.scrub_bytes.inc(size)
                 self._pace(size)
             self._metrics.scrub_checkpoints.inc()
+
+    def _step(self, job: Job, steps: Iterator[int]) -> int | None:
+        with self._stopwatch.timing(job):
+            return next(steps, None)
 
     def _pace(self, size: int) -> None:
         due = self._paced_at + max(size, _LEAST_COST) / self._settings.scrub_rate

@@ -1,5 +1,7 @@
 """The daemon's metrics. No label ever names an owner, a job or a host."""
 
+from functools import partial
+
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -11,6 +13,7 @@ from prometheus_client import (
 
 from ..._version import __version__
 from ..transfer.record import OUTCOMES, RESTORE, STORE
+from .health import PARTS, Health
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 180, 600, 1800, 7200)
 
@@ -70,7 +73,17 @@ class Metrics:
         self.cache_bytes = self._gauge(
             "cache_bytes", "The size of the spool's cache of the bucket."
         )
+        self.health = Health()
+        troubled = self._gauge("trouble", "1 while this part fails /healthz.", "part")
+        for part in PARTS:
+            troubled.labels(part).set_function(partial(self._is_troubled, part))
+        self.dropped_lines = self._counter(
+            "log_lines_dropped", "Lines that a stuck or failing log did not take.", "log"
+        )
         self._start_at_zero()
+
+    def _is_troubled(self, part: str) -> bool:
+        return self.health.trouble(part) is not None
 
     def _start_at_zero(self) -> None:
         """A series that appears only with its first event hides that event from `rate()`."""
@@ -83,6 +96,8 @@ class Metrics:
             self.refused.labels(reason)
         for kind in ("upload", "finished", "idle"):
             self.expired.labels(kind)
+        for log in ("stderr", "transfer-log", "history"):
+            self.dropped_lines.labels(log)
 
     def _counter(self, name: str, help: str, *labels: str) -> Counter:
         return Counter(f"ckptserver_{name}", help, labels, registry=self.registry)

@@ -11,14 +11,18 @@ from ...model.errors import CheckpointError
 from ...model.fields import Fields
 from ...model.names import Job
 from ...storage.interface import Storage
+from ...system.stalls import Outlet
+from ..maintenance.clock import Clock
 from ..transfer.record import OK, Transfer
 from .metrics import Metrics
 
 log = structlog.get_logger()
 
+_PATIENCE = 2.0
+
 
 class Recorder:
-    """Its methods block, and never fail the operation that they record."""
+    """Its methods block only briefly, and never fail the operation that they record."""
 
     def __init__(
         self, storage: Storage, metrics: Metrics, append_to_log: Callable[[str], None]
@@ -27,6 +31,15 @@ class Recorder:
         self._metrics = metrics
         self._append_to_log = append_to_log
         self.tolerating = partial(tolerating, metrics)
+        self.clock = Clock()
+        self._transfer_log, self._histories = Outlet(_PATIENCE), Outlet(_PATIENCE)
+        trouble = "the TransferLog does not answer"
+        metrics.health.time("transfer-log", self._transfer_log.stopwatch, trouble)
+        metrics.health.time_jobs(self._histories.stopwatch)
+
+    def flush(self) -> None:
+        self._transfer_log.flush(_PATIENCE)
+        self._histories.flush(_PATIENCE)
 
     def transfer(self, transfer: Transfer) -> None:
         closed_before, transfer.closed = transfer.closed, True
@@ -36,8 +49,8 @@ class Recorder:
         metrics.transfers.labels(direction, transfer.outcome).inc()
         metrics.transfer_bytes.labels(direction).inc(transfer.moved)
         metrics.duration.labels(direction).observe(transfer.seconds)
-        with self.tolerating("writing the TransferLog"):
-            self._append_to_log(transfer.log_line())
+        if not self._transfer_log.submit(partial(self._write_line, transfer.log_line())):
+            metrics.dropped_lines.labels("transfer-log").inc()
         facts = transfer.facts() | {
             "outcome": transfer.outcome,
             "bytes": transfer.moved,
@@ -59,8 +72,18 @@ class Recorder:
         self._append_history(job, event, facts)
 
     def _append_history(self, job: Job, event: str, facts: Fields) -> None:
+        line = {"event": event, "time": time.time(), **facts}
+        self.clock.look()
+        if not self._histories.submit(partial(self._write_history, job, line), job):
+            self._metrics.dropped_lines.labels("history").inc()
+
+    def _write_history(self, job: Job, line: Fields) -> None:
         with self.tolerating("writing a job's history"):
-            self._storage.append_history(job, {"event": event, "time": time.time(), **facts})
+            self._storage.append_history(job, line)
+
+    def _write_line(self, line: str) -> None:
+        with self.tolerating("writing the TransferLog"):
+            self._append_to_log(line)
 
 
 def report_failure(metrics: Metrics, doing: str, error: Exception) -> None:
@@ -69,6 +92,7 @@ def report_failure(metrics: Metrics, doing: str, error: Exception) -> None:
     if isinstance(error, OSError | CheckpointError):
         log.error("background-error", doing=doing, error=str(error))
     else:
+        metrics.health.met_bug()
         log.error("internal-error", doing=doing, exc_info=error)
 
 
@@ -76,5 +100,5 @@ def report_failure(metrics: Metrics, doing: str, error: Exception) -> None:
 def tolerating(metrics: Metrics, doing: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, CheckpointError) as error:
+    except Exception as error:
         report_failure(metrics, doing, error)

@@ -23,13 +23,14 @@ class Ballast:
         self._lock = threading.Lock()
         self._whole = False
 
-    def refill(self) -> None:
+    def refill(self, urgent_only: bool = False) -> None:
+        pieces = self._pieces[_PIECES // 2 if urgent_only else 0 :]
         with self._lock, suppress(OSError):
-            for piece in () if self._whole else self._pieces:
+            for piece in () if self._whole else pieces:
                 with durable.opened(piece, os.O_WRONLY | os.O_CREAT) as fd:
                     if os.fstat(fd).st_size < _PIECE_BYTES:
                         os.posix_fallocate(fd, 0, _PIECE_BYTES)
-            self._whole = True
+            self._whole = self._whole or not urgent_only
 
     def with_room(self, write: Callable[[], T], urgent: bool = False) -> T:
         """Repeat `write` from its start while the disk is full and a piece can be given up.

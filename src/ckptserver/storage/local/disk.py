@@ -26,6 +26,20 @@ class _Kept(NamedTuple):
     size: Usage = NOTHING
 
 
+class Inodes(NamedTuple):
+    free: int
+    total: int
+    """Zero where the file system has no such limit."""
+
+    @property
+    def scarce(self) -> bool:
+        return self.free < min(self.total // 20 + 8, 100_000) and self.total > 0
+
+    @property
+    def mostly_used(self) -> bool:
+        return self.free < self.total // 4 or self.scarce
+
+
 class LocalDisk:
     """All of a spool but its jobs. Either back end works on one."""
 
@@ -51,6 +65,10 @@ class LocalDisk:
         if not status.f_blocks:  # ramfs and some FUSE file systems tell no size
             return Space(MAX_SIZE, MAX_SIZE)
         return Space(status.f_bavail * status.f_frsize, status.f_blocks * status.f_frsize)
+
+    def inodes(self) -> Inodes:
+        status = os.statvfs(self.layout.root)
+        return Inodes(status.f_favail, status.f_files)
 
     def reclaim(self) -> None:
         self.trash.empty()
@@ -124,5 +142,5 @@ class LocalDisk:
         return self._kept_totals.get(owner, NOTHING)
 
     def upload_owners(self) -> list[str]:
-        with self._uploads_lock:
-            return [owner for owner, size in self._kept_totals.items() if owner and size.total]
+        # Without the lock, which is held while uploads are dropped, and so on a frozen disk.
+        return [owner for owner, size in self._kept_totals.copy().items() if owner and size.total]

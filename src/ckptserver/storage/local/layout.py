@@ -92,6 +92,7 @@ class Layout:
         self.key = f"{self.root}/key"
         self.transfer_log = f"{self.root}/TransferLog"
         self.scrub_position = f"{self.root}/scrub.json"
+        self.clock = f"{self.root}/clock.json"
         self.remote = f"{self.root}/REMOTE"
         self.cache = f"{self.root}/cache"
         self.pending = f"{self.root}/aside"

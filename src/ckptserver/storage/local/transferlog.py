@@ -2,15 +2,17 @@
 
 import errno
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 from ...system.disk import durable
+from ...system.stalls import within
 from .ballast import Ballast
 
 _RECENT_BYTES = 16 << 20
 _CHUNK_BYTES = 256 << 10
+_READ_SECONDS = 2.0
 
 
 class TransferLog:
@@ -19,11 +21,10 @@ class TransferLog:
     def __init__(self, path: str, ballast: Ballast) -> None:
         self.path = path
         self._ballast = ballast
-        self._lock = threading.Lock()
 
     def append(self, line: str) -> None:
-        with self._lock:
-            self._ballast.with_room(lambda: self._append(line.encode() + b"\n"))
+        """For one thread at a time."""
+        self._ballast.with_room(lambda: self._append(line.encode() + b"\n"))
 
     def _append(self, line: bytes) -> None:
         with durable.opened(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640) as fd:
@@ -36,20 +37,25 @@ class TransferLog:
         """The latest lines, newest first. They go on into the file that logrotate has moved."""
         room = _RECENT_BYTES
         for path in (self.path, f"{self.path}.1"):
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, TimeoutError):
                 for line in _backwards(path, room):
                     room -= len(line) + 1
                     yield line.decode(errors="replace")
 
 
+def _read(path: str, start: int, end: int) -> bytes:
+    """It opens the file for each chunk, so that an abandoned iterator holds no descriptor."""
+    with durable.opened(path, os.O_RDONLY) as fd:
+        return os.pread(fd, end - start, start)
+
+
 def _backwards(path: str, most: int) -> Iterator[bytes]:
-    end, rest = os.stat(path).st_size, b""
+    end, rest = within(_READ_SECONDS, partial(os.stat, path)).st_size, b""
     first = max(end - most, 0)
     while end > first:
         start = max(end - _CHUNK_BYTES, first)
-        # Opened for each chunk, so that an abandoned iterator holds no descriptor.
-        with durable.opened(path, os.O_RDONLY) as fd:
-            rest, *lines = (os.pread(fd, end - start, start) + rest).split(b"\n")
+        chunk = within(_READ_SECONDS, partial(_read, path, start, end))
+        rest, *lines = (chunk + rest).split(b"\n")
         yield from reversed(lines)
         end = start
     if not first:

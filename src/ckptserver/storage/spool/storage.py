@@ -2,15 +2,16 @@
 
 The files are the truth, and each request looks at them. One lock per job covers reading its
 state, and each update from the fence check to the last fsync: nobody sees a half-made change.
+Opening a checkpoint and the history take no part in it, so a stuck update does not stop a restore.
 """
 
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
-from ...model.errors import SHORTAGE_ERRNOS, NotFound, reason
+from ...model.errors import SHORTAGE_ERRNOS, NoSpace, NotFound, reason
 from ...model.fields import Fields
 from ...model.job import JobState
 from ...model.names import Job
@@ -19,6 +20,7 @@ from ...model.summary import checksummed
 from ...system.disk import durable
 from ...system.disk.buffers import BufferPool
 from ...system.locks import KeyedLocks
+from ...system.stalls import within
 from .. import history
 from ..interface import Transition, Upload
 from ..local.disk import LocalDisk
@@ -27,8 +29,10 @@ from ..local.pending import PendingFolders
 from ..local.reader import SpoolReader
 from ..local.upload import SpoolUpload
 from .jobfolder import StateReader, name_within
+from .joblocks import READ_SECONDS, JobLocks
 
 _SYNCED_REMEMBERED = 10_000
+_INODES_PER_JOB = 3
 
 _Publish = Callable[[str], None]
 """Makes a new checkpoint durable under the given path."""
@@ -39,8 +43,10 @@ class Spool(LocalDisk):
 
     def __init__(self, root: str, pool: BufferPool, create: bool = True) -> None:
         super().__init__(root, pool, create)
-        self._locks = KeyedLocks(threading.Lock)
-        self._states = StateReader()
+        load = StateReader().load
+        self._locks = JobLocks(lambda job, changing: load(self.layout.job(job), job, changing))
+        self.stopwatch = self._locks.stopwatch
+        self._history_locks = KeyedLocks(threading.Lock)
         self._synced: set[Job] = set()
         self._pending = PendingFolders(self.layout.job, self.trash)
         self.add_pending = self._pending.add
@@ -48,8 +54,7 @@ class Spool(LocalDisk):
         self.open_pending = self._pending.open
 
     def load(self, job: Job) -> JobState:
-        with self._locks[job]:
-            return self._states.load(self.layout.job(job), job)
+        return self._locks.read(job)
 
     def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
         def publish(target: str) -> None:
@@ -61,8 +66,7 @@ class Spool(LocalDisk):
 
     def _update(self, job: Job, transition: Transition, publish: _Publish) -> JobState:
         folder = self.layout.job(job)
-        with self._locks[job]:
-            old = self._states.load(folder, job, changing=True)
+        with self._locks.updating(job) as old:
             new = transition(old)
             if not new.known:
                 if old.known:
@@ -77,7 +81,12 @@ class Spool(LocalDisk):
 
     def _apply(self, folder: str, old: JobState, new: JobState, publish: _Publish) -> None:
         frees_space = bool(new.record.removed)
+        if old.exists and not new.exists and not old.unreadable and self.inodes().mostly_used:
+            # The tombstone keeps its folder and record. This inode can go, and first of all.
+            self._drop_history(new.job)
+            frees_space = True
         if not old.known:
+            self._check_inodes(new.job.owner)
             self._synced.discard(new.job)
             self.ballast.with_room(partial(os.makedirs, folder, 0o700, exist_ok=True))
         self._sync_path_once(folder, new.job)
@@ -96,6 +105,20 @@ class Spool(LocalDisk):
             if frees_space:
                 # The record forgets a removal once the folder is gone, so it must stay gone.
                 self._synced.discard(new.job)
+
+    def _check_inodes(self, owner: str) -> None:
+        """The last inodes are for the stores of the jobs there are, and for other owners."""
+        if (inodes := self.inodes()).scarce:
+            jobs = len(_subfolders(self.layout.owner(owner)))
+            if jobs * _INODES_PER_JOB >= inodes.free:
+                raise NoSpace(
+                    f"the server's disk has too few inodes left ({inodes.free:,}) for a new job "
+                    f"of {owner}; remove old jobs with `ckpt rm`, or tell its admin"
+                )
+
+    def _drop_history(self, job: Job) -> None:
+        with self._history_locks[job], suppress(FileNotFoundError):
+            os.unlink(f"{self.layout.job(job)}/{HISTORY}")
 
     def _sync_path_once(self, folder: str, job: Job) -> None:
         """A killed daemon, or a failed update, can leave names that are visible but not durable."""
@@ -116,8 +139,7 @@ class Spool(LocalDisk):
         self._synced.discard(state.job)
         for number in state.record.removed:
             self.trash.add(f"{folder}/{number_name(number)}")
-        with suppress(FileNotFoundError):
-            os.unlink(f"{folder}/{HISTORY}")
+        self._drop_history(state.job)
         # Anything that outlived the record would read as a damaged job.
         durable.sync_folder(folder)
         os.unlink(f"{folder}/{RECORD}")
@@ -131,7 +153,7 @@ class Spool(LocalDisk):
                 owners.add(name)
                 continue
             folder = f"{self.layout.jobs}/{name}"
-            jobs = (name_within(f"{folder}/{each}") for each in _subfolders(folder))
+            jobs = (self._name(f"{folder}/{each}", Job(name, each)) for each in _subfolders(folder))
             if job := next((job for job in jobs if job and component(job.owner) == name), None):
                 owners.add(job.owner)
         return sorted(owners)
@@ -139,16 +161,31 @@ class Spool(LocalDisk):
     def jobs(self, owner: str) -> Iterator[JobState]:
         folder = self.layout.owner(owner)
         for name in _subfolders(folder):
-            job = name_within(f"{folder}/{name}") if "~" in name else Job(owner, name)
-            if job is not None and component(job.name) == name:
+            as_shown = Job(owner, name)
+            job = self._name(f"{folder}/{name}", as_shown) if "~" in name else as_shown
+            if "~" in name and job is as_shown:
+                yield guess_state(as_shown, {}, [], f"{folder}/{name}: it does not answer")
+            elif job is not None and component(job.name) == name:
                 state = self._load_or_guess(Job(owner, job.name))
                 if state.known:
                     yield state
 
+    def _name(self, folder: str, as_shown: Job) -> Job | None:
+        """Whose folder this is. If it does not answer, all that is known is how it is shown."""
+
+        def read() -> Job | None:
+            with self._locks.holding(as_shown):
+                return name_within(folder)
+
+        with suppress(TimeoutError):
+            if self.stopwatch.seconds(as_shown) < READ_SECONDS:
+                return within(READ_SECONDS, read)
+        return as_shown
+
     def _load_or_guess(self, job: Job) -> JobState:
         """One job's bad folder must not end a walk over all the others."""
         try:
-            return self.load(job)
+            return within(READ_SECONDS, partial(self.load, job))
         except OSError as error:
             if error.errno in SHORTAGE_ERRNOS:
                 raise
@@ -168,12 +205,16 @@ class Spool(LocalDisk):
 
     def open_checkpoint(self, job: Job, number: int, part: int | None = None) -> SpoolReader:
         folder = f"{self.layout.job(job)}/{number_name(number)}"
-        with self._locks[job]:
+        with ExitStack() as on_failure, suppress(FileNotFoundError):
             try:
+                reader = SpoolReader(folder, part, self.trash)
+                on_failure.callback(reader.close)
+            finally:
+                # Still in its place now, it was not in the trash before the reader held it.
                 os.lstat(folder)
-            except FileNotFoundError:
-                raise NotFound(f"{job} no longer has checkpoint {number}") from None
-            return SpoolReader(folder, part, self.trash)
+            on_failure.pop_all()
+            return reader
+        raise NotFound(f"{job} no longer has checkpoint {number}")
 
     def commit_pending(
         self, job: Job, group: str, transition: Transition, manifest: bytes | None
@@ -189,13 +230,18 @@ class Spool(LocalDisk):
 
     def append_history(self, job: Job, event: Fields) -> None:
         folder = self.layout.job(job)
-        with self._locks[job]:
-            if os.path.exists(f"{folder}/{RECORD}"):
-                history.append(f"{folder}/{HISTORY}", event)
+        path = f"{folder}/{HISTORY}"
+        with self._history_locks[job]:
+            if os.path.exists(path):
+                return history.append(path, event)
+        # A tombstone that has given up its history gets no new one.
+        with self._locks.updating(job) as state, self._history_locks[job]:
+            if state.exists and os.path.exists(f"{folder}/{RECORD}"):
+                history.append(path, event)
+        return None
 
     def history(self, job: Job) -> list[Fields]:
-        with self._locks[job]:
-            return history.read(f"{self.layout.job(job)}/{HISTORY}")
+        return within(READ_SECONDS, partial(history.read, f"{self.layout.job(job)}/{HISTORY}"))
 
 
 def _subfolders(folder: str) -> list[str]:

@@ -7,12 +7,13 @@ import os
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future
-from contextlib import suppress
+from functools import partial
 
 from attrs import define, field
 
 from ....model.errors import Damaged
 from ....model.summary import Summary
+from ....system.stalls import Outlet
 from ...local.disk import LocalDisk
 from ...local.reader import read_summary
 from ..layout import is_id, new_id
@@ -20,6 +21,7 @@ from .packs import PackMap
 
 _TEMPORARY = ".tmp"
 _FILE_COST = 4096
+_DELETE_SECONDS = 2.0
 
 
 @define(eq=False)
@@ -53,6 +55,7 @@ class Cache:
         self._space = disk.space
         self._limit = disk.space().total // 2 if limit is None else limit
         self._lock = threading.Lock()
+        self._deleting = Outlet(_DELETE_SECONDS)
         self._copies: OrderedDict[str, Copy] = OrderedDict()
         os.makedirs(folder, 0o700, exist_ok=True)
         with os.scandir(folder) as entries:
@@ -149,5 +152,5 @@ class Cache:
                 self._delete(copy)
 
     def _delete(self, copy: Copy) -> None:
-        with suppress(OSError):  # the next start finds it
-            self.trash.add(copy.folder)
+        # Callers hold the lock, which every restore needs. The next start finds what fails here.
+        self._deleting.submit(partial(self.trash.add, copy.folder))

@@ -1,0 +1,122 @@
+"""Living with calls that may never return, as on a frozen disk or an unread pipe.
+
+No thread can be interrupted in such a call. It can only be timed, and left behind.
+"""
+
+import errno
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from trio.lowlevel import start_thread_soon
+
+T = TypeVar("T")
+
+_MOST_WAITING = 10_000
+_MOST_THREADS = 256
+# With this many keys stuck, the cause is likely one that they all share.
+_MANY_KEYS = 8
+
+
+class Stopwatch:
+    """How long the calls that are under way have taken. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._began: dict[Hashable, float] = {}
+
+    @contextmanager
+    def timing(self, key: Hashable = None) -> Iterator[None]:
+        """A key may have one call at a time."""
+        key = object() if key is None else key
+        self._began[key] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self._began[key]
+
+    def seconds(self, key: Hashable) -> float:
+        now = time.monotonic()
+        return now - self._began.get(key, now)
+
+    def overdue(self, seconds: float) -> list[Hashable]:
+        before = time.monotonic() - seconds
+        return [key for key, began in self._began.copy().items() if began < before]
+
+
+def _begin(work: Callable[[], object]) -> None:
+    """On a thread that does not hold up the end of the process. Here, if there is none."""
+    try:
+        start_thread_soon(work, lambda _: None, "ckpt-aside")
+    except RuntimeError:
+        work()
+
+
+def within(seconds: float, work: Callable[[], T]) -> T:
+    """Raises TimeoutError, which is an OSError, and lets the work go on."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    _begin(run)
+    try:
+        future.exception(seconds)
+    except TimeoutError:
+        raise TimeoutError(errno.ETIMEDOUT, "it does not answer") from None
+    return future.result()
+
+
+class Outlet:
+    """Work that nothing depends on, such as writing a log. It is done in order for each key.
+
+    A caller waits for its work for `patience` at most, and not at all behind work that is stuck.
+    The work must report its own failures.
+    """
+
+    def __init__(self, patience: float) -> None:
+        self.stopwatch = Stopwatch()
+        self._patience = patience
+        self._lock = threading.Lock()
+        self._queues: dict[Hashable, deque[tuple[Callable[[], object], threading.Event]]] = {}
+        self._waiting = 0
+
+    def submit(self, work: Callable[[], object], key: Hashable = "") -> bool:
+        """False if the work is dropped, since too much waits already."""
+        done = threading.Event()
+        with self._lock:
+            if key not in self._queues and len(self._queues) >= _MOST_THREADS:
+                key = ""
+            if not (idle := key not in self._queues) and self._waiting >= _MOST_WAITING:
+                return False
+            self._queues.setdefault(key, deque()).append((work, done))
+            self._waiting += 1
+        if idle:
+            _begin(lambda: self._work_off(key))
+        stuck = self.stopwatch.overdue(self._patience)
+        if key not in stuck and len(stuck) < _MANY_KEYS:
+            done.wait(self._patience)
+        return True
+
+    def _work_off(self, key: Hashable) -> None:
+        while True:
+            with self._lock:
+                if not self._queues[key]:
+                    del self._queues[key]
+                    return
+                work, done = self._queues[key].popleft()
+                self._waiting -= 1
+            with self.stopwatch.timing(key), suppress(Exception):
+                work()
+            done.set()
+
+    def flush(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while self._queues and time.monotonic() < until and not self.stopwatch.overdue(seconds):
+            time.sleep(0.002)
