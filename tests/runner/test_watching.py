@@ -9,11 +9,11 @@ from contextlib import contextmanager
 import pytest
 
 from ckptserver import CheckpointError
-from ckptserver.runner.workdir import inotify
 from ckptserver.runner.workdir.folder import Folder
 from ckptserver.runner.workdir.patterns import Patterns
 from ckptserver.runner.workdir.snapshot import Snapshot
-from ckptserver.runner.workdir.watch import Watcher
+from ckptserver.runner.workdir.watching import inotify
+from ckptserver.runner.workdir.watching.watcher import Watcher
 from ckptserver.system.disk import mounts
 from tests.support.servers import eventually
 

@@ -21,7 +21,7 @@ from .workdir.folder import Folder
 from .workdir.held import remove_leftovers
 from .workdir.junk import is_bare, is_emptied
 from .workdir.snapshot import Snapshot
-from .workdir.watch import Watcher
+from .workdir.watching.watcher import Watcher
 
 # How long a signal to all processes of a job may take to reach them all.
 _SPREAD_SECONDS = 0.25

@@ -21,6 +21,8 @@ Warn = Callable[[str], object]
 Blocks = Generator[tuple[memoryview | None, int, bytes], None, None]
 """Each block of a file, or None for a hole, with its size and its digest."""
 
+# A page is read in an instant, and small files are too many to ask about each.
+_ONE_PAGE = 4096
 _KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK}
 
 
@@ -57,7 +59,7 @@ class Source(NamedTuple):
                 # The ctime shows an mtime that was put back, but also a rename or a new link.
                 touched = after.st_ctime_ns != before.st_ctime_ns
                 in_doubt = touched and after.st_mtime_ns == self.entry.mtime_ns
-                if digests and (in_doubt or was_mapped or is_mapped(fd)):
+                if in_doubt or was_mapped or (self.entry.size > _ONE_PAGE and is_mapped(fd)):
                     self._read_again(fd, digests)
         except FileNotFoundError:
             raise self.changed() from None

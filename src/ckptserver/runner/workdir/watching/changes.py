@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ...model import paths
-from ...model.errors import CheckpointError, reason
+from ....model import paths
+from ....model.errors import CheckpointError, reason
+from ..folder import Folder
 from . import inotify
-from .folder import Folder
 
 
 class Kind(Enum):

@@ -13,14 +13,14 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from ...model import paths
-from ...model.blocks import BLOCK_SIZE
+from ....model import paths
+from ....model.blocks import BLOCK_SIZE
+from ..folder import Folder
+from ..patterns import Patterns
+from ..snapshot import Snapshot
 from .changes import Change, Changes, Kind
-from .folder import Folder
 from .misses import Misses
-from .patterns import Patterns
 from .save import Save, looks_renamed, status_of
-from .snapshot import Snapshot
 
 # The levels of care: the program is paused while its latest files are copied, or while all are.
 _COPY_LATEST, _COPY_ALL = 1, 2

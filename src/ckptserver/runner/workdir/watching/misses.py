@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from ...model import paths
-from ...system.disk import mounts
+from ....model import paths
+from ....system.disk import mounts
+from ..folder import Folder
+from ..patterns import Patterns
 from .changes import Change, Kind
-from .folder import Folder
-from .patterns import Patterns
 
 # A temporary file may match the pattern too, and shows what it is by being renamed.
 _RENAME_WITHIN = 2.0

@@ -4,12 +4,12 @@ import os
 import stat
 from contextlib import suppress
 
-from ...model import paths
-from ...system.disk import durable
-from ...system.writers import has_no_writer
+from ....model import paths
+from ....system.disk import durable
+from ....system.writers import has_no_writer
+from ..folder import Folder
+from ..snapshot import Snapshot
 from .changes import Change, Kind
-from .folder import Folder
-from .snapshot import Snapshot
 
 
 def status_of(folder: Folder, path: bytes) -> os.stat_result | None:
