@@ -16,7 +16,7 @@ from itertools import count
 from pathlib import Path
 
 from tests.system.histories.processes import Process, Server, wait
-from tests.system.histories.record import JOB, KEEP, Record, Save, files_in, step_of
+from tests.system.histories.record import JOB, KEEP, Record, files_in
 
 PROGRAM = """
 trap 'warned=warned woken=yes' TERM
@@ -162,7 +162,7 @@ class History(ExitStack):
             self._save("exit 0")
         else:
             if self._chance(0.5):
-                self._write("state", "torn")
+                self._write("state", f"torn {next(self._steps)}")
             if ending == "kill":
                 self._signal(signal.SIGKILL)
             else:
@@ -220,7 +220,7 @@ class History(ExitStack):
             for name in self._files():
                 self._record.replacing(self._folder / name)
             self._do("rm -rf ./*")
-        self._record.saves.append(save := Save(step_of(self._files()), before))
+        save = self._record.saving(self._files(), before)
         if way == "commit":
             save.acknowledged = self._commit()
         elif not way.startswith("rename"):

@@ -10,7 +10,8 @@ JOB = "sim"
 KEEP = 2
 _STATE = re.compile(r"state|latest|step-\d+/state")
 _WARNING = re.compile(
-    r"warning: .*(not stored|being retried|deadline came|no new checkpoint|stored no checkpoint)"
+    r"warning: .*(not stored|being retried|deadline came|no new checkpoint|stored no checkpoint"
+    r"|last checkpoint stands)"
 )
 
 
@@ -40,6 +41,7 @@ class Record:
         self._edits = {}
         self._seen = {}
         self._newest_step = None
+        self._states = {None}
         self.saves = []
         """Of the current run."""
 
@@ -51,6 +53,11 @@ class Record:
         """What the user or the program overwrites or deletes is not lost by `ckpt run`."""
         if path.is_file():
             self._edits.pop(path.read_bytes(), None)
+
+    def saving(self, files, said_before):
+        self._states.add(files.get("state"))
+        self.saves.append(Save(step_of(files), said_before))
+        return self.saves[-1]
 
     def check_edits(self, folders):
         found = {content for folder in folders for content in files_in(folder).values()}
@@ -76,7 +83,7 @@ class Record:
         kept = self._kept()
         self._newest_step = step_of(self._seen[kept[-1]]) if kept else None
         for number, files in list(self._seen.items()):
-            assert b"torn" not in files.get("state", b"")[:4], f"checkpoint {number} is torn"
+            assert files.get("state") in self._states, f"checkpoint {number} is of no save"
             if number not in kept:
                 del self._seen[number]
                 newer = [self._seen[each] for each in kept if each > number]
