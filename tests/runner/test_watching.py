@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import resource
 import subprocess
 import time
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from ckptserver import CheckpointError
+from ckptserver.runner.workdir import held
 from ckptserver.runner.workdir.folder import Folder
 from ckptserver.runner.workdir.patterns import Patterns
 from ckptserver.runner.workdir.snapshot import Snapshot
@@ -372,3 +374,16 @@ def test_a_save_that_inotify_cannot_see_is_warned_of(tmp_path, monkeypatch):
     monkeypatch.setattr(inotify.Inotify, "events", lambda _: [])
     (warning,) = warnings_after(tmp_path, "state", "echo > new; mv new state")
     assert warning.startswith("state was changed from another host")
+
+
+def test_many_other_files_keep_neither_an_older_save_nor_a_large_file_unheld(watching, monkeypatch):
+    watched = watching("step*", **{f"input{n}": "0" for n in range(20)}, large="a" * BIG)
+    monkeypatch.setattr(held, "_AT_ONCE", resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 10)
+    for number in "1234":
+        watched.write("new/data", number)
+        watched.rename("new", f"step{number}")
+        snapshot = watched.watcher.look(watched.take, hurry=True)
+        if number != "4":
+            snapshot.close()
+    subprocess.run(["rm", "-r", "step1", "large"], cwd=watched.root, check=True)
+    assert read(snapshot).items() >= {("step1/data", "1"), ("large", "a" * BIG)}

@@ -5,6 +5,7 @@ import resource
 import shutil
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
@@ -114,7 +115,9 @@ class Holder(ExitStack):
         self._root = root
         self._program_runs = program_runs
         self._highest_fd = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
-        self._files_left = self._highest_fd // _AT_ONCE
+        self._most = self._highest_fd // _AT_ONCE
+        # Small and large files count apart, so that many small ones cannot crowd out a large one.
+        self._counts = Counter[bool]()
         self._memory_left = _MEMORY_BYTES
         self._buffer = memoryview(bytearray(BLOCK_SIZE))
 
@@ -124,9 +127,9 @@ class Holder(ExitStack):
         size = file.entry.size
         in_memory = not file.may_grow and size <= min(self._memory_left, BLOCK_SIZE)
         copy = copy and not file.may_grow
-        if self._files_left <= 0 and not copy:
+        self._counts[size <= BLOCK_SIZE] += 1
+        if self._counts[size <= BLOCK_SIZE] > self._most and not copy:
             return file
-        self._files_left -= 1
         if self.uses_links and (self._program_runs or not in_memory):
             file = self._linked(file)
         with ExitStack() as stack:
@@ -136,8 +139,10 @@ class Holder(ExitStack):
             file.check(os.fstat(fd))
             if in_memory:
                 self._memory_left -= size
-                blocks = file.blocks(self._buffer)
-                file.copy = [(each and bytes(each), *rest) for each, *rest in blocks]  # type: ignore[misc]
+                file.copy = [
+                    (None if block is None else bytes(block), length, digest)
+                    for block, length, digest in file.blocks(self._buffer)
+                ]
             elif copy and self._copy_to_disk(file):
                 return file
             elif not file.may_grow and is_mapped(fd):
@@ -151,7 +156,7 @@ class Holder(ExitStack):
     def _linked(self, file: HeldSource) -> HeldSource:
         """Unchanged where there can be no link."""
         with suppress(OSError):
-            link = b"%s/%d" % (self._links, self._files_left)
+            link = b"%s/%d" % (self._links, self._counts.total())
             os.link(file.location, link, follow_symlinks=False)
             status = os.lstat(link)
             linked = HeldSource(*file._replace(location=link, inode=(status.st_dev, status.st_ino)))

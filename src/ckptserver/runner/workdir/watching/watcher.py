@@ -6,6 +6,7 @@ the program still outruns a save, the next ones are taken with more care.
 """
 
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -25,6 +26,7 @@ from .save import Save, looks_renamed, status_of
 # The levels of care: the program is paused while its latest files are copied, or while all are.
 _COPY_LATEST, _COPY_ALL = 1, 2
 _LATEST_FILES = 256
+_OLDER_SAVES = 16
 _OVERTAKEN_IN_A_ROW = 3
 # After a long look at the folder, the program and the store get this many times as long.
 _REST = 3
@@ -234,7 +236,7 @@ class Watcher:
             for path in (save.path, *spoilers, *latest[: None if save.care else _LATEST_FILES]):
                 rewritten = path in spoilers or written.get(path)
                 self._add(save, path, (math.inf if rewritten else BLOCK_SIZE) if save.care else -1)
-            for path, _ in self._folder.walk(save.path):
+            for path in self._below(save.path):
                 self._add(save, path)
         save.is_spent |= not save.gone.isdisjoint(paths.lineage(save.path))
         return snapshot
@@ -242,7 +244,8 @@ class Watcher:
     def _complete(self, save: Save, snapshot: Snapshot, take: Take, thorough: bool) -> None:
         snapshot.leave_out(save.is_new)
         later_at = 0.0
-        for path, _ in () if save.is_spent or snapshot.unsteady else self._folder.walk():
+        # The program will soon delete its older saves, so those come before the limit on files.
+        for path in () if save.is_spent or snapshot.unsteady else self._older_saves_first():
             self._add(save, path, BLOCK_SIZE if thorough else -1)
             # Later saves get at most half of the time.
             if not thorough and self._latest and (now := time.monotonic()) >= later_at:
@@ -250,6 +253,16 @@ class Watcher:
                 later_at = 2 * time.monotonic() - now
         self._read()
         snapshot.leave_out(save.is_new)
+
+    def _older_saves_first(self) -> Iterator[bytes]:
+        for older in list(islice(reversed(self._saves), _OLDER_SAVES)):
+            yield older
+            yield from self._below(older)
+        yield from self._below(b"")
+
+    def _below(self, top: bytes) -> Iterator[bytes]:
+        if not os.path.islink(self._folder.locate(top)):
+            yield from (path for path, _ in self._folder.walk(top))
 
     def _add(self, save: Save, path: bytes, copy_up_to: float = -1) -> None:
         snapshot = save.snapshot
