@@ -137,6 +137,6 @@ def test_64_descriptors_are_enough_for_any_number_of_files(spawn, tree, target):
     files["deep/" * 60 + "file"] = b"deep"
     source = tree(files)
     for _ in range(2):  # the second time, all is there already
-        succeeded(server.ckpt("store", "sim", source, "--timeout", "0", preexec_fn=few))
+        succeeded(server.ckpt("store", "sim", source, preexec_fn=few))
         succeeded(server.ckpt("restore", "sim", "--to", target, preexec_fn=few))
         assert contents(target) == files
