@@ -38,7 +38,7 @@ class Job:
         }
         options = RunOptions(**dict.fromkeys(RunOptions._fields, False) | given)
         time.sleep(0.011)  # a tick of the clock that dates files
-        return JobProgress(self.client._ops, options), Folder(str(self.folder), none)
+        return JobProgress(self.client._ops, options, None), Folder(str(self.folder), none)
 
     def run(self, prefer=()):
         progress, folder = self._prepare(prefer)
