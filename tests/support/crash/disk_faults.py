@@ -80,7 +80,7 @@ def check_nothing_is_held(server, client, resumable):
     spool.reclaim()
     assert os.listdir(spool.layout.uploads) == os.listdir(spool.layout.trash) == []
     assert client.status()["stores_active"] == 0
-    assert not server.daemon.service._space._reservations
+    assert not server.daemon.service._space.ledger._held
     assert len(pool._free) == pool._blocks
     eventually(lambda: open_files_in(server.spool) == ["lock"], 5)
 

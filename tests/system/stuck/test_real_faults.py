@@ -61,9 +61,9 @@ def test_a_frozen_disk_stops_only_the_writes(on_volume):
     patient = server.client(timeout=100)
 
     with ThreadPoolExecutor(250) as pool, volume.frozen():
-        began = time.monotonic()
+        passed = pool.submit(assert_told, server, "disk", "disk does not answer", time.monotonic())
         # These hold their jobs' locks, as a commit does.
-        writes = [pool.submit(patient.reject, job, 1) for job in jobs]
+        writes = [pool.submit(patient.reject, job, number=1) for job in jobs]
         writes.append(pool.submit(put, patient, "parts", label="step", part=(1, 2)))
         writes += [pool.submit(put, patient, job, b"later") for job in jobs * 10]
         eventually(lambda: client.status()["stores_queued"] > 150)
@@ -74,10 +74,9 @@ def test_a_frozen_disk_stops_only_the_writes(on_volume):
         assert get(client, "damaged") == b"state"
         assert len(client.jobs()) == 23
         assert client.history("job0")
-        passed = assert_told(server, "disk", "disk does not answer", began)
-        assert passed >= {"reach", "space", "transfers"}
+        assert passed.result() >= {"reach", "space", "transfers"}
         assert client.status(owners=True)["owners"]
-        assert not any(write.done() for write in writes)
+        assert [write.result() for write in writes if write.done()] == []
 
     for write in writes:
         write.result()
