@@ -39,10 +39,11 @@ def test_what_is_left(serve, keep, stored, left):
     assert max(states(client)) == newest
 
 
-def test_times_modes_and_labels_do_not_make_a_checkpoint_different(client, tree):
+def test_times_modes_labels_and_empty_folders_do_not_make_a_checkpoint_different(client, tree):
     client.store("sim", tree({"data": b"good"}))
     for step in range(3):
         source = tree({"data": b"bad", "sub/other": b"x"})
+        os.mkdir(f"{source}/step-{step}")
         os.utime(f"{source}/data", (step, step))
         os.chmod(f"{source}/data", 0o600 + step)
         client.store("sim", source, label=str(step))

@@ -60,7 +60,8 @@ class ManifestWriter:
         if entry.kind == FILE:
             self._file, self._offset = entry, 0
         else:
-            self._content ^= self._entry_hash.intdigest()
+            # A folder holds no work, and an empty one is often caught just before its removal.
+            self._content ^= 0 if entry.kind == FOLDER else self._entry_hash.intdigest()
             self._emit(dump(entry.to_fields()) + b"\n")
 
     def add_block(self, size: int, digest: bytes) -> int:

@@ -28,7 +28,7 @@ class Summary(NamedTuple):
     """Exempt from pruning: whoever stored it also removes it."""
     parts: int | None = None
     content: str | None = None
-    """A digest of its paths and what they hold, whatever their order, modes and times."""
+    """A digest of its files and links, whatever their order, modes and times."""
     overhead: int | None = None
     """The disk that it takes beyond `stored_bytes`."""
 

@@ -1,7 +1,7 @@
 """The transfers that are under way, each with its place in the queue of its direction."""
 
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 
 import trio
@@ -77,19 +77,17 @@ class ActiveTransfers:
         """The first call joins the queue. Call again between blocks, as a slot can be lost."""
         if (turn := self._turns[transfer]) is None:
             self._entered.set()
-            if transfer.direction == RESTORE:
-                self._count_stuck_as_slow(transfer)
-            turn = self._queues[transfer.direction].enter(transfer, transfer.deadline)
+            queue, held_up = self._queues[transfer.direction], self._held_up(transfer)
+            turn = queue.enter(transfer, transfer.deadline, held_up)
             self._turns[transfer] = turn
             if turn.queued:
                 transfer.notify()
         await turn.wait()
 
-    def _count_stuck_as_slow(self, transfer: Transfer) -> None:
-        """A restore whose file hangs then gives up its slot. Stores would only fill the memory."""
-        task, for_peer = trio.lowlevel.current_task(), transfer.waiting_for_peer
-        seconds = self._lanes.restoring.stopwatch.seconds
-        transfer.waiting_for_peer = lambda: for_peer() or seconds(task) > _STUCK_READ_SECONDS
+    def _held_up(self, transfer: Transfer) -> Callable[[], bool]:
+        """A restore whose file hangs gives up its slot too. Stores would only fill the memory."""
+        task, seconds = trio.lowlevel.current_task(), self._lanes.restoring.stopwatch.seconds
+        return lambda: transfer.waiting_for_peer() or seconds(task) > _STUCK_READ_SECONDS
 
     def release_slot(self, transfer: Transfer) -> None:
         if turn := self._turns.get(transfer):

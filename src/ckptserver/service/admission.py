@@ -44,7 +44,15 @@ class _State(Enum):
 class Turn:
     """One transfer's place. Whoever entered it must `leave`."""
 
-    def __init__(self, queue: "Admission", transfer: Transfer, deadline: float, order: int) -> None:
+    def __init__(
+        self,
+        queue: "Admission",
+        transfer: Transfer,
+        deadline: float,
+        order: int,
+        held_up: Callable[[], bool],
+    ) -> None:
+        self.held_up = held_up
         self.transfer = transfer
         self.owner = transfer.job.owner
         self.deadline = deadline
@@ -119,9 +127,12 @@ class Admission:
         """Grows for as long as the queue is being served."""
         return self._ended_bytes + sum(turn.transfer.settled for turn in self.running)
 
-    def enter(self, transfer: Transfer, deadline: float | None) -> Turn:
+    def enter(
+        self, transfer: Transfer, deadline: float | None, held_up: Callable[[], bool] | None = None
+    ) -> Turn:
+        """`held_up` tells whether it waits on something of its own, by default its peer."""
         due = math.inf if deadline is None else trio.current_time() + deadline
-        turn = Turn(self, transfer, due, next(self._counter))
+        turn = Turn(self, transfer, due, next(self._counter), held_up or transfer.waiting_for_peer)
         self._enqueue(turn)
         self._fill()
         return turn
@@ -156,7 +167,7 @@ class Admission:
                 if rate >= 2 * _SLOW_BYTES_PER_SECOND:
                     self._enqueue(turn)
             else:
-                turn.stalled = rate < _SLOW_BYTES_PER_SECOND and turn.transfer.waiting_for_peer()
+                turn.stalled = rate < _SLOW_BYTES_PER_SECOND and turn.held_up()
                 if turn.stalled and self._may_run_slowly(turn.owner):
                     self._move(turn, _State.SLOW)
         self._fill()

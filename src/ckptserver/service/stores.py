@@ -78,8 +78,13 @@ class Stores:
                 except _Repeated as repeated:
                     transfer.on_record = False  # the first try was the transfer
                     return repeated.first_answer
-                number, base = await control.run(self._open, request, state, upload, held)
-                grant = StoreGrant(request, self._settings.max_files)
+                # A small store has no blocks to be offered, and is opened by its commit's thread.
+                small = request.size is not None and request.size <= _WORTH_A_DELTA
+                open_now = not small or request.delta or bool(upload.earlier.data)
+                number, base = 0, None
+                if open_now:
+                    number, base = await control.run(self._open, request, state, upload, held)
+                grant = StoreGrant(request, self._settings.max_files, is_open=open_now)
                 wait = partial(active.wait_for_turn, transfer)
                 take = partial(self._take_room, reservation)
                 report = partial(self._note_fault, transfer.job, number)

@@ -16,9 +16,8 @@ _WARNING = re.compile(
 
 
 def files_in(folder):
-    """A folder counts as a file with no data."""
     paths = {str(path.relative_to(folder)): path for path in folder.rglob("*")}
-    return {name: path.read_bytes() if path.is_file() else b"" for name, path in paths.items()}
+    return {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
 
 
 def step_of(files):

@@ -68,8 +68,8 @@ def _parser() -> Parser:
         "--warn-after",
         metavar="TIME",
         type=options.time_span,
-        default="90m",
-        help="warn of work that has had no checkpoint for this long (default 90m; 0 for never)",
+        default="30m",
+        help="warn of work that has had no checkpoint for this long (default 30m; 0 for never)",
     )
     add(
         "--max-restarts",

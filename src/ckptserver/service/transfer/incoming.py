@@ -35,6 +35,8 @@ _ACKNOWLEDGE_EVERY = 4 << 20
 class StoreGrant(NamedTuple):
     request: Store
     max_files: int
+    is_open: bool
+    """If the upload is not, opening it is the first write."""
 
 
 def least_usage(request: Store) -> Usage:
@@ -78,6 +80,8 @@ class Incoming:
         self._pairs_bytes = _pairs_bytes(self._grant.request)
         wake = partial(trio.lowlevel.current_trio_token().run_sync_soon, self._on_batch)
         self._queue = WriteQueue(self._pool, self.upload.flush, wake)
+        if not self._grant.is_open:
+            self._put(self.upload.open)
 
     def held_lists(self) -> list[Batches[bytes]]:
         """Manifest lines for the blocks that need not travel. Read each list to its end."""
