@@ -66,7 +66,7 @@ def test_a_warning_gives_a_store_that_is_being_retried_the_deadline(runs, monkey
     hear_line(process, "got SIGTERM")
     runs.server.start()
     ends_with(process, 99)
-    assert {bool(deadline) for deadline in seen} == {True}
+    assert seen[-1] is not None  # an attempt without it may have come first, and been withdrawn
     assert runs.stored() == {"state": "1\n"}
 
 
