@@ -4,6 +4,7 @@ Each line is `key ID SECRET` or `revoked TOKEN-ID`. The last key signs, and all 
 """
 
 import fcntl
+import math
 import os
 import re
 import threading
@@ -26,6 +27,8 @@ from .files import check_regular
 log = structlog.get_logger()
 
 _PATIENCE = 2.0
+# Requests that come this close together share one look at the file, which takes a thread.
+_FRESH_SECONDS = 0.03
 _HEADING = "# The keys of a ckptserver. Whoever can read this file can make any token.\n"
 _KEY_LINE = re.compile(r"key\s+([\w-]+)\s+([0-9a-f]{64})", re.ASCII | re.IGNORECASE)
 _REVOKED_LINE = re.compile(r"revoked\s+([0-9a-f]{16})", re.IGNORECASE)
@@ -110,6 +113,7 @@ def edit_keyring(path: str, edit: Callable[[Keyring], Keyring]) -> Keyring:
             durable.replace_file(path, keyring.encode(), like)
     except OSError as error:
         raise local_failure("write the key file", path, error) from None
+    time.sleep(_FRESH_SECONDS)  # so that every request after our return sees the change
     return keyring
 
 
@@ -123,6 +127,7 @@ class KeyFile:
         self.fault: str | None = None
         self._lock = threading.Lock()
         self._path = path
+        self._looked_at = -math.inf
         self._seen = self._version()
         self._keyring = read_keyring(path)
 
@@ -135,10 +140,13 @@ class KeyFile:
 
     async def current(self) -> Keyring:
         """While the file does not answer, the keys that it had last."""
-        if not self.stopwatch.overdue(_PATIENCE):
+        is_fresh = time.monotonic() < self._looked_at + _FRESH_SECONDS
+        if not is_fresh and not self.stopwatch.overdue(_PATIENCE):
             # RuntimeError is the lack of a thread.
             with trio.move_on_after(_PATIENCE), suppress(RuntimeError):
+                began = time.monotonic()
                 await trio.to_thread.run_sync(self.refresh, abandon_on_cancel=True)
+                self._looked_at = began
         return self._keyring
 
     def refresh(self) -> None:
