@@ -164,11 +164,15 @@ def test_both_go_on_over_a_broken_connection(server, proxy):
 
 
 def test_a_file_left_open_fails_the_upload(client):
+    wrappers = []
+
     def leave_open():
         with client.upload("sim") as upload:
-            text = io.TextIOWrapper(upload.open("state.json"))
+            wrappers.append(text := io.TextIOWrapper(upload.open("state.json")))
             text.write('{"step": 7}')
 
     with pytest.raises(Invalid, match=r"close state\.json"):
         leave_open()
+    with pytest.raises(Invalid, match="has ended"):
+        wrappers[0].close()
     assert client.jobs() == []
