@@ -100,6 +100,15 @@ def test_the_access_time_is_that_of_the_restore(client, tree, target):
         assert (status.st_mtime, status.st_atime > began) == (1000, True)
 
 
+def test_a_writer_that_still_has_a_right_file_open_is_cut_off(client, tree, target):
+    client.store("sim", tree(FILES))
+    client.restore("sim", target)
+    with open(target / "a", "r+b") as stale:
+        client.restore("sim", target)
+        stale.write(b"stale")
+    assert contents(target) == FILES
+
+
 def test_what_is_left_of_deleted_files_is_neither_stored_nor_deleted(client, tree, target):
     hidden = {".nfs000000000012abcd00000001": b"x", "sub/.fuse_hidden0000000200000001": b"x"}
     similar = {".nfsrc": b"mine", "sub/lost+found/found": b"mine"}

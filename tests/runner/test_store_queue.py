@@ -28,9 +28,9 @@ def deadlines(jammed, monkeypatch):
     """Of each store that has joined the server's queue."""
     seen, enter = [], admission.Admission.enter
 
-    def noting(self, transfer, deadline):
+    def noting(self, transfer, deadline, *rest):
         seen.append(deadline)
-        return enter(self, transfer, deadline)
+        return enter(self, transfer, deadline, *rest)
 
     monkeypatch.setattr(admission.Admission, "enter", noting)
     return seen

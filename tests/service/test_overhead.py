@@ -212,3 +212,17 @@ def test_a_long_files_manifest_goes_to_the_disk_while_the_file_arrives(server, m
         peer.socket.sendall(1100 * ZERO_BLOCK)
         (upload,) = os.listdir(server.spool / "uploads")
         eventually(lambda: os.path.getsize(server.spool / "uploads" / upload / "manifest.jsonl"))
+
+
+def test_checkpoints_of_links_are_not_credited_with_data_that_they_leave(
+    serve, small_allowance, tmp_path
+):
+    client = serve("--quota", 100_000).client()
+    for content in (noise(90_000), b"x"):
+        put(client, content=content)
+    (links := tmp_path / "links").mkdir()
+    for index in range(20):
+        (links / str(index)).symlink_to("t" * 4000)
+    with pytest.raises(NoSpace):
+        client.store("sim", links)
+    assert put(client, content=b"") == 3

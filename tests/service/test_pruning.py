@@ -39,14 +39,14 @@ def test_what_is_left(serve, keep, stored, left):
     assert max(states(client)) == newest
 
 
-def test_times_modes_labels_and_empty_folders_do_not_make_a_checkpoint_different(client, tree):
+def test_times_modes_notes_and_empty_folders_do_not_make_a_checkpoint_different(client, tree):
     client.store("sim", tree({"data": b"good"}))
     for step in range(3):
         source = tree({"data": b"bad", "sub/other": b"x"})
         os.mkdir(f"{source}/step-{step}")
         os.utime(f"{source}/data", (step, step))
         os.chmod(f"{source}/data", 0o600 + step)
-        client.store("sim", source, label=str(step))
+        client.store("sim", source, meta={"step": str(step)})
     assert held(client) == [b"good", b"bad"]
 
 
@@ -59,7 +59,16 @@ def test_names_do_make_it_different(client, tree, files):
     assert list(states(client)) == [2, 3]
 
 
-def test_the_same_holds_for_checkpoints_in_parts(client):
+@pytest.mark.parametrize(("quota", "left"), [("off", ["1", "3", "4"]), (200, ["1", "4"])])
+def test_a_repeated_checkpoint_keeps_its_label_unless_a_quota_needs_the_room(serve, quota, left):
+    client = serve("--quota", quota).client()
+    for label, content in zip("1234", (b"a", b"b", b"b", b"b"), strict=True):
+        put(client, content=content * 100, label=label)
+    assert [each.label for each in client.list("sim")] == left
+
+
+def test_the_same_holds_for_checkpoints_in_parts(serve):
+    client = serve("--quota", "1M").client()
     steps = [(b"a", b"b"), (b"b", b"a"), (b"b", b"a"), (b"", b""), (b"", b"")]
     for step, contents in enumerate(steps):
         for rank, content in enumerate(contents):

@@ -272,7 +272,8 @@ def reused_id(what: str, first_use: str) -> Invalid:
     return Invalid(f"this {what} was used for another request ({first_use}); choose a new one")
 
 
-def commit(state: JobState, summary: Summary, keep: int) -> JobState:
+def commit(state: JobState, summary: Summary, keep: int, spare_labels: bool = False) -> JobState:
+    """With `spare_labels`, a repeat does not replace one of the newest that has another label."""
     check_readable(state)
     if (number := state.number_of(summary.upload)) is not None:
         first = state.summaries[number]
@@ -282,7 +283,13 @@ def commit(state: JobState, summary: Summary, keep: int) -> JobState:
     writing_run(state, summary.run)
     state = revive(state, summary.time)
     state = evolve(state, checkpoints={**state.checkpoints, state.highest + 1: summary})
-    return _without(state, surplus(state, keep))
+    doomed = surplus(state, keep)
+    if spare_labels:
+        summaries = state.summaries
+        newest = [n for n in state.good if not summaries[n].retain][-keep:]
+        labels = {None, *(summaries[n].label for n in newest if n not in doomed)}
+        doomed = [n for n in doomed if n not in newest or summaries[n].label in labels]
+    return _without(state, doomed)
 
 
 def finish(state: JobState, run: int | None, now: float) -> JobState:

@@ -8,6 +8,7 @@ from typing import Any
 
 from .._version import __version__
 from ..config.settings import Settings
+from ..model import job as rules
 from ..model.fields import Fields
 from ..protocol import requests
 from ..protocol.requests import Request
@@ -60,10 +61,12 @@ class Service:
         self._measuring, self._last_space = Outlet(_MEASURE_SECONDS), storage.space()
         recorder = Recorder(storage, metrics, append_to_log)
         self.clock, self.flush_logs = recorder.clock, recorder.flush
-        pending = PendingUploads(storage, settings.keep)
+        # A quota has credited what a repeat replaces, so under one that cannot be spared.
+        commit = partial(rules.commit, keep=settings.keep, spare_labels=settings.quota is None)
+        pending = PendingUploads(storage, commit)
         self._space = space = SpaceAccounts(storage, settings, pending.usage)
         metrics.reserved_bytes.set_function(lambda: space.outstanding)
-        states = JobStates(storage, pending, space, recorder, settings.keep)
+        states = JobStates(storage, pending, space, recorder, commit)
         retries = Retries(storage, states, lanes.control)
 
         self.transfers = active = ActiveTransfers(settings, metrics, recorder, lanes)

@@ -6,9 +6,8 @@ then followed here, so that the thousandth part costs no more than the first.
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from functools import partial
 from typing import NamedTuple
 
 from attrs import define, field
@@ -25,6 +24,8 @@ from ..system.locks import KeyedLocks
 from .recent import Recent
 
 _FIRST_READ_SECONDS = 3.0
+
+CommitRule = Callable[[JobState, Summary], JobState]
 
 
 class StoreResult(NamedTuple):
@@ -74,9 +75,9 @@ def _usage(groups: dict[str, _Group]) -> Usage:
 class PendingUploads:
     """Its methods block."""
 
-    def __init__(self, storage: Storage, keep: int) -> None:
+    def __init__(self, storage: Storage, commit_rule: CommitRule) -> None:
         self._storage = storage
-        self._keep = keep
+        self._commit_rule = commit_rule
         self._known: dict[Job, dict[str, _Group]] = {}
         self._without: Recent[Job, bool] = Recent(4096)
         """Finding out that a job has none costs as much as the job has checkpoints."""
@@ -164,7 +165,9 @@ class PendingUploads:
     def _commit(
         self, job: Job, groups: dict[str, _Group], name: str, whole: Summary, top: bytes | None
     ) -> int:
-        commit = partial(rules.commit, summary=whole, keep=self._keep)
+        def commit(state: JobState) -> JobState:
+            return self._commit_rule(state, whole)
+
         number = self._storage.commit_pending(job, name, commit, top).number_of(whole.upload)
         assert number is not None
         self._drop(job, groups, name)  # it is still there if that upload had been committed before

@@ -95,6 +95,14 @@ class SpaceAccounts:
         )
         self._resize(reservation, size.at_least(has), spare)
 
+    def check_empty(self, reservation: Reservation) -> None:
+        """Call before committing no data. That prunes no data either, so it gets no credit."""
+        holdings = self.ledger.account(reservation.job).holdings
+        if holdings.credit.data and not holdings.pending.data:
+            self.ledger.release(reservation)
+            reservation.prunes = False
+            self._resize(reservation, reservation.written, NOTHING)
+
     def release(self, reservation: Reservation) -> None:
         self.ledger.release(reservation)
 

@@ -13,7 +13,7 @@ from ..model.names import Job
 from ..model.summary import Summary
 from ..storage.interface import Storage, Transition, Upload
 from ..system.stalls import within
-from .pending import PendingUploads, StoreResult, group_of
+from .pending import CommitRule, PendingUploads, StoreResult, group_of
 from .reporting.recorder import Recorder
 from .space import SpaceAccounts
 
@@ -28,7 +28,7 @@ class JobStates:
     _pending: PendingUploads
     _space: SpaceAccounts
     _recorder: Recorder
-    _keep: int
+    _commit_rule: CommitRule
     _unwritten_damage: dict[tuple[Job, int], str] = field(factory=dict)
 
     def load(self, job: Job) -> JobState:
@@ -75,7 +75,7 @@ class JobStates:
         if group is not None:
             with self.pending(job) as pending:
                 return pending.put(job, group, part, summary, upload)
-        _, state = self.update(job, partial(rules.commit, summary=summary, keep=self._keep), upload)
+        _, state = self.update(job, lambda old: self._commit_rule(old, summary), upload)
         return StoreResult(state.number_of(summary.upload), summary)
 
     def set_damage(self, job: Job, number: int, damage: str | None) -> None:

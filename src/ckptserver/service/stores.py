@@ -95,7 +95,7 @@ class Stores:
                 await receive(incoming)
                 # The link is free from here on, so the next store need not wait for our fsyncs.
                 active.release_slot(transfer)
-                return await bulk.run(self._commit, incoming, group, held)
+                return await bulk.run(self._commit, incoming, reservation, group, held)
 
     def _check(self, transfer: Transfer, request: Store) -> JobState:
         if (request.entries or 0) > self._settings.max_files:
@@ -145,8 +145,12 @@ class Stores:
         while not self._space.ledger.use(reservation, size):
             await self._lanes.control.run(self._space.grow, reservation, size)
 
-    def _commit(self, incoming: Incoming, group: str | None, held: ExitStack) -> StoreResult:
+    def _commit(
+        self, incoming: Incoming, reservation: Reservation, group: str | None, held: ExitStack
+    ) -> StoreResult:
         transfer, summary = incoming.transfer, incoming.seal()
+        if not summary.bytes:
+            self._space.check_empty(reservation)
         result = self._states.commit(transfer.job, summary, incoming.upload, transfer.part, group)
         if summary.parts is None and group is None:
             self._retries.remember(transfer.job, result)

@@ -190,7 +190,7 @@ def test_a_recorded_login_does_not_work_twice(server, proxy):
 
 @pytest.mark.parametrize("answer", [lambda _: None, lambda _: "0" * 64, lambda echo: echo])
 def test_a_server_without_the_key_gets_no_request(server, tree, target, monkeypatch, answer):
-    def welcome_anyone(self, claims, proof):
+    def welcome_anyone(self, keyring, claims, proof):
         return handshake.Identity("alice"), answer(proof)
 
     monkeypatch.setattr(handshake.Handshake, "_by_token", welcome_anyone)

@@ -5,16 +5,17 @@ import stat
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 
 from ...model import paths
 from ...model.blocks import BLOCK_SIZE, block_count, digest_of, zero_digest
 from ...model.errors import Unavailable, local_failure
 from ...model.tree import FILE, FOLDER, LINK, Entry
-from ...system.disk import durable, filesystem
+from ...system.disk import durable, filesystem, mounts
 from ...system.disk.blockfile import blocks_of, read_into
 from ...system.disk.buffers import BufferPool
 from ...system.disk.writequeue import WriteQueue
+from ...system.writers import has_no_writer
 from ..net.retry import RetryPolicy
 from ..results import Restored, read_result
 from .install import Installer, OnReplace, OnStray, check_fits, occupants
@@ -115,11 +116,6 @@ def _stage(target: Target, key: bytes, policy: RetryPolicy) -> Staging:
             policy.back_off(error)
 
 
-def _is_as_restored(status: os.stat_result, entry: Entry) -> bool:
-    """A program that goes on writing to it must be allowed to, and must change no other name."""
-    return has_metadata(status, entry) and status.st_nlink == 1 and status.st_uid == os.geteuid()
-
-
 class _Stager:
     """Fills the staging: from the target's own files where they match, else from the server."""
 
@@ -139,7 +135,7 @@ class _Stager:
             found = occupants(self._root, entries)
             same = {entry.path: status for entry, status in found if self._matches(entry, status)}
             for entry in entries:
-                if entry.path in same and _is_as_restored(same[entry.path], entry):
+                if entry.path in same and self._may_stay(entry, same[entry.path]):
                     if entry.kind == FILE:
                         self._put(partial(self._staging.sync_in_place, entry))
                         self._policy.advance(entry.size)
@@ -155,6 +151,22 @@ class _Stager:
         self._queue.drain()
         self._staging.sync()
         return same
+
+    def _may_stay(self, entry: Entry, status: os.stat_result) -> bool:
+        """The program must be allowed to write to it, and nobody else be able to.
+
+        A replaced run may still have it open, and only a new inode cuts that off.
+        """
+        own = has_metadata(status, entry) and status.st_nlink == 1 and status.st_uid == os.geteuid()
+        if own and entry.kind == FILE:
+            with durable.opened(entry.path, READ_FLAGS, dir_fd=self._root) as fd:
+                return not self._is_shared and has_no_writer(fd)
+        return own
+
+    @cached_property
+    def _is_shared(self) -> bool:
+        """Whether a writer could be on another host."""
+        return mounts.may_be_shared(os.readlink(b"/proc/self/fd/%d" % self._root))
 
     def _matches(self, entry: Entry, status: os.stat_result) -> bool:
         with suppress(OSError):
