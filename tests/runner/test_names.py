@@ -11,7 +11,7 @@ from ckptserver.client.config import load_config
 from ckptserver.client.operations import Operations
 from ckptserver.runner.naming import marker
 from ckptserver.runner.naming.namer import Namer
-from ckptserver.runner.naming.work import FINAL
+from ckptserver.runner.naming.work import FINAL, Work
 from ckptserver.runner.options import RunOptions
 from ckptserver.runner.schedulers import detect, slurm
 from ckptserver.runner.workdir.folder import Folder
@@ -80,18 +80,18 @@ def call(server, stack, tmp_path, monkeypatch):
 def test_two_calls_at_once_both_run_and_each_resumes_its_own_work(runs):
     def both(env, *order):
         script = "say {0} $(cat state); echo {0} > state; ckpt commit; say saved; await {1}; exit 1"
-        how = {"job": None, "env": env}
+        how, gate = {"job": None, "env": env}, "go$SLURM_RESTART_COUNT"
         times = runs.said().count("saved") + 2
         started = [
-            runs.start(script.format(each, "$GO"), folder=runs.root / f"{each}{times}", **how)
+            runs.start(script.format(each, gate), folder=runs.root / f"{each}{times}", **how)
             for each in order
         ]
         runs.hear("saved", times)
-        runs.allow(env["GO"])
+        runs.allow("go" + env.get("SLURM_RESTART_COUNT", ""))
         assert all("is taken to be" not in ends_with(each, 1) for each in started)
 
-    both(SLURM | {"GO": "first"}, "a", "b")
-    both(REQUEUED | {"GO": "second"}, "b", "a")
+    both(SLURM, "a", "b")
+    both(REQUEUED, "b", "a")
     assert sorted(set(runs.said()) - {"saved"}) == ["a", "a a", "b", "b b"]
     assert set(runs.states()) == {f"alice/{FIRST}", f"alice/{SECOND}"}
 
@@ -173,6 +173,97 @@ def test_a_finished_call_is_repeated_only_if_its_folder_has_changed(call):
 def test_a_script_that_tries_again_resumes(call):
     assert call("solve", "w", input="1") == call("solve", "w") == FIRST
     assert call.warnings == []
+
+
+def test_a_retry_with_other_arguments_resumes_and_is_found_after_a_requeue(call):
+    assert call("sim", "w") == call("sim --resume", "w") == FIRST
+    assert "had other arguments" in call.warnings[0]
+    assert call("sim", "w", env=REQUEUED) == call("sim --resume", "w", env=REQUEUED) == FIRST
+
+
+@pytest.mark.parametrize(
+    ("command", "folder", "text"),
+    [("sim --resume", "fresh", "1"), ("plot", "w", "1"), ("sim --resume", "w", "2")],
+)
+def test_an_unfinished_job_is_never_passed_over_in_silence(call, command, folder, text):
+    assert [call("sim", "w", input="1"), call(command, folder, input=text)] == [FIRST, SECOND]
+    assert f"does not resume {FIRST}," in call.warnings[0]
+
+
+def test_a_job_that_a_retry_finished_is_not_passed_over_in_silence(call):
+    assert call("sim", "w") == call("sim --resume", "w", then="finish") == FIRST
+    assert call("sim", "w", env=REQUEUED) == SECOND
+    assert f"does not resume {FIRST}," in call.warnings[0]
+
+
+def test_a_call_with_other_arguments_does_not_replace_a_live_one(runs):
+    first = runs.start("echo 1 > a; ckpt commit; say saved; await go", job=None, env=SLURM)
+    runs.hear("saved")
+    assert "is in use by another" in runs.run("true", job=None, env=SLURM, status=1)
+    runs.allow("go")
+    ends_with(first, 0)
+
+
+@pytest.mark.parametrize(
+    ("ending", "env"), [("finish", REQUEUED), ("store", REQUEUED), ("store", SLURM)]
+)
+@pytest.mark.parametrize("variable", ["SEED", "SLURMD_NODENAME", "QUEUE", "CUDA_VISIBLE_DEVICES"])
+def test_another_environment_is_warned_of_unless_the_scheduler_made_it(
+    call, monkeypatch, ending, env, variable
+):
+    monkeypatch.setenv(variable, "1")
+    call("solve", "w", then=ending)
+    monkeypatch.setenv(variable, "2")
+    assert call("solve", "w", env=env, then=None) == FIRST
+    assert ["environment" in each for each in call.warnings] == [True] * (variable == "SEED")
+
+
+def test_a_call_finds_its_own_seed_when_the_script_skips_an_earlier_one(call, monkeypatch):
+    for seed in "12":
+        monkeypatch.setenv("SEED", seed)
+        call("solve", "w", then="finish")
+    (call.folder / "state").unlink()
+    assert (call("solve", "w", env=REQUEUED, then=None), call.warnings) == (SECOND, [])
+
+
+@pytest.fixture
+def work(tmp_path, monkeypatch):
+    monkeypatch.setattr(marker, "_ROOT", tmp_path)
+    return Work.of(["solve"], Folder(str(tmp_path), Patterns([], str(tmp_path))), "launch")
+
+
+def test_old_markers_are_removed_unless_they_are_held(work, tmp_path):
+    marker.Marker("held").hold(work)
+    (held,) = tmp_path.glob("ckpt-run-*/*")
+    old, recent = held.with_name("old"), held.with_name("recent")
+    old.touch()
+    recent.touch()
+    for path in (held, old):
+        os.utime(path, (0, 0))
+    marker.Marker("next").hold(work)
+    assert [path.exists() for path in (held, old, recent)] == [True, False, True]
+
+
+@pytest.mark.parametrize("kind", ["open", "link", "file", "foreign"])
+def test_markers_work_when_their_folders_name_is_taken(work, tmp_path, kind):
+    usual, bait = tmp_path / f"ckpt-run-{os.geteuid()}", tmp_path / "bait"
+    bait.mkdir(0o700)
+    (bait / marker.Marker("job")._name).write_text(work._replace(command="other").text())
+    if kind == "link":
+        usual.symlink_to(bait)
+    elif kind == "file":
+        usual.touch()
+    elif kind == "open":
+        bait.rename(usual).chmod(0o777)
+    elif os.geteuid() == 0:
+        os.chown(bait.rename(usual), 1, 1)
+    else:
+        pytest.skip("only root can give a folder away")
+    assert marker.Marker("job").read() is None
+    assert [marker.Marker("job").hold(work) for _ in range(2)] == [True, False]
+    usual.rename(tmp_path / "gone")
+    marker._private_folder.cache_clear()
+    assert marker.Marker("job").read() == work
 
 
 def test_an_id_that_is_given_again_is_a_new_job_for_good(call):

@@ -47,6 +47,9 @@ class Matcher(NamedTuple):
         if sure:
             (slot, other), tied = self._likest(sure)
             return Match(slot, self._doubt(slot, other, tied))
+        if failed := [(slot, other) for slot, other in known if self._is_retry(slot, other)]:
+            (slot, _), _ = self._likest(failed)
+            return Match(slot, "that call, which did not finish, had other arguments")
         if earlier := [(slot, other) for slot, other in known if self._is_earlier(other)]:
             (slot, other), tied = self._likest(earlier)
             if not tied and self._may_be_same(slot, other, alone):
@@ -73,6 +76,12 @@ class Matcher(NamedTuple):
             return same_call and work.input in ("", other.output)
         return not slot.elsewhere and (same_folder or (same_input and same_environment))
 
+    def _is_retry(self, slot: Slot, other: Work) -> bool:
+        """As in `ckpt run -- sim || ckpt run -- sim --resume`."""
+        if not slot.stored or slot.finished or slot.elsewhere or self._is_earlier(other):
+            return False
+        return self.work.shares_program_and_folder(other) and not other.is_replaced_in(self.folder)
+
     def _may_be_same(self, slot: Slot, other: Work, alone: bool) -> bool:
         work = self.work
         if slot.finished:
@@ -84,7 +93,7 @@ class Matcher(NamedTuple):
         return alone or any(self._likeness(other)[:4])
 
     def _likeness(self, other: Work) -> tuple[bool, ...]:
-        facts = ("command", "leaves", "outline", "folder", "input", "environment", "verbatim")
+        facts = ("command", "leaves", "outline", "folder", "environment", "input", "verbatim")
         return tuple(getattr(self.work, fact) == getattr(other, fact) for fact in facts)
 
     def _likest(self, known: list[tuple[Slot, Work]]) -> tuple[tuple[Slot, Work], bool]:
@@ -95,6 +104,8 @@ class Matcher(NamedTuple):
     def _doubt(self, slot: Slot, other: Work, tied: bool) -> str | None:
         if not slot.stored:
             return None
+        if self.work.environment != other.environment:
+            return "its environment variables were not the same"
         if tied:
             return "other calls had the same command and input, so only their order tells"
         if self._is_earlier(other) and not self.restarted:

@@ -70,8 +70,9 @@ class Namer:
                 self._work = self._work._replace(
                     input=other.input, first=other.first, latest=other.latest
                 )
-            # A run that is still alive in this very folder is replaced, as that of a named job is.
-            if self._marker(slot.name).hold(self._work) or (other and other.folder == work.folder):
+            # A live run of this command in this very folder is replaced, as that of a named job is.
+            repeats = other and (other.command, other.folder) == (work.command, work.folder)
+            if self._marker(slot.name).hold(self._work) or repeats:
                 break
         if match and match.doubt:
             self._options.warn(
@@ -79,7 +80,7 @@ class Namer:
                 f"work, {_CURE}"
             )
         if not match:
-            self._explain_new(slot, ours, work)
+            self._explain_new(slot, slots[strangers:], work)
         return slot.name, None if match else slot.run
 
     def _explain_new(self, slot: Slot, slots: list[Slot], work: Work) -> None:
@@ -87,9 +88,10 @@ class Namer:
             self._options.tell(f"other work has had this job's id, so this call is {slot.name}")
 
         def may_be_lost(other: Work | None, finished: bool) -> bool:
-            if other is None:
+            if other is None or not finished:
                 return True
-            return not finished and (other.launch != work.launch or other.outline == work.outline)
+            # A retry with other arguments may have finished it before the requeue.
+            return other.launch != work.launch and work.shares_program_and_folder(other)
 
         passed_over = [s.name for s in slots if s.stored and may_be_lost(s.work, s.finished)]
         if passed_over:

@@ -32,8 +32,11 @@ _RANDOM_NAME = re.compile(r"(?<=/)tmp(\.[A-Za-z0-9]{10}|[a-z0-9_]{8})\b")
 _PATH_REST = r"""[^\s'":;,=]*"""
 _FOLDERS = re.compile(rf"/{_PATH_REST}/")
 _TEMPORARY = re.compile(rf"(?<![\w/])(\0TMP|/tmp|/var/tmp|/dev/shm)/{_PATH_REST}")
+# What a scheduler, a launcher or a login sets anew at each start.
 _CHANGING = re.compile(
-    r"_|SLURM|SRUN|SGE_|PMI|OMPI_|CKPT_|SSH_|XDG_|(OLDPWD|SHLVL|HOST|HOSTNAME|RESTARTED|TMP)$"
+    r"_|SLURM|SRUN|SGE_|PMI|OMPI_|CKPT_|SSH_|XDG_|(OLDPWD|SHLVL|HOST|HOSTNAME|RESTARTED|TMP"
+    r"|JOB_SCRIPT|QUEUE|PE_HOSTFILE|NHOSTS|NQUEUES|NSLOTS|KRB5CCNAME"
+    r"|\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK)$"
 )
 
 
@@ -92,6 +95,8 @@ def _changed_at(folder: Folder, path: str) -> int:
 
 class Work(NamedTuple):
     launch: str
+    program: str
+    """The command's first word."""
     command: str
     leaves: str
     """The command without the folders of its paths."""
@@ -121,6 +126,7 @@ class Work(NamedTuple):
         settings = (f"{k}={v}" for k, v in sorted(os.environ.items()) if not _CHANGING.match(k))
         return cls(
             launch=_digest(launch),
+            program=_digest(*words[:1]),
             command=_digest(*words),
             leaves=_digest(*(_FOLDERS.sub("/", word) for word in words)),
             outline=_digest(*(_TEMPORARY.sub("", word) for word in words)),
@@ -147,6 +153,9 @@ class Work(NamedTuple):
     def noted(self, folder: Folder, final: bool) -> Self:
         latest = {path: _sample(folder, path) for path in self.first}
         return self._replace(latest=latest, output=_whole(_files(folder)) if final else "")
+
+    def shares_program_and_folder(self, other: Self) -> bool:
+        return (self.program, self.folder) == (other.program, other.folder)
 
     def is_replaced_in(self, folder: Folder) -> bool:
         """Whether DIR has other content in a file that the job began with, and never changed."""
