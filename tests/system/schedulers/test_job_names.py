@@ -25,6 +25,11 @@ def wait_until_saved(cluster, *words):
     cluster.wait(lambda: all((cluster.home / f"saved-{word}").exists() for word in words))
 
 
+def assert_no_variable_seemed_changed(cluster):
+    assert "resumed from checkpoint" in cluster.output()
+    assert "environment variables" not in cluster.output()
+
+
 def assert_each_resumed_its_own(cluster, *words):
     cluster.wait(cluster.is_empty)
     for word in words:
@@ -32,6 +37,7 @@ def assert_each_resumed_its_own(cluster, *words):
         assert second == [*first, word]
     assert len({report[2] for report in cluster.reports()}) == len(cluster.states())
     assert set(cluster.states()) == {"finished"}
+    assert_no_variable_seemed_changed(cluster)
 
 
 def test_calls_in_a_row_and_steps_at_once_resume_their_own_work(slurm):
@@ -62,10 +68,12 @@ def test_grid_engine_is_not_taken_for_the_slurm_whose_variables_it_inherits(grid
     # The second call leaves twice, since RESTARTED does not count.
     leaving = "echo ran >> $HOME_OF_TEST/ran; echo x >> n; [ $(wc -l < n) = 3 ] && touch done; :"
     second = f"ckpt run --dir \"$(mktemp -d)\" --done-if done -- sh -c '{leaving}'"
-    grid.submit("-v", "SLURM_JOB_ID=5", script=script(grid, f"{CALL} quick\nexec {second}"))
+    flags = ("-cwd", "-j", "y", "-r", "y", "-v", "SLURM_JOB_ID=5")
+    grid.submit(*flags, script=script(grid, f"{CALL} quick\nexec {second}"))
     grid.wait(grid.is_empty)
     ((_, _, name),) = grid.reports()
     assert name.startswith("alice/sge-")
     assert [job.job for job in grid.client.jobs()] == [name, f"{name}-2"]
     assert (grid.home / "ran").read_text().split() == ["ran"] * 3
     assert grid.states() == ["finished"] * 2
+    assert_no_variable_seemed_changed(grid)
