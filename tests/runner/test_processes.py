@@ -35,7 +35,9 @@ def impatient(runs, wait=0.3, idle=30):
 @pytest.mark.parametrize(("start", "status"), [("", 0), ("env -i OUTSIDE=$OUTSIDE setsid", 85)])
 def test_a_child_that_still_writes_is_waited_for(runs, start, status):
     writer = script(runs, "writer", "echo half > out; await go; echo rest >> out")
-    process = runs.start(f"[ -e out ] && exit 0; {start} {writer} & exit {status}")
+    process = runs.start(
+        f"[ -e out ] && exit 0; {start} {writer} & exit {status}", **impatient(runs, wait=600)
+    )
     hear_line(process, "running; waiting for up to")
     assert runs.numbers() == []
     runs.allow("go")
@@ -43,18 +45,43 @@ def test_a_child_that_still_writes_is_waited_for(runs, start, status):
     assert runs.stored() == {"out": "half\nrest\n"}
 
 
-def test_a_file_that_a_child_never_completes_is_not_stored_and_finishes_nothing(runs):
-    job = "echo 1 > out; ckpt commit; exec 3> out; echo half >&3; sleep 100 & say $!"
-    said = runs.run(job, status=1, **impatient(runs))
-    assert "was killed while it wrote out" in said
-    assert (runs.stored(), runs.states()) == ({"out": "1\n"}, {"alice/sim": "open"})
+@pytest.mark.parametrize(
+    "writer",
+    [
+        "exec 3> out; echo half >&3; sleep 100",
+        "exec > out; echo half; sleep 100",
+        "while :; do echo x >> out; sleep 0.01; done",
+    ],
+)
+def test_results_that_may_be_torn_are_named_and_keep_the_checkpoint_before(runs, writer):
+    said = runs.run(f"echo 1 > out; ckpt commit; {writer} & say $!", **impatient(runs, wait=0.5))
+    assert "warning: out may be half-written" in said
+    assert (runs.numbers(), runs.states()) == ([1, 2], {"alice/sim": "finished"})
     assert not is_alive(runs.said()[0])
 
 
-def test_a_child_that_writes_for_ever_is_given_up_on(runs):
-    job = "while :; do echo x >> out; sleep 0.01; done & exit 85"
-    assert "while it wrote out" in runs.run(job, status=1, **impatient(runs, wait=1))
-    assert runs.numbers() == []
+@pytest.mark.parametrize(
+    "logger",
+    [
+        "while :; do date >> usage.csv; say up; sleep 0.05; done",
+        "trap '' TERM; while :; do date; say up; sleep 0.05; done > gpu.csv",
+    ],
+)
+def test_a_logger_does_not_hold_up_the_save_at_an_eviction(runs, logger):
+    job = f"({logger}) & trap 'echo 1 > step; exit 85' TERM; idle"
+    process = runs.start(job, "--deadline", "10m")
+    runs.hear("idle")
+    runs.hear("up")
+    process.terminate()
+    ends_with(process, 99)
+    assert runs.stored()["step"] == "1\n"
+
+
+def test_an_idle_helper_is_stopped_at_a_restart_without_a_warning(runs):
+    job = "[ -e out ] && exit 0; sleep 100 & echo 1 > out; exit 85"
+    said = runs.run(job, **impatient(runs, wait=600, idle=0.1))
+    assert "stopping sleep" in said
+    assert "warning" not in said
 
 
 @pytest.mark.parametrize(
@@ -117,9 +144,10 @@ def test_a_save_that_goes_on_in_the_background_is_not_signalled(runs):
     assert runs.stored() == {"out": "half\nrest\n"}
 
 
-def test_a_helpers_exit_0_does_not_vouch_for_a_program_that_the_signal_killed(runs):
-    script(runs, "helper", "trap 'exit 0' TERM; idle")
-    process = runs.start("echo torn > step; helper & await never")
+@pytest.mark.parametrize("last_words", ["", "sleep 0.2; date > usage;"])
+def test_a_helpers_exit_0_does_not_vouch_for_a_program_that_the_signal_killed(runs, last_words):
+    script(runs, "helper", f"trap '{last_words} exit 0' TERM; idle")
+    process = runs.start("echo torn > step; sleep 100 & helper & wait")
     runs.hear("idle")
     process.terminate()
     ends_with(process, 99)
@@ -141,6 +169,23 @@ def test_a_folder_that_the_program_has_emptied_is_not_taken_for_its_results(runs
     assert "empty, so its last checkpoint stands" in said
     assert (runs.numbers(), runs.stored()["step"]) == ([1], "1\n")
     assert runs.states() == {"alice/sim": "finished"}
+    assert "its results" not in runs.run("exit 1")
+
+
+def test_a_restart_gets_back_what_the_program_has_cleaned_up(runs):
+    again = "[ -e $OUTSIDE/once ] && { say $(cat step); exit 0; }; touch $OUTSIDE/once; "
+    runs.run(again + CLEAN_UP + "ckpt commit; exit 85")
+    assert runs.said() == ["1"]
+
+
+def test_a_folder_that_has_only_lost_files_is_not_stored_before_the_end(runs):
+    job = "touch job.sh; echo 1 > step; ckpt commit; rm step"
+    assert "has only deleted step" in runs.run(job, "--done-if", "absent", status=99)
+    assert runs.numbers() == [1]
+
+
+def test_hidden_results_are_not_warned_of(runs):
+    assert "warning" not in runs.run("mkdir .state; echo 1 > .state/step")
 
 
 def test_an_emptied_folder_does_not_overtake_a_save_that_waits_for_the_server(runs):

@@ -9,7 +9,6 @@ from contextlib import closing
 from ..client.net.retry import check_cancelled
 from ..client.operations import Operations
 from ..client.results import Stored
-from ..model import paths
 from ..model.errors import CheckpointError, Finished
 from ..model.names import plural
 from ..system.backoff import pauses
@@ -19,10 +18,10 @@ from .naming.namer import Namer
 from .naming.work import FINAL
 from .options import RunOptions
 from .overdue.alarm import Alarm
-from .processes.child import RESTART_STATUS, WHOLE
+from .processes.child import RESTART_STATUS
 from .program_loop import Emptied, ProgramLoop
 from .progress import JobProgress
-from .resume import restore_results, resumed
+from .resume import restore_deleted, restore_results, resumed
 from .schedulers.base import Scheduler
 from .signals import Evicted, Signals
 from .workdir.folder import Folder
@@ -86,13 +85,14 @@ class JobRun:
         loop = ProgramLoop(self._progress, self._folder, commit_socket, self._signals)
         self._has_computed = True
         while True:
-            began = time.monotonic()
+            began, advances = time.monotonic(), self._progress.advances
             status = loop.run_program(self._scheduler.fatal_warnings)
-            if status in WHOLE and loop.torn:
-                return self._give_up_on_torn(loop)
             if status != RESTART_STATUS:
                 break
-            if isinstance(loop.store_now(), Stored):
+            if isinstance(result := loop.store_now(), Emptied):
+                loop.wait_for_stores()
+            has_advanced = isinstance(result, Emptied) and self._progress.advances > advances
+            if isinstance(result, Stored) or has_advanced:
                 back_off = pauses(_FIRST_PAUSE, _LONGEST_PAUSE)
             else:  # progress cannot be judged, so at least keep an idle program from spinning
                 loop.pause_until(began + next(back_off))
@@ -105,6 +105,8 @@ class JobRun:
                     f"{self._program} has exited 85 {times} without progress, so it is not "
                     f"started again; have it save its state in {options.folder}"
                 )
+            if isinstance(result, Emptied) and self._progress.newest:
+                restore_deleted(self._progress, self._folder)
         if status == 0 and (self._is_done() if options.done_if else not self._was_warned(loop)):
             return self._finish(loop)
         if status == 0:
@@ -116,16 +118,6 @@ class JobRun:
         leaving = not status or self._was_warned(loop)
         loop.drain()
         return self._fail(status) if status and not leaving else self._leave()
-
-    def _give_up_on_torn(self, loop: ProgramLoop) -> int:
-        names = ", ".join(map(paths.shown, loop.torn[:3]))
-        self._options.warn(
-            f"{self._options.folder} is not stored, because a process that {self._program} left "
-            f"behind was killed while it wrote {names}; have the program wait for it, allow more "
-            "with --deadline, or name the file in --append-only or --exclude"
-        )
-        loop.drain()
-        return self._leave() if loop.warned else self._fail(1, "left a file half-written")
 
     def _was_warned(self, loop: ProgramLoop) -> bool:
         if loop.warned:

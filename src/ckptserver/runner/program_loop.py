@@ -8,8 +8,11 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache, partial
 
+from ..client.restore.checkpoint import some_names
 from ..config.units import format_time
+from ..model import paths
 from ..model.errors import CheckpointError
+from ..model.tree import FOLDER
 from .commit import SOCKET_VARIABLE
 from .commit_socket import CommitRequest, CommitSocket
 from .processes.child import RESTART_STATUS, WHOLE, Child
@@ -19,7 +22,7 @@ from .signals import WARNINGS, Signals
 from .store_queue import QueuedStore, Result, StoreQueue
 from .workdir.folder import Folder
 from .workdir.held import remove_leftovers
-from .workdir.junk import is_bare, is_emptied
+from .workdir.junk import is_emptied, lost_files
 from .workdir.snapshot import Snapshot
 from .workdir.watching.watcher import Watcher
 
@@ -31,6 +34,10 @@ _QUICK_TICK_SECONDS = 0.05
 
 class Emptied(CheckpointError):
     """The program has deleted its files, and that is not stored."""
+
+
+def _some(found: list[bytes]) -> str:
+    return some_names([paths.shown(path) for path in found])
 
 
 class ProgramLoop:
@@ -50,8 +57,8 @@ class ProgramLoop:
         self._watcher: Watcher | None = None
         self.warned = False
         """Whether the program may have ended because of a warning."""
-        self.torn: list[bytes] = []
-        """The files that its processes were killed in the middle of."""
+        self._in_doubt = False
+        """Whether any of its processes was killed, perhaps with its work half done."""
         self._child: Child | None = None
 
     def run_program(self, fatal_warnings: tuple[int, ...]) -> int | None:
@@ -87,20 +94,29 @@ class ProgramLoop:
         status, signals = child.poll(), self._signals
         # The program may have had the scheduler's signal before us, and been quicker.
         self.warned = any(map(child.has_had, WARNINGS)) or signals.first is not None
-        self.torn = []
         if status is None:
             return None
         rest = Leftovers(child, self._folder, self._options, signals, self._wait)
         if status in WHOLE and not self.warned:
             rest.wait()
             self.warned = signals.first is not None
-        if status in WHOLE and not self.warned:
-            self.torn = rest.torn()
+        may_save = status not in WHOLE or self.warned
+        if may_save:
+            rest.stop()
+        if self.warned and status not in WHOLE and rest.has_saved:
+            status = RESTART_STATUS
+        self._in_doubt = bool(rest.killed)
+        if status in WHOLE and (torn := rest.torn()):
+            self._options.warn(
+                f"{_some(torn)} may be half-written, since a process that "
+                f"{self._options.command[0]} left behind was stopped while writing; "
+                f"{self._options.folder} is stored all the same, and `ckpt reject` goes back to "
+                "the checkpoint before; have the program wait for what it starts, or name a log "
+                "in --append-only"
+            )
+        if not may_save:
             child.terminate()
-            return status
-        rest.stop()
-        self.torn = rest.torn()
-        return RESTART_STATUS if self.warned and rest.has_saved and status not in WHOLE else status
+        return status
 
     def _supervise(self, child: Child) -> None:
         program, evict = self._options.command[0], self._options.evict_signal
@@ -136,23 +152,40 @@ class ProgramLoop:
             self._saves.failed(error)
             self._options.warn(f"a checkpoint was not stored: {error}")
             return error
-        sources, pending = store.snapshot.sources, not self._queue.idle
-        emptied = is_emptied(sources, self._progress.entries, pending)
-        if emptied or (meta and is_bare(each.entry for each in sources)):
-            self._options.warn(
-                f"{self._options.command[0]} has left {self._options.folder} empty"
-                f"{', so its last checkpoint stands' if emptied else ', but for any hidden files'}"
-                "; have it keep its state and its results there, and not clean up as it exits"
-            )
-        if emptied:
+        if self._is_junk(store.snapshot, final=bool(meta)):
             store.snapshot.close()
             self._progress.repeats += 1
-            return Emptied("the folder is empty")
+            return Emptied("the folder has only lost files")
         store.skip_if_stored = not meta
+        # Finishing keeps one checkpoint besides the retained ones, and that is then the one before.
+        store.retain = bool(meta and self._in_doubt and self._progress.newest)
         store.waiting.append(results.append)
         self._queue.submit(store)
         self._wait(lambda: bool(results))
         return results[0] if results else None
+
+    def _is_junk(self, snapshot: Snapshot, final: bool) -> bool:
+        """Warns if so. A program that has finished may well delete its state and keep the rest."""
+        sources, stored, warn = snapshot.sources, self._progress.entries, self._options.warn
+        program, folder = self._options.command[0], self._options.folder
+        if is_emptied(sources, stored, pending=not self._queue.idle):
+            warn(
+                f"{program} has left {folder} empty, so its last checkpoint stands; have it keep "
+                "its state and its results there, and not clean up as it exits"
+            )
+            return True
+        if not final and (lost := lost_files(sources, stored)):
+            warn(
+                f"{program} has only deleted {_some(lost)}, so its last checkpoint stands; have it "
+                "not clean up as it exits, or call `ckpt commit` if the deletion is progress"
+            )
+            return True
+        if final and all(each.entry.kind == FOLDER for each in sources):
+            warn(f"{program} has left {folder} empty, so the job's results hold no files")
+        return False
+
+    def wait_for_stores(self) -> None:
+        self._wait(lambda: self._queue.idle or self._signals.first is not None)
 
     def pause_until(self, moment: float) -> None:
         self._wait(lambda: self._signals.first is not None, moment)

@@ -136,13 +136,20 @@ class JobProgress:
         meta: Mapping[str, str],
         deadline: float | None,
         progress: OnProgress,
+        retain: bool = False,
     ) -> Stored:
         options, before = self.options, self._content
         meta = {**meta, **progress_note(self._progress_run, before)}
         with suppress(CheckpointError):  # the user's own metadata comes first
             meta = check_pairs("metadata", meta | self._namer.note(meta), limits.MAX_META_BYTES)
         request = store_request(
-            options.job, self.run.number, None, options.require, label=label, meta=meta
+            options.job,
+            self.run.number,
+            None,
+            options.require,
+            label=label,
+            meta=meta,
+            retain=retain,
         )
         # With the digests that were sent, judging progress needs no second reading.
         sent: list[Entry] = []

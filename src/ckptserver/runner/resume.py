@@ -18,6 +18,7 @@ from ..model.errors import CheckpointError, NotFound, reason
 from ..model.names import plural
 from ..model.tree import FILE, FOLDER, Entry
 from ..system.disk import folders
+from .naming.work import FINAL
 from .progress import JobProgress
 from .workdir.folder import Folder
 from .workdir.stamp import Stamp
@@ -37,10 +38,19 @@ def restore_results(progress: JobProgress, folder: Folder) -> None:
     options = progress.options
     try:
         restored = _Restore(progress, folder, "results", None).run()
-        results = f"its results, {_described(restored)}, are in {options.folder}"
+        if FINAL in restored.meta:
+            results = f"its results, {_described(restored)}, are in {options.folder}"
+        else:
+            results = f"{_described(restored)}, the last before its end, is in {options.folder}"
     except NotFound:
         results = "it has no checkpoint"
     options.tell(f"{options.job} has already finished, and {results}; --reopen would run it again")
+
+
+def restore_deleted(progress: JobProgress, folder: Folder) -> None:
+    """Before a restart of a program that has cleaned up, and would start from the beginning."""
+    restored = _Restore(progress, folder, f"run-{progress.run.number}", None).run()
+    progress.options.tell(f"restored {_described(restored)} for the restart")
 
 
 @contextmanager
@@ -70,7 +80,7 @@ class _Moved(NamedTuple):
 
 
 class _Restore:
-    """With no `stamp`, of the results of a finished job."""
+    """With no `stamp`, it is laid over the folder, as the results of a finished job are."""
 
     def __init__(
         self, progress: JobProgress, folder: Folder, name: str, stamp: Stamp | None

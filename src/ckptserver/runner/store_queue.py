@@ -39,6 +39,7 @@ class QueuedStore:
         self.label = label
         self.meta = meta or {}
         self.skip_if_stored = False
+        self.retain = False
         self.waiting: list[Callable[[Result], None]] = []
         self.pause = 0.0
         self.failed_at = -math.inf
@@ -132,7 +133,9 @@ class StoreQueue:
             if store.skip_if_stored and (stored := self._progress.stored_already(sources)):
                 self._progress.options.tell(f"nothing has changed since checkpoint {stored.number}")
                 return stored
-            stored = self._progress.store(sources, store.label, meta, left, self._on_progress)
+            stored = self._progress.store(
+                sources, store.label, meta, left, self._on_progress, store.retain
+            )
         except CheckpointError as error:
             return error
         size = f"{plural(stored.files, 'file')}, {format_size(stored.bytes)}"

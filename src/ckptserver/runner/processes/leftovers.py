@@ -14,9 +14,9 @@ from .writes import Writes, reads_a_pipe
 
 # How long they may go on after a good exit, unless --deadline is longer.
 _WAIT_SECONDS = 30.0
-# Those that do nothing for so long merely linger. After a warning there is less time to find out.
-_IDLE_SECONDS = 10.0
-_IDLE_AFTER_WARNING = 1.0
+# Those that do nothing for so long merely linger. One that seems to be saving may pause for longer.
+_IDLE_SECONDS = 1.0
+_PAUSE_SECONDS = 10.0
 _SILENT_SECONDS = 0.5
 _LOOK_SECONDS = 0.1
 
@@ -37,15 +37,18 @@ class Leftovers:
         self._writes = Writes(folder, options.append_only)
         self._survivors: set[int] = set()
         """Those that have had the evict signal, and handle it."""
+        self._has_waited = False
 
     def wait(self) -> None:
         """After a good exit, let them finish their writing. A warning ends the wait."""
         began, told = time.monotonic(), False
+        self._has_waited, is_idle = True, False
         most = max(_WAIT_SECONDS, self._options.deadline or 0)
         for now in self._looks(began + most):
             if self._signals.first is not None:
                 return
-            if self._idle_for(_IDLE_SECONDS) and not self._writes.has_open:
+            wrote = self._writes.changed_within(math.inf)
+            if is_idle := self._is_idle(_PAUSE_SECONDS if wrote else _IDLE_SECONDS):
                 break
             if not told and now > began + _SILENT_SECONDS:
                 told = True
@@ -54,7 +57,8 @@ class Leftovers:
                     f"for up to {format_time(most)}, in case that still writes"
                 )
         if self._alive:
-            self._options.warn(
+            is_routine = is_idle and self._child.poll() == RESTART_STATUS
+            (self._options.tell if is_routine else self._options.warn)(
                 f"stopping {self._names}, still running {format_time(time.monotonic() - began)} "
                 f"after {self._program} exited; have it wait for what it starts, or stop that"
             )
@@ -75,6 +79,9 @@ class Leftovers:
         everywhere = in_group and self._signals.first == evict  # as a scheduler sends it
         for now in self._looks(began + span):
             late, pids = now > began + span / 3, {each.pid for each in self._alive}
+            self._note_helpers_children()
+            if self._said_whole and all(self._is_deaf(each, sent, pids) for each in self._alive):
+                return
             for each in self._alive:
                 had = each.pid in sent or (in_group and each.group == child.group)
                 if not had and self._is_due(each, each.parent not in pids, late, everywhere):
@@ -85,14 +92,27 @@ class Leftovers:
                 if (had or everywhere or each.pid in sent) and each.handles(evict):
                     self._survivors.add(each.pid)
             # Whatever merely lingers must leave time for the store.
-            overdue = self._idle_for(_IDLE_SECONDS) or now > began + span * 2 / 3
-            if self._said_whole and overdue and not self._unfinished(_IDLE_AFTER_WARNING):
+            if self._said_whole and (self._is_idle(_PAUSE_SECONDS) or now > began + span * 2 / 3):
                 break
         if self._alive:
             options.warn(
                 f"{self._names} had not stopped in time, and is killed; check that it stops on "
                 f"{evict.name} (--evict-signal), or allow more with --deadline"
             )
+
+    def _is_deaf(self, process: Process, sent: set[int], pids: set[int]) -> bool:
+        """Whether it is part of a helper that has had the signal, and will not answer it."""
+        pid = process.pid
+        may_save = process.handles(self._options.evict_signal) or pid in self._survivors
+        is_told = pid in sent or (process.parent in pids and pid in self._child.before_signal)
+        return is_told and not may_save
+
+    def _note_helpers_children(self) -> None:
+        """What an older process starts is no answer to a signal that it does not handle."""
+        if self._said_whole:
+            old, evict = self._child.before_signal, self._options.evict_signal
+            helpers = {each.pid for each in self._alive if not each.handles(evict)} & old
+            old.update(each.pid for each in self._alive if each.parent in helpers)
 
     def _is_due(self, process: Process, is_orphan: bool, late: bool, everywhere: bool) -> bool:
         # What has started since the warning may be part of a save, as `ckpt commit` is.
@@ -103,9 +123,11 @@ class Leftovers:
             return True
         if handles:
             return late and (is_old or is_orphan)
+        if is_old and self._said_whole and is_orphan and not self._has_waited:
+            # The program knew of the eviction when it called the folder whole.
+            return not reads_a_pipe(process) or self._is_idle(_IDLE_SECONDS)
         # The signal will kill it, so it must have stopped writing.
-        patience = _IDLE_AFTER_WARNING if is_old else _IDLE_SECONDS
-        is_idle = self._idle_for(patience) and not self._writes.has_open
+        is_idle = self._is_idle(_IDLE_SECONDS if is_old else _PAUSE_SECONDS)
         return is_idle and (self._said_whole or (late and is_old))
 
     @property
@@ -116,29 +138,29 @@ class Leftovers:
     def has_saved(self) -> bool:
         """Whether an orphan has saved and exited, as a program does whose wrapper has died.
 
-        Helpers exit 0 too, so that counts only as an answer to the signal, with a file written.
+        Helpers exit 0 too, so that counts only as an answer to the signal, with a file written,
+        and only if no other orphan was killed: that one may have been the program.
         """
         orphans = self._child.orphans
-        answered = any(orphans.get(pid) == 0 for pid in self._survivors)
+        answered = any(orphans.get(pid) == 0 for pid in self._survivors) and not self.killed
         failed = any(0 < each < 128 and each != RESTART_STATUS for each in orphans.values())
         wrote = bool(self._writes.changed_within(math.inf))
         return not failed and (RESTART_STATUS in orphans.values() or (answered and wrote))
 
+    @property
+    def killed(self) -> list[int]:
+        """The orphans that have died of a signal, and the processes that are about to."""
+        dead = [pid for pid, status in self._child.orphans.items() if not 0 <= status < 128]
+        return dead + [each.pid for each in self._alive]
+
     def torn(self) -> list[bytes]:
-        """The files whose writers were killed, or are about to be."""
-        killed = [pid for pid, status in self._child.orphans.items() if not 0 <= status < 128]
-        lately = _IDLE_SECONDS if self._signals.first is None else _IDLE_AFTER_WARNING
-        return sorted(self._held_by(killed) | (self._unfinished(lately) if self._alive else set()))
+        """The files whose writers may have been killed."""
+        lately = _PAUSE_SECONDS if self._signals.first is None else _IDLE_SECONDS
+        held = {path for pid in self.killed for path in self._writes.held.get(pid, ())}
+        return sorted(held | (self._writes.changed_within(lately) if self._alive else set()))
 
-    def _unfinished(self, lately: float) -> set[bytes]:
-        held = self._held_by([each.pid for each in self._alive])
-        return held | self._writes.changed_within(lately)
-
-    def _held_by(self, pids: list[int]) -> set[bytes]:
-        return {path for pid in pids for path in self._writes.held.get(pid, ())}
-
-    def _idle_for(self, seconds: float) -> bool:
-        return time.monotonic() > self._writes.active_at + seconds
+    def _is_idle(self, seconds: float) -> bool:
+        return not self._writes.has_open and time.monotonic() > self._writes.active_at + seconds
 
     @property
     def _names(self) -> str:

@@ -13,7 +13,7 @@ _LOCK_FILE_BYTES = 16  # room for a pid
 
 
 class Writes:
-    """Logs count as activity, but are never torn: a log is whole at any length."""
+    """Logs are left out, since a log is whole at any length."""
 
     def __init__(self, folder: Folder, append_only: Patterns) -> None:
         self._folder = folder
@@ -25,7 +25,7 @@ class Writes:
         self.active_at = time.monotonic()
         """When a file last changed or a process last ran."""
         self.held: dict[int, set[bytes]] = {}
-        """The files that each process had open at the last look, other than for its output."""
+        """The files that each process had open for writing at the last look."""
         self.has_open = False
 
     def look(self, processes: list[Process]) -> None:
@@ -33,9 +33,10 @@ class Writes:
         before, self.has_looked = self._files if self.has_looked else files, True
         changed = [path for path, facts in files.items() if before.get(path) != facts]
         self._changed_at |= dict.fromkeys(changed, now)
-        self._files, self.has_open = files, False
+        self._files = files
         self.held |= {each.pid: self._held_by(each.pid) for each in processes}
-        if changed or any(each.busy for each in processes):
+        self.has_open = any(self.held[each.pid] for each in processes)
+        if not all(map(self._is_log, changed)) or any(each.busy for each in processes):
             self.active_at = now
 
     def changed_within(self, seconds: float) -> set[bytes]:
@@ -57,27 +58,22 @@ class Writes:
         return files
 
     def _held_by(self, pid: int) -> set[bytes]:
-        opened = {}
+        opened: set[bytes] = set()
         with suppress(OSError):
             for fd in sorted(map(int, os.listdir(f"/proc/{pid}/fd"))):
                 with suppress(OSError):
                     target = os.readlink(b"/proc/%d/fd/%d" % (pid, fd))
                     path = target.removeprefix(self._folder.locate(b""))
-                    if path not in self._files or not (flags := self._write_flags(pid, fd, path)):
-                        continue
-                    if fd == 2:
-                        self._stderrs.add(path)
-                    elif not self._is_log(path):
-                        opened[path] = fd > 2 and not flags & os.O_APPEND
-        self.has_open |= bool(opened.keys() - self._stderrs)
-        return {path for path, in_place in opened.items() if in_place}
+                    if path in self._files and self._is_for_writing(pid, fd, path):
+                        (self._stderrs if fd == 2 else opened).add(path)
+        return {path for path in opened if not self._is_log(path)}
 
-    def _write_flags(self, pid: int, fd: int, path: bytes) -> int:
-        """0 unless it is open for writing, and is more than a lock file."""
+    def _is_for_writing(self, pid: int, fd: int, path: bytes) -> bool:
+        """A mere lock file is not."""
         info = read_proc(pid, f"fdinfo/{fd}")
         flags = int(found[1], 8) if (found := re.search(rb"flags:\s*(\d+)", info)) else 0
         is_lock = b"\nlock:" in info and self._files[path][0] <= _LOCK_FILE_BYTES
-        return flags if flags & os.O_ACCMODE and not is_lock else 0
+        return bool(flags & os.O_ACCMODE) and not is_lock
 
 
 def reads_a_pipe(process: Process) -> bool:

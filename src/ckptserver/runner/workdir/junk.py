@@ -29,9 +29,17 @@ def is_repeat(sources: Sequence[Source], stored: Mapping[bytes, Entry]) -> bool:
     return True
 
 
-def is_bare(entries: Iterable[Entry]) -> bool:
+def _is_bare(entries: Iterable[Entry]) -> bool:
     """Whether it has no files but the hidden ones, which `rm -r *` leaves."""
     return all(each.kind == FOLDER or each.path.startswith(b".") for each in entries)
+
+
+def lost_files(sources: Sequence[Source], stored: Mapping[bytes, Entry]) -> list[bytes]:
+    """The stored files that are gone, if no other file has changed."""
+    files = {each.entry.path: each.entry for each in sources if each.entry.kind != FOLDER}
+    if not all(_looks_same(each, stored) for each in files.values()):
+        return []
+    return [path for path, each in stored.items() if each.kind != FOLDER and path not in files]
 
 
 def is_emptied(sources: Sequence[Source], stored: Mapping[bytes, Entry], pending: bool) -> bool:
@@ -40,4 +48,4 @@ def is_emptied(sources: Sequence[Source], stored: Mapping[bytes, Entry], pending
     if not files:
         return pending or any(each.kind != FOLDER for each in stored.values())
     unchanged = all(_looks_same(each, stored) for each in files)
-    return unchanged and is_bare(files) and not is_bare(stored.values())
+    return unchanged and _is_bare(files) and not _is_bare(stored.values())
