@@ -67,10 +67,10 @@ def hanging(ending):
     return Hang(("open", "stat", "listdir"), chosen)
 
 
-def told(server, client, part):
+def told(server, client, part, healthz=503):
     """What `status` says of this part, once the metrics and /healthz show it too."""
     eventually(lambda: server.metric("ckptserver_trouble", part=part))
-    assert server.health()[0] == 503
+    assert server.health()[0] == healthz
     return next(each["detail"] for each in client.status()["troubles"] if each["part"] == part)
 
 
@@ -197,14 +197,15 @@ def test_a_key_file_that_is_a_fifo_is_never_opened(server, client):
     assert put(client) == 1
     with pytest.raises(Denied):
         put(stranger)
-    assert "cannot be loaded" in told(server, client, "keys")
+    assert "cannot be loaded" in told(server, client, "keys", healthz=200)
     with pytest.raises(CheckpointError, match="not a regular file"):
         server.restart()
 
 
 @pytest.mark.parametrize("fault", ["hangs", "fifo"])
 def test_a_certificate_that_cannot_be_reloaded_stops_nothing(serve, tmp_path, monkeypatch, fault):
-    monkeypatch.setattr("ckptserver.daemon.main._RELOAD_SECONDS", 0.05)
+    if fault == "hangs":
+        monkeypatch.setattr("ckptserver.daemon.main._RELOAD_SECONDS", 0.05)
     pem = tmp_path / "cert.pem"
     trustme.CA().issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(pem)
     server = serve("--tls-cert", pem)
@@ -213,7 +214,8 @@ def test_a_certificate_that_cannot_be_reloaded_stops_nothing(serve, tmp_path, mo
         os.mkfifo(pem)
     with hanging("cert.pem" if fault == "hangs" else "nothing"):
         server._token.run_sync_soon(server.daemon.reload)
-        assert "could not be reloaded" in told(server, server.client(None), "certificate")
+        healthz = 503 if fault == "hangs" else 200
+        assert "could not be reloaded" in told(server, server.client(None), "certificate", healthz)
     if fault == "fifo":
         with pytest.raises(Invalid, match="not a regular file"):
             server.restart()

@@ -150,8 +150,9 @@ def test_a_helpers_exit_0_does_not_vouch_for_a_program_that_the_signal_killed(ru
     process = runs.start("echo torn > step; sleep 100 & helper & wait")
     runs.hear("idle")
     process.terminate()
-    ends_with(process, 99)
+    said = ends_with(process, 99)
     assert runs.numbers() == []
+    assert not last_words or "was not stored at the end" in said
 
 
 def test_after_a_failure_the_rest_is_signalled_and_may_commit(runs):

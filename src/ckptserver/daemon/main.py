@@ -67,7 +67,7 @@ class Daemon:
         self._stop = trio.Event()
         self._drain = trio.CancelScope()
         self._reload = trio.Event()
-        self._reload_failed = False
+        self._reload_failed = self._reload_hung = False
         self._troubles: dict[str, str] = {}
         self._counted_drops = 0
         self.cut_off = trio.Event()
@@ -108,15 +108,17 @@ class Daemon:
             self._greeter.tls, self._reload_failed = tls, False
             log.info("reloaded")
         finally:
+            self._reload_hung = waiting.cancelled_caught
             self._systemd.reloaded()
 
     def _watch_health(self) -> None:
         health, keys, tasks = self._opened.metrics.health, self._greeter.keys, self._opened.tasks
         health.time("stderr", logs.stderr.outlet.stopwatch, "nothing reads the daemon's stderr")
         health.time("keys", keys.stopwatch, "the key file does not answer")
-        health.add("keys", lambda: keys.fault and "the key file cannot be loaded; see the log")
+        health.advise("keys", lambda: keys.fault and "the key file cannot be loaded; see the log")
         stale = "the certificate could not be reloaded; see the log"
-        health.add("certificate", lambda: stale if self._reload_failed else None)
+        health.add("certificate", lambda: stale if self._reload_hung else None)
+        health.advise("certificate", lambda: stale if self._reload_failed else None)
         tasks.start("reading the key file", repeat(_LOOK_SECONDS), keys.refresh)
         tasks.start("watching the health", repeat(_LOOK_SECONDS), self._note_changes)
 
@@ -136,8 +138,7 @@ class Daemon:
         settings, metrics, periodic = self._settings, self._opened.metrics, self._opened.tasks
 
         def trouble() -> str | None:
-            troubles = metrics.health.troubles().values()
-            return "stopping" if self._stop.is_set() else "\n".join(troubles)
+            return "stopping" if self._stop.is_set() else "\n".join(metrics.health.failures())
 
         self._watch_health()
         self.service.expiry.start()

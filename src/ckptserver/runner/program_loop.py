@@ -105,6 +105,12 @@ class ProgramLoop:
             rest.stop()
         if self.warned and status not in WHOLE and rest.has_saved:
             status = RESTART_STATUS
+        elif self.warned and status not in WHOLE and rest.answered:
+            self._options.warn(
+                f"{self._options.folder} was not stored at the end: one process exited 0, but "
+                "another died, and may have left files half-written; have the program exit 85 or "
+                "call `ckpt commit` when it has saved, or start it with `exec`"
+            )
         self._in_doubt = bool(rest.killed)
         if status in WHOLE and (torn := rest.torn()):
             self._options.warn(

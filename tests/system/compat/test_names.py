@@ -22,6 +22,15 @@ def test_the_library_keeps_its_names_and_requires_no_more_arguments(release):
     assert not {fact for fact in new - old if fact.partition(" requires ")[0] in calls}
 
 
+# The first release's help listed these, and using one was an error, as it still is.
+ALWAYS_REFUSED = (
+    "ckpt cat --json",
+    "ckpt run --json",
+    "ckpt commit --server",
+    "ckpt commit --timeout",
+)
+
+
 def commands_of(version):
     """Each console script, and each subcommand that its help lists."""
     code = "import importlib.metadata as m; print(*m.distribution('ckptserver').entry_points.names)"
@@ -52,4 +61,5 @@ def test_the_commands_keep_their_flags(release):
     commands = list(commands_of(release))
     assert ["ckpt", "store"] in commands
     assert ["ckptserver", "token"] in commands
-    assert_kept(set(flags_of(release, commands)), flags_of(CHECKOUT, commands))
+    offered = {each for each in flags_of(release, commands) if not each.startswith(ALWAYS_REFUSED)}
+    assert_kept(offered, flags_of(CHECKOUT, commands))

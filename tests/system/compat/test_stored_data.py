@@ -33,6 +33,10 @@ def leaves(value, where=""):
 def listings(user):
     """Every value that the server tells of the jobs."""
     told = {"ls": user.json("ls"), "owners": user.json("status --owners")["owners"]}
+    for owner in told["owners"]:
+        # The first release's `bytes` left out what else the quota counts, which was wrong.
+        assert owner["bytes"] >= owner.get("stored_bytes", 0)
+        owner["bytes"] = owner.pop("stored_bytes", owner["bytes"])
     told["store"] = user.json("status")["store"]
     for job in ("sim", "done", "mpi", CONDOR_JOB):
         told[job] = {command: user.json(f"{command} {job}") for command in ("ls", "history")}

@@ -142,10 +142,16 @@ class Leftovers:
         and only if no other orphan was killed: that one may have been the program.
         """
         orphans = self._child.orphans
-        answered = any(orphans.get(pid) == 0 for pid in self._survivors) and not self.killed
         failed = any(0 < each < 128 and each != RESTART_STATUS for each in orphans.values())
-        wrote = bool(self._writes.changed_within(math.inf))
-        return not failed and (RESTART_STATUS in orphans.values() or (answered and wrote))
+        return not failed and (
+            RESTART_STATUS in orphans.values() or (self.answered and not self.killed)
+        )
+
+    @property
+    def answered(self) -> bool:
+        """Whether an orphan has exited 0 at the signal, with a file written."""
+        exited = any(self._child.orphans.get(pid) == 0 for pid in self._survivors)
+        return exited and bool(self._writes.changed_within(math.inf))
 
     @property
     def killed(self) -> list[int]:

@@ -29,6 +29,7 @@ Check = Callable[[], str | None]
 class Health:
     def __init__(self) -> None:
         self._checks: dict[str, list[Check]] = {part: [] for part in PARTS}
+        self._advice: set[Check] = set()
         self._job_stopwatches: list[Stopwatch] = []
         self._last_bug = -math.inf
         self.add("job", self._stuck_folders)
@@ -36,6 +37,16 @@ class Health:
 
     def add(self, part: str, check: Check) -> None:
         self._checks[part].append(check)
+
+    def advise(self, part: str, check: Check) -> None:
+        """For a trouble that stops nothing, and that a restart would only make worse."""
+        self.add(part, check)
+        self._advice.add(check)
+
+    def failures(self) -> list[str]:
+        """What `/healthz` fails for."""
+        checks = (check for each in self._checks.values() for check in each)
+        return [*filter(None, (check() for check in checks if check not in self._advice))]
 
     def time(self, part: str, stopwatch: Stopwatch, trouble: str) -> None:
         self.add(part, lambda: trouble if stopwatch.overdue(STUCK_SECONDS) else None)
