@@ -245,4 +245,4 @@ def test_a_process_that_the_job_script_started_before_its_exec_is_left_alone(run
         assert "waiting" not in runs.run("echo 1 > out", executable=launcher)
         assert is_alive(runs.said()[0])
     finally:
-        runs.allow("go")
+        os.kill(int(runs.said()[0]), signal.SIGKILL)

@@ -127,7 +127,7 @@ def test_the_watchdog_restarts_a_daemon_whose_disk_hangs(machine, disk):
     with ExitStack() as stack:
         stack.callback(run, "fsfreeze", "--unfreeze", disk)
         run("fsfreeze", "--freeze", disk)
-        eventually(lambda: "in _write_through" in machine.journal(), 60)
+        eventually(lambda: "in write_through" in machine.journal(), 60)
         assert "Watchdog timeout" in machine.journal()
     eventually(lambda: machine.service("MainPID") not in ("0", pid), 60)
     machine.sh(ROUND_TRIP)
