@@ -17,7 +17,8 @@ run: $(READY)
 demo: $(READY)
 	@$(BIN)/python examples/demo.py
 
-fast_tests = $(1)/python -m compileall -q src && $(1)/pytest --quiet --numprocesses 3 $(ARGS)
+fast_tests = $(1)/python -m compileall -q src && $(1)/pytest --quiet --numprocesses 3 \
+	--ignore tests/system $(ARGS)
 
 test: $(READY)
 	$(call fast_tests,$(BIN))
@@ -101,6 +102,12 @@ HISTORIES ?= 1000
 history-test: $(READY)
 	HISTORIES=$(HISTORIES) SEED=$(SEED) \
 		$(BIN)/pytest --quiet --capture no -m slow tests/system/histories $(ARGS)
+
+.PHONY: runner-test
+
+# These start many processes each, which would take `make test` past its three minutes.
+runner-test: $(READY)
+	$(BIN)/pytest --quiet -m slow --numprocesses 3 tests/system/runner $(ARGS)
 
 ## Work folders on other file systems
 

@@ -19,18 +19,22 @@ from .model.errors import (
     Superseded,
     Unavailable,
 )
-from .runner.commit import commit
 
 if TYPE_CHECKING:
     from .client.async_api import AsyncClient
+    from .runner.commit import commit
 else:
 
     def __getattr__(name: str) -> object:
-        # trio takes longer to import than `ckpt` takes to run.
+        # Every run of `ckpt` would pay for these imports, and trio's takes longer than the run.
         if name == "AsyncClient":
             from .client.async_api import AsyncClient
 
             return AsyncClient
+        if name == "commit":
+            from .runner.commit import commit
+
+            return commit
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

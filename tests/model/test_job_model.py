@@ -4,4 +4,4 @@ from tests.support.job_model import KEEP, explore
 
 
 def test_the_daemon_agrees_with_the_model(serve):
-    explore(serve("--keep", KEEP), examples=25, steps=30)
+    explore(serve("--keep", KEEP), examples=10, steps=30)

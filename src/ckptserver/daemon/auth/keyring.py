@@ -113,7 +113,8 @@ def edit_keyring(path: str, edit: Callable[[Keyring], Keyring]) -> Keyring:
             durable.replace_file(path, keyring.encode(), like)
     except OSError as error:
         raise local_failure("write the key file", path, error) from None
-    time.sleep(_FRESH_SECONDS)  # so that every request after our return sees the change
+    if like is not None:
+        time.sleep(_FRESH_SECONDS)  # so that every request after our return sees the change
     return keyring
 
 

@@ -15,6 +15,8 @@ from tests.support.proxy import UP, Fault
 from tests.support.servers import eventually
 from tests.support.spools import put
 
+pytestmark = pytest.mark.slow
+
 SOON = ("--quiet", "--warn-after", "0.2s")
 OVERDUE = "alice/sim has had no new checkpoint for "
 # Repeats a command until the test allows "on".

@@ -10,6 +10,8 @@ import pytest
 from tests.support.programs import PRELUDE, ends_with, hear_line, is_alive
 from tests.support.servers import eventually
 
+pytestmark = pytest.mark.slow
+
 IMPATIENT = """#!{python}
 import sys
 from ckptserver.cli.ckpt.main import main

@@ -18,6 +18,8 @@ from ckptserver.runner.workdir.folder import Folder
 from ckptserver.runner.workdir.patterns import Patterns
 from tests.support.programs import ends_with
 
+pytestmark = pytest.mark.slow
+
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_CLUSTER_NAME": "main", "SLURM_SUBMIT_DIR": "/a"}
 REQUEUED = SLURM | {"SLURM_RESTART_COUNT": "1"}
 FIRST = "slurm-main-7-1bca2a8c"
