@@ -191,7 +191,8 @@ class ProgramLoop:
         return False
 
     def wait_for_stores(self) -> None:
-        self._wait(lambda: self._queue.idle or self._signals.first is not None)
+        """Not for their retries, since a full quota would then stop the program for good."""
+        self._wait(lambda: self._queue.tried or self._signals.first is not None)
 
     def pause_until(self, moment: float) -> None:
         self._wait(lambda: self._signals.first is not None, moment)

@@ -74,6 +74,12 @@ class StoreQueue:
         with self._changed:
             return not self._busy and not self._queued
 
+    @property
+    def tried(self) -> bool:
+        """Whether all that is left has failed, and waits for its next attempt."""
+        with self._changed:
+            return not self._busy and all(store.pause for store in self._queued)
+
     def submit(self, store: QueuedStore) -> None:
         with self._changed:
             self._line_up([*self._queued, store])

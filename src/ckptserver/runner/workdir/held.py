@@ -136,6 +136,11 @@ class Holder(ExitStack):
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
             file.fd = fd = os.open(file.location, flags)
             stack.callback(durable.let_go, fd)
+            if not size:
+                # A truncation shows in the size before it shows in the times or to inotify.
+                # This call takes the file's lock, and so waits for one that is under way.
+                with suppress(OSError):
+                    os.lseek(fd, 0, os.SEEK_DATA)
             file.check(os.fstat(fd))
             if in_memory:
                 self._memory_left -= size
