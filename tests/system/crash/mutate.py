@@ -14,12 +14,13 @@ _SYNC = re.compile(
     r"os\.f(data)?sync|(.*\.)?(_?sync_\w+|_sync|seal)|self\._\w+\.sync|self\._batch\.add"
 )
 # No test of the order of calls covers these; docs/guarantees.md says so.
-_UNCOVERED = re.compile(r"/bucket/|/storage/move\.py|/runner/|/daemon/systemd\.py")
+_UNCOVERED = re.compile(r"/bucket/|/storage/move\.py|/runner/|/daemon/disk\.py")
 _ORDER = "tests/storage/spool/test_sync_order.py"
 _TESTS = [
     _ORDER,
     "tests/storage/spool/test_pending_sync_order.py",
     "tests/storage/spool/test_full_disk.py",
+    "tests/client/test_odd_file_systems.py",
     "tests/daemon/condor_wire/test_durability.py",
 ]
 
@@ -57,7 +58,7 @@ def main(only=""):
                 continue
             source = file.read_bytes()
             # The likeliest tests go first, which saves most of the time.
-            likely = {"restore": "restore", "ballast": "ballast", "syncbatch": "batch"}
+            likely = {"restore": "restore or synced", "ballast": "ballast", "syncbatch": "batch"}
             likely["condor_wire"] = "later_grant"
             hint = likely.get(file.parent.name) or likely.get(file.stem)
             for line, call, mutant in mutants(source):
