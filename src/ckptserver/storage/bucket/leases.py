@@ -4,14 +4,13 @@ A lease only saves work from being wasted: that no commit names deleted data doe
 No clocks are compared. A lease is dead when its watcher has seen it unchanged for long enough.
 """
 
-import threading
 import time
-from collections import Counter
 from contextlib import suppress
 from itertools import repeat
 
 from ...model.errors import CheckpointError
 from ...model.fields import dump, load, optional_seconds, required
+from ...system.holds import Holds
 from ...system.periodic import PeriodicTasks
 from .layout import SERVERS, is_id, new_id
 from .s3 import Bucket
@@ -24,24 +23,15 @@ class Leases:
         self._bucket = bucket
         self.lifetime = lifetime
         self._name = new_id()
-        self._lock = threading.Lock()
-        self._held: Counter[str] = Counter()
+        self._held = Holds[str]()
         self._written = False
         self._seen: dict[tuple[str, str], float] = {}
 
     def hold(self, data_id: str) -> None:
-        with self._lock:
-            self._held[data_id] += 1
+        self._held.hold(data_id)
 
     def release(self, data_id: str) -> None:
-        with self._lock:
-            self._held[data_id] -= 1
-            if not self._held[data_id]:
-                del self._held[data_id]
-
-    def _own(self) -> list[str]:
-        with self._lock:
-            return list(self._held)
+        self._held.release(data_id)
 
     def keep_renewing(self, tasks: PeriodicTasks) -> None:
         tasks.start("renewing the lease", repeat(self.lifetime / _RENEWALS_PER_LIFE), self.renew)
@@ -50,7 +40,7 @@ class Leases:
         if self._bucket.outage is not None:
             return
         key = f"{SERVERS}/{self._name}"
-        if held := self._own():
+        if held := self._held.snapshot():
             self._written = True
             fields = {"write": new_id(), "seconds": self.lifetime, "data": held}
             self._bucket.put(key, dump(fields) + b"\n")
@@ -60,7 +50,7 @@ class Leases:
 
     def all_held(self) -> set[str]:
         """What any live server holds. Deletes the dead leases."""
-        held, seen = set(self._own()), {}
+        held, seen = set(self._held.snapshot()), {}
         for name, _, _ in list(self._bucket.objects(SERVERS)):
             if not is_id(name) or name == self._name:
                 continue

@@ -2,18 +2,18 @@
 
 import os
 import threading
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ...system.disk import durable, folders
+from ...system.holds import Holds
 from .layout import scratch_names
 
 
 class Trash:
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._readers: Counter[int] = Counter()
+        self._readers = Holds[int]()
         self._came_from: dict[str, str] = {}
         self._lock = threading.Lock()
         self._emptying = threading.Lock()
@@ -42,14 +42,10 @@ class Trash:
             raise
 
     def hold(self, inode: int) -> None:
-        with self._lock:
-            self._readers[inode] += 1
+        self._readers.hold(inode)
 
     def release(self, inode: int) -> None:
-        with self._lock:
-            self._readers[inode] -= 1
-            if not self._readers[inode]:
-                del self._readers[inode]
+        self._readers.release(inode)
         self.has_work = True
 
     def empty(self) -> None:
@@ -75,6 +71,4 @@ class Trash:
                 raise errors[0]
 
     def _is_held(self, name: str) -> bool:
-        inode = os.lstat(f"{self._folder}/{name}").st_ino
-        with self._lock:
-            return inode in self._readers
+        return os.lstat(f"{self._folder}/{name}").st_ino in self._readers
