@@ -12,12 +12,19 @@ class RunOptions(NamedTuple):
     given: str | None
     """JOB as it was typed. Without one, the start may change `job`."""
     folder: str
+    cwd: str | None
+    """An absolute path, or None to run the command in the folder."""
     command: list[str]
     watch: Patterns
+    watch_closed: Patterns
     append_only: Patterns
     exclude: Patterns
     prefer_local: Patterns
     done_if: str | None
+    every: float | None
+    save_signal: signal.Signals | None
+    save_command: str | None
+    image: str | None
     evict_signal: signal.Signals
     deadline: float | None
     warn_after: float

@@ -63,7 +63,7 @@ class ProgramLoop:
 
     def run_program(self, fatal_warnings: tuple[int, ...]) -> int | None:
         """Its status, or None if it had to be killed at the deadline."""
-        options, where = self._options, os.fsdecode(self._folder.path)
+        options, where = self._options, self._options.cwd or os.fsdecode(self._folder.path)
         env = os.environ | {SOCKET_VARIABLE: self._commit_socket.address, "PWD": where}
         # We may have inherited the evict signal as ignored, and a shell could then not trap it.
         actions = dict.fromkeys(fatal_warnings, signal.SIG_IGN) | {

@@ -43,13 +43,24 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("job", metavar="JOB", nargs="?")
     add("--dir", metavar="DIR", required=True, help="the folder that holds the job's state")
+    add("--cwd", metavar="PATH", help="run CMD there, and not in DIR")
     for flag, about in {
         "--watch": "store when something is renamed onto this",
+        "--watch-closed": "store when this is closed after writing",
         "--append-only": "files that may grow while they are stored",
         "--exclude": "files to neither store nor restore",
         "--prefer-local": "files that a resume leaves as DIR has them",
     }.items():
         add(flag, metavar="GLOB", action="append", default=[], help=f"{about}; repeatable")
+    add("--save-signal", metavar="SIG", type=_signal, help="what asks CMD to save")
+    add("--save-command", metavar="TEXT", help="what asks CMD to save; sh runs it in DIR")
+    add("--image", choices=["criu", "dmtcp"], help="take process images, of a CMD that cannot save")
+    add(
+        "--every",
+        metavar="TIME",
+        type=options.time_span,
+        help="ask for a save or take an image this often, and not only at an eviction",
+    )
     add("--done-if", metavar="FILE", help="exit 0 means finished only if DIR has this")
     add(
         "--evict-signal",
@@ -109,13 +120,16 @@ def run(arguments: list[str]) -> int:
         job=scheduler.job_name(flags.job),
         given=flags.job,
         folder=flags.dir,
+        cwd=flags.cwd and os.path.abspath(flags.cwd),
         watch=Patterns(flags.watch, flags.dir),
+        watch_closed=Patterns(flags.watch_closed, flags.dir),
         append_only=Patterns(flags.append_only, flags.dir),
         exclude=Patterns(flags.exclude, flags.dir),
         prefer_local=Patterns(flags.prefer_local, flags.dir),
         tell=lambda text: None if flags.quiet else say("ckpt", text),
         warn=warn,
         **options.pick(flags, "command", "done_if", "evict_signal", "deadline", "max_restarts"),
+        **options.pick(flags, "every", "save_signal", "save_command", "image"),
         **options.pick(flags, "reopen", "require", "force", "compress", "warn_after"),
     )
     with closing(Operations(load_config(flags.server, timeout=flags.timeout), warn)) as ops:
