@@ -38,3 +38,19 @@ def blocks(name, language):
     found = re.findall(rf"^```{language}\n(.*?)^```$", page(name), re.M | re.S)
     assert found, f"{name}.md has no {language} block"
     return found
+
+
+def recipes():
+    """The command lines of "Will my program work?", by the heading that each stands under."""
+    sections = re.findall(r"^#+ (.*)\n((?s:.*?))(?=^#|\Z)", page("jobs/will-my-program-work"), re.M)
+    found = {
+        title: re.findall(r"^```sh\n(.*?)^```$", text, re.M | re.S) for title, text in sections
+    }
+    assert all(len(lines) < 2 for lines in found.values()), "each recipe needs its own heading"
+    return {title: lines[0] for title, lines in found.items() if lines}
+
+
+def recipe(heading, every="1s"):
+    """A script for `sh -c` that becomes `ckpt run`. Only the time after --every is changed."""
+    line = re.sub(r"--every \S+", f"--every {every}", recipes()[heading])
+    return re.sub(r"^ckpt run", "exec ckpt run", line, flags=re.M)
