@@ -108,7 +108,8 @@ class Matcher(NamedTuple):
             return "its environment variables were not the same"
         if tied:
             return "other calls had the same command and input, so only their order tells"
-        if self._is_earlier(other) and not self.restarted:
+        requeued = other.submission and other.submission == self.work.submission
+        if self._is_earlier(other) and not (self.restarted or (requeued and not slot.finished)):
             return "the scheduler does not say that it has started this job before"
         if self.work.folder != other.folder and (slot.finished or not self._is_earlier(other)):
             return "it had the same command, but another --dir"

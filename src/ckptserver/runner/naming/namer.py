@@ -50,7 +50,7 @@ class Namer:
         if self._options.given is not None:
             return self._options.job, None
         scheduler, folder = self._scheduler, self._folder
-        work = Work.of(self._options.command, folder, scheduler.launch)
+        work = Work.of(self._options.command, folder, scheduler.launch, scheduler.submission)
         matcher = Matcher(work, folder, scheduler.restarted)
         self._base = base = self._base or self._base_name()
         while True:

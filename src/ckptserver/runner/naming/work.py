@@ -34,7 +34,8 @@ _FOLDERS = re.compile(rf"/{_PATH_REST}/")
 _TEMPORARY = re.compile(rf"(?<![\w/])(\0TMP|/tmp|/var/tmp|/dev/shm)/{_PATH_REST}")
 # What a scheduler, a launcher or a login sets anew at each start.
 _CHANGING = re.compile(
-    r"_|SLURM|SRUN|SGE_|PMI|OMPI_|CKPT_|SSH_|XDG_|(OLDPWD|SHLVL|HOST|HOSTNAME|RESTARTED|TMP"
+    r"_|SLURM|SRUN|SGE_|PBS_|LSB_|LSF_|LS_JOBPID|KUBERNETES_|PMI|OMPI_|CKPT_|SSH_|XDG_"
+    r"|(OLDPWD|SHLVL|HOST|HOSTNAME|RESTARTED|TMP"
     r"|JOB_SCRIPT|QUEUE|PE_HOSTFILE|NHOSTS|NQUEUES|NSLOTS|KRB5CCNAME"
     r"|\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK)$"
 )
@@ -115,9 +116,11 @@ class Work(NamedTuple):
     """All that DIR held when the job finished."""
     strangers: int = 0
     """How many names, from the first on, belong to an earlier job with the same id."""
+    submission: str = ""
+    """What tells jobs with the same id apart, where the scheduler has such a thing."""
 
     @classmethod
-    def of(cls, command: list[str], folder: Folder, launch: str) -> Self:
+    def of(cls, command: list[str], folder: Folder, launch: str, submission: str = "") -> Self:
         files = _files(folder)
         # A script puts each call's input in place just before it.
         newest = sorted(files, key=partial(_changed_at, folder), reverse=True)
@@ -136,13 +139,14 @@ class Work(NamedTuple):
             input=_whole(files),
             first=first,
             latest=dict(first),
+            submission=submission and _digest(submission),
         )
 
     @classmethod
     def parse(cls, text: str | bytes) -> Self | None:
         with suppress(ValueError, TypeError, KeyError):
             fields = json.loads(text)
-            work = cls(*(fields[name] for name in cls._fields))
+            work = cls(**{name: fields[name] for name in cls._fields if name in fields})
             kinds = (type(work.first), type(work.latest), type(work.strangers))
             return work if kinds == (dict, dict, int) else None
         return None

@@ -10,9 +10,19 @@ from ..workdir.outputs import ancestry
 from .base import Scheduler
 from .grid_engine import GridEngine
 from .htcondor import HTCondor
+from .kubernetes import JOB_UID, Kubernetes
+from .lsf import LSF
+from .pbs import PBS
 from .slurm import Slurm
 
-_STARTERS = {b"condor_starter": HTCondor, b"slurmstepd": Slurm, b"sge_shepherd": GridEngine}
+_STARTERS = {
+    b"condor_starter": HTCondor,
+    b"slurmstepd": Slurm,
+    b"sge_shepherd": GridEngine,
+    b"pbs_mom": PBS,
+    b"sbatchd": LSF,
+    b"res": LSF,
+}
 
 
 def detect(env: Mapping[str, str]) -> Scheduler:
@@ -22,12 +32,17 @@ def detect(env: Mapping[str, str]) -> Scheduler:
         HTCondor: env.get("_CONDOR_JOB_AD"),
         Slurm: env.get("SLURM_JOB_ID"),
         GridEngine: env.get("JOB_ID") and {"SGE_TASK_ID", "SGE_O_WORKDIR", "SGE_CELL"} & set(env),
+        PBS: env.get("PBS_JOBID"),
+        LSF: env.get("LSB_JOBID"),
     }
     kinds: list[type[Scheduler]] = [kind for kind, sign in signs.items() if sign]
     if len(kinds) > 1 and kinds[0] is HTCondor and not os.path.exists(env["_CONDOR_JOB_AD"]):
         del kinds[0]
-    if len(kinds) < 2:
-        return (kinds[0] if kinds else Scheduler)(env)
+    if not kinds:  # a cluster may run in pods, but a pod inherits no variables from any job
+        in_pod = env.get(JOB_UID) or env.get("KUBERNETES_SERVICE_HOST")
+        return (Kubernetes if in_pod else Scheduler)(env)
+    if len(kinds) == 1:
+        return kinds[0](env)
     scheduler = (_nearest(kinds) or kinds[0])(env)
     if not isinstance(scheduler, kinds[0]):
         with suppress(CheckpointError):

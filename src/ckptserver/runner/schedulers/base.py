@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from ...model.blocks import digest_of
@@ -22,6 +22,9 @@ class Scheduler:
     """The same after a requeue, and for all tasks of an array."""
     task = ""
     """The scheduler's own indexes, which are all that the first release put in a name."""
+    why_unnamed = "this is no job of a scheduler that could name it"
+    submission = ""
+    """The same after a requeue, but not for another job with the same id. Empty if unknown."""
     launch = ""
     """Changes whenever the scheduler starts the job again."""
     restarted: bool | None = None
@@ -34,6 +37,8 @@ class Scheduler:
     """Another whose variables the job has inherited, and that the first release went by."""
     fatal_warnings: tuple[int, ...] = ()
     """Warnings that it sends to every process, and that would kill an unprepared program."""
+    more_warnings: tuple[int, ...] = ()
+    """Signals that announce an eviction here, and not elsewhere."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self._tasks, self._rank = indexes.tasks(env), indexes.rank(env)
@@ -42,7 +47,7 @@ class Scheduler:
     def job_name(self, given: str | None) -> str:
         name = self.name if given is None else given
         if name is None:
-            raise Invalid("name a JOB: there is no Slurm, Grid Engine or HTCondor job to name it")
+            raise Invalid(f"name a JOB: {self.why_unnamed}")
         ending = "".join(f".task{index}" for index in self._tasks)
         ending += "" if self._rank is None else f".rank{self._rank}"
         if not (name and (ending or self._may_be_first)):
@@ -69,13 +74,24 @@ class Scheduler:
         """Several if it cannot be told which is right. The last is the likeliest."""
         return [self.job_name(None)]
 
+    def deadlines(self) -> dict[int, float]:
+        """The default for --deadline after a signal, where it says when it will kill the job."""
+        return {}
+
     def is_evicting(self) -> bool:
         """Whether the program may have had a warning that `ckpt run` has not."""
         return False
 
-    def requeue(self, left: Callable[[], float | None]) -> RequeueOutcome:
-        """`left` gives the seconds until the deadline, if there is one."""
+    def requeue(
+        self, left: Callable[[], float | None], had: Collection[int] = ()
+    ) -> RequeueOutcome:
+        """`left` gives the seconds until the deadline, if there is one. `had` are signals."""
         return RequeueOutcome("exit 99 asks to be run again")
+
+
+def deadline_within(grace: float) -> float:
+    """Leaves a moment to record the eviction before the scheduler's KILL."""
+    return grace - min(grace / 10, 5)
 
 
 def default_name(kind: str, cluster: str, number: str, origin: str) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
 from .base import RequeueOutcome, Scheduler, default_name
@@ -23,5 +23,7 @@ class GridEngine(Scheduler):
         with suppress(KeyError, OSError):
             self.launch += f" {os.stat(env['SGE_JOB_SPOOL_DIR'] + '/pe_hostfile').st_mtime_ns}"
 
-    def requeue(self, left: Callable[[], float | None]) -> RequeueOutcome:
+    def requeue(
+        self, left: Callable[[], float | None], had: Collection[int] = ()
+    ) -> RequeueOutcome:
         return RequeueOutcome("exit 99 has Grid Engine requeue it, unless it was deleted")

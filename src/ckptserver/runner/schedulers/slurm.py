@@ -2,17 +2,16 @@
 
 import re
 import signal
-import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from ...model.errors import CheckpointError, Unavailable, reason
+from ...model.errors import CheckpointError, Unavailable
 from ...system.backoff import pauses
-from ..signals import all_blocked
 from .base import RequeueOutcome, Scheduler, default_name
+from .commands import call
 
 _LONGEST_CALL = 20.0
 _SHORTEST_CALL = 5.0
@@ -92,7 +91,9 @@ class Slurm(Scheduler):
             return job.preempted or job.state == "COMPLETING"
         return False
 
-    def requeue(self, left: Callable[[], float | None]) -> RequeueOutcome:
+    def requeue(
+        self, left: Callable[[], float | None], had: Collection[int] = ()
+    ) -> RequeueOutcome:
         until = time.monotonic() + _REQUEUE_SECONDS
 
         def seconds() -> float:
@@ -153,22 +154,4 @@ def _retrying(attempt: Callable[[float], T], left: Callable[[], float]) -> T:
 
 
 def _scontrol(timeout: float, *arguments: str) -> str:
-    """Raises Unavailable where another try may work."""
-    try:
-        with all_blocked():  # a requeue is answered at once by TERM
-            done = subprocess.run(
-                ["scontrol", *arguments],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                errors="replace",
-                timeout=timeout,
-            )
-    except OSError as error:
-        lasting = isinstance(error, FileNotFoundError | PermissionError)
-        raise (CheckpointError if lasting else Unavailable)(f"scontrol: {reason(error)}") from None
-    except subprocess.TimeoutExpired:
-        raise Unavailable("scontrol does not answer") from None
-    if done.returncode:
-        said = " ".join((done.stderr or done.stdout).split())
-        raise (CheckpointError if _REFUSALS.search(said) else Unavailable)(f"scontrol: {said}")
-    return done.stdout
+    return call("scontrol", *arguments, timeout=timeout, refusals=_REFUSALS)
