@@ -40,7 +40,8 @@ class JobRun:
         self._program = options.command[0]
         self._folder = Folder(options.folder, options.exclude)
         self._progress = JobProgress(ops, options, Namer(ops, options, scheduler, self._folder))
-        self._signals = Signals(options.deadline)
+        defaults = scheduler.deadlines() if options.deadline is None else {}
+        self._signals = Signals(options.deadline, scheduler.more_warnings, defaults)
         self._has_computed = False
 
     def run(self) -> int:
@@ -199,6 +200,6 @@ class JobRun:
                 f"{job} has had {plural(progress.idle_runs, 'run')} without progress, so it asks "
                 "for no requeue; give it longer runs, earlier checkpoints or more --max-restarts"
             )
-        outcome = self._scheduler.requeue(lambda: self._signals.left)
+        outcome = self._scheduler.requeue(lambda: self._signals.left, self._signals.had)
         self._options.tell(f"the job is unfinished: {outcome.sentence}; {how}")
         return outcome.status

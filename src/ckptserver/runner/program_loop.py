@@ -18,7 +18,7 @@ from .commit_socket import CommitRequest, CommitSocket
 from .processes.child import RESTART_STATUS, WHOLE, Child
 from .processes.leftovers import Leftovers
 from .progress import JobProgress
-from .signals import WARNINGS, Signals
+from .signals import Signals
 from .store_queue import QueuedStore, Result, StoreQueue
 from .workdir.folder import Folder
 from .workdir.held import remove_leftovers
@@ -93,7 +93,7 @@ class ProgramLoop:
         """End the program's other processes. Returns the status that stands for them all."""
         status, signals = child.poll(), self._signals
         # The program may have had the scheduler's signal before us, and been quicker.
-        self.warned = any(map(child.has_had, WARNINGS)) or signals.first is not None
+        self.warned = any(map(child.has_had, signals.warnings)) or signals.first is not None
         if status is None:
             return None
         rest = Leftovers(child, self._folder, self._options, signals, self._wait)

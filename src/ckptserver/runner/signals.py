@@ -4,7 +4,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
@@ -31,29 +31,37 @@ def all_blocked() -> Iterator[None]:
 class Signals:
     """Takes over this process's signals for good. It is readable when something has happened."""
 
-    def __init__(self, deadline: float | None) -> None:
+    def __init__(
+        self, deadline: float | None, more_warnings: tuple[int, ...], defaults: Mapping[int, float]
+    ) -> None:
+        """`defaults` are the scheduler's own deadlines, by signal."""
+        self.warnings = (*WARNINGS, *more_warnings)
+        self.had: set[int] = set()
         self.first: signal.Signals | None = None
         self.first_at = math.inf
         self.interrupt: signal.Signals | None = None
         self.ends = math.inf
-        self._deadline = deadline
+        self._deadline, self._defaults = deadline, defaults
         self._read, self._write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        for number in (*WARNINGS, *INTERRUPTS):
-            if number in WARNINGS or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        for number in (*self.warnings, *INTERRUPTS):
+            # An interrupt may be ignored, as under nohup.
+            if number in self.warnings or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._note)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, (*WARNINGS, *INTERRUPTS, signal.SIGCHLD))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, (*self.warnings, *INTERRUPTS, signal.SIGCHLD))
 
     def _note(self, number: int, frame: object) -> None:
         now = time.monotonic()
+        self.had.add(number)
         if self.first is None:
             self.first, self.first_at = signal.Signals(number), now
         usual = AFTER_TERM if number in (signal.SIGTERM, *INTERRUPTS) else _AFTER_WARNING
+        usual = self._defaults.get(number, usual)
         self.ends = min(self.ends, now + (usual if self._deadline is None else self._deadline))
         if number == self.interrupt == signal.SIGINT:
             self.ends = now
-        if number in INTERRUPTS:
+        if number in INTERRUPTS and number not in self.warnings:
             self.interrupt = signal.Signals(number)
 
     @property
@@ -82,5 +90,5 @@ class Signals:
 
     def ignore(self) -> None:
         """Python drops its handlers as it exits, and a late signal would replace the status."""
-        for number in (*WARNINGS, *INTERRUPTS):
+        for number in (*self.warnings, *INTERRUPTS):
             signal.signal(number, signal.SIG_IGN)

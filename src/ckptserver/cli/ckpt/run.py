@@ -33,7 +33,7 @@ def _parser() -> Parser:
         "Restore DIR, run CMD in it, and store DIR whenever CMD says that it is whole: by calling\n"
         "`ckpt commit`, by a rename onto a --watch pattern, or by exiting 85 to be started again.\n"
         "On TERM, USR1 or USR2, stop CMD and have the job requeued (exit 99).\n"
-        "Under Slurm, Grid Engine or HTCondor, JOB may be left out.",
+        "Under a batch scheduler, JOB may be left out.",
         "ckpt run sim --dir work -- python3 $PWD/train.py",
         "ckpt run --dir $TMPDIR/md --watch state.cpt --done-if confout.gro \\",
         "    --append-only md.log --append-only ener.edr -- gmx mdrun -s $PWD/topol.tpr -cpi",
@@ -73,7 +73,7 @@ def _parser() -> Parser:
         "--deadline",
         metavar="TIME",
         type=options.time_span,
-        help="for stopping and storing (default 25s after TERM, 5m after another warning)",
+        help="for stopping and storing (default: what the scheduler allows)",
     )
     add(
         "--warn-after",
