@@ -7,8 +7,8 @@ from ..config.settings import Settings
 from ..model.errors import CheckpointError
 from ..service.reporting.metrics import Metrics
 from ..storage.bucket import opening
+from ..storage.bucket.bucket import Bucket, Meters
 from ..storage.bucket.layout import FORMAT
-from ..storage.bucket.s3 import Bucket, Meters, connect
 from ..storage.bucket.storage import BucketStorage
 from ..storage.bucket.watch import PROBE_TIMEOUT
 from ..storage.interface import every_job
@@ -38,7 +38,9 @@ def open_storage(
 
 def check_key_file(url: str, path: str) -> None:
     """With a key of its own, a server would refuse the tokens that the others accept."""
-    if not os.path.exists(path) and Bucket(url, connect(url, PROBE_TIMEOUT)).peek_once(FORMAT):
+    if not os.path.exists(path) and Bucket(url, opening.connect(url, PROBE_TIMEOUT)).peek_once(
+        FORMAT
+    ):
         raise CheckpointError(
             f"the key file {path} does not exist, but {url} holds a store; copy the file from "
             "another of its servers, or if there is none, make one with `ckptserver init`"

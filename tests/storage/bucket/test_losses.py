@@ -103,7 +103,7 @@ def test_an_object_that_cannot_be_read_stops_no_store(
             raise GenericError("status code: 500 Internal Server Error")
         return call()
 
-    monkeypatch.setattr("ckptserver.storage.bucket.s3._RETRY_SECONDS", 0)
+    monkeypatch.setattr("ckptserver.storage.bucket.bucket._RETRY_SECONDS", 0)
     bucket.faults.around = failing
     with pytest.raises(Unavailable):
         cold.client(timeout=0).restore("sim", to=tmp_path / "none")

@@ -6,7 +6,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from ckptserver.model.errors import NoSpace, Unavailable
-from ckptserver.storage.bucket.s3 import Bucket, connect
+from ckptserver.storage.bucket.bucket import Bucket
+from ckptserver.storage.bucket.s3 import connect
 from tests.support.fleet.buckets import NOWHERE
 
 URL = "s3://ckpt/site"
@@ -89,7 +90,7 @@ def test_a_transient_refusal_is_tried_again(replying, reply):
 
 @pytest.mark.parametrize("etag", [None, '"0"'])
 def test_a_failed_condition_is_no_error(replying, etag):
-    bucket = replying((412, "PreconditionFailed"))
+    bucket = replying(*[(412, "PreconditionFailed")] * (2 if etag else 1))  # quoted, and bare
     assert [bucket.swap("key", b"data", etag) for _ in range(2)] == [False, True]
 
 

@@ -54,7 +54,7 @@ class TestBucket:
         self.url = f"s3://{BUCKET}/tests/{os.urandom(6).hex()}"
         for name, value in (engine.env() if engine else NOWHERE).items():
             monkeypatch.setenv(name, value)
-        self.store = bucket.connect(self.url, 60) if engine else MemoryStore()
+        self.store = bucket.connect(self.url, 60)._store if engine else MemoryStore()
         self.faults = Faulty(self.store)
         monkeypatch.setattr(bucket, "S3Store", lambda *_, **__: self.faults)
 

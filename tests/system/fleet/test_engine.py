@@ -16,7 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ckptserver import Client, NoSpace, Unavailable
-from ckptserver.storage.bucket.s3 import Bucket, connect
+from ckptserver.storage.bucket.bucket import Bucket
+from ckptserver.storage.bucket.s3 import connect
 from tests.support.commands import assert_fails, program, run_daemon_command, running, succeeded
 from tests.support.fleet.buckets import TestBucket
 from tests.support.manual import ROOT

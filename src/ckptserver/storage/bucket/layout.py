@@ -8,7 +8,8 @@ from ...model.errors import CheckpointError, Unavailable
 from ...model.fields import dump
 from ...model.names import Job
 from ..local.layout import component, new_format, read_format
-from .s3 import Bucket, Object, Pauses
+from .backend import Object
+from .bucket import Bucket, Pauses
 
 FORMAT_VERSION = 1
 

@@ -12,8 +12,8 @@ from ...model.errors import CheckpointError
 from ...model.fields import dump, load, optional_seconds, required
 from ...system.holds import Holds
 from ...system.periodic import PeriodicTasks
+from .bucket import Bucket
 from .layout import SERVERS, is_id, new_id
-from .s3 import Bucket
 
 _RENEWALS_PER_LIFE = 4
 

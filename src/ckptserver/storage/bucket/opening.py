@@ -7,18 +7,25 @@ from ...model.fields import dump, load, required
 from ...system.disk import durable
 from ..local.disk import LocalDisk
 from . import layout
-from .s3 import UNMETERED, Bucket, Meters, connect
-from .watch import WatchedBucket
+from .backend import Backend
+from .bucket import UNMETERED, Bucket, Meters
+from .watch import PROBE_TIMEOUT, WatchedBucket
 
 _REQUEST_TIMEOUT = 60.0
+
+
+def connect(url: str, timeout: float) -> Backend:
+    from . import s3  # its client is an extra
+
+    return s3.connect(url, timeout)
 
 
 def open_bucket(
     url: str, disk: LocalDisk, create: bool, meters: Meters = UNMETERED
 ) -> WatchedBucket:
     """The bucket, which has passed its tests."""
-    store = connect(url, _REQUEST_TIMEOUT)
-    bucket, tied_to = Bucket(url, store), _tied_to(disk)
+    backend = connect(url, _REQUEST_TIMEOUT)
+    bucket, tied_to = Bucket(url, backend), _tied_to(disk)
     if tied_to is not None:
         found = bucket.peek_once(layout.FORMAT)
         if found is None or layout.store_in(bucket, found) != tied_to:
@@ -26,7 +33,8 @@ def open_bucket(
                 f"the spool {disk.layout.root} belongs to a store that is not in {url}; "
                 "check --remote, or use an empty spool"
             )
-    return WatchedBucket(url, store, layout.claim(bucket, create), meters)
+    probe = connect(url, PROBE_TIMEOUT)
+    return WatchedBucket(url, backend, probe, layout.claim(bucket, create), meters)
 
 
 def tie(disk: LocalDisk, bucket: WatchedBucket) -> None:

@@ -12,12 +12,12 @@ from ..local.disk import LocalDisk
 from ..local.layout import MANIFEST, part_folder, short_hash
 from ..local.pending import PendingFolders, require
 from ..local.reader import SpoolReader, read_summary
+from .bucket import Bucket
 from .data.cache import Cache
 from .data.upload import BucketUpload
 from .data.uploader import UploadedData, Uploader
 from .jobs.catalog import Collected
 from .leases import Leases
-from .s3 import Bucket
 
 Commit = Callable[[Sequence[UploadedData]], tuple[JobState, bool]]
 

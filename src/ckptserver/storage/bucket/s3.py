@@ -1,17 +1,15 @@
-"""Requests to the bucket. Each blocks, is repeated while that may help, or raises Unavailable."""
+"""The back end for S3 and the engines that speak its protocol."""
 
 import os
 import re
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from ...model.blocks import Buffer
-from ...model.errors import CheckpointError, Invalid, NoSpace, Unavailable, failure, local_failure
-from ...system import backoff
+from ...model.errors import CheckpointError, Invalid, local_failure
 from ...system.disk import durable
+from .backend import Fault, Full, Listed, Object, Throttled, Transient
 
 try:
     from obstore import exceptions
@@ -19,18 +17,9 @@ try:
 except ModuleNotFoundError:
     raise CheckpointError("--remote needs the S3 client; install ckptserver[s3]") from None
 
-T = TypeVar("T")
-Store = S3Store | MemoryStore
-
-THREADS = 12
-RACE_PAUSE = 0.01
-"""The first pause after another server has won a conditional write."""
-_RETRY_SECONDS = 20.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
-_PAGE = 1000
-"""The most keys that S3 lists or deletes in one request."""
-# Timeouts, a conflict with a concurrent write, and throttling. So is every status from 500.
-_TRANSIENT = {408, 409, 429, "RequestTimeout", "SlowDown", "ExpiredToken"}
+_THROTTLED = {429, "SlowDown"}
+# Timeouts, and a conflict with a concurrent write. So is every status from 500.
+_TRANSIENT = {408, 409, "RequestTimeout", "ExpiredToken"}
 _SIGNED_VARIABLES = (
     "AWS_ACCESS_KEY_ID",
     "AWS_SECRET_ACCESS_KEY",
@@ -51,44 +40,7 @@ _CAUSES = {
 }
 
 
-class Object(NamedTuple):
-    content: bytes
-    etag: str
-
-
-class Listed(NamedTuple):
-    name: str
-    """The rest of the key, after the folder that was listed."""
-    size: int
-    etag: str | None
-
-
-class Meters(NamedTuple):
-    """Counts for the metrics: a request that failed, and the file data of a store or a restore."""
-
-    error: Callable[[], None] = lambda: None
-    data: Callable[[str, int], None] = lambda direction, size: None
-
-
-UNMETERED = Meters()
-
-
-class Pauses:
-    """Back-off for a limited time. S3 asks for jitter of a client that it throttles."""
-
-    def __init__(self, first: float = _FIRST_PAUSE) -> None:
-        self._pauses = backoff.pauses(first, _LONGEST_PAUSE, jitter=True)
-        self._until = time.monotonic() + _RETRY_SECONDS
-
-    def wait(self) -> bool:
-        """Whether there is time for another try."""
-        if time.monotonic() >= self._until:
-            return False
-        time.sleep(next(self._pauses))
-        return True
-
-
-def connect(url: str, timeout: float) -> Store:
+def connect(url: str, timeout: float) -> "S3":
     """The endpoint, the region and the credentials come from the AWS_* variables."""
     name, _, prefix = url.removeprefix("s3://").partition("/")
     for signed in _SIGNED_VARIABLES:
@@ -110,150 +62,91 @@ def connect(url: str, timeout: float) -> Store:
     try:
         # The library's own retries would hide that a conditional write may have been applied.
         once: Any = {"max_retries": 0}
-        return S3Store(
+        store = S3Store(
             name, prefix=prefix or None, config=config, client_options=options, retry_config=once
         )
     except (exceptions.BaseError, ValueError) as error:
         raise Invalid(f"the AWS_* variables do not suit {url}: {_examine(error).cause}") from None
+    return S3(store)
 
 
-class Bucket:
-    def __init__(self, url: str, store: Store, meters: Meters = UNMETERED) -> None:
-        self.url = url
-        self.meters = meters
-        self.outage: str | None = None
-        """While this is set, requests fail at once, so that no thread waits in vain."""
-        self.answered = 0.0
+class S3:
+    def __init__(self, store: S3Store | MemoryStore) -> None:
         self._store = store
-        self._threads = ThreadPoolExecutor(THREADS, "ckpt-bucket")
-
-    def begin(self, work: Callable[..., T], *arguments: object) -> "Future[T]":
-        """Do a transfer on one of the bucket's threads."""
-        try:
-            return self._threads.submit(work, *arguments)
-        except RuntimeError:
-            raise failure("busy", "no thread can be started for the bucket; try again") from None
+        self._quotes: bool | None = None
+        """Whether If-Match needs an ETag's quotes. The first one that succeeds tells."""
 
     def get(self, key: str) -> Object | None:
-        if (found := self.peek(key)) is None:
-            self._confirm_absence()
-        return found
-
-    def _confirm_absence(self) -> None:
-        """A bucket that knows its store raises if that has gone, so that "none" is true."""
-
-    def peek(self, key: str) -> Object | None:
-        """Like `get`, where a wrong None does no harm."""
-        return self._request(lambda: self._get(key))
-
-    def peek_once(self, key: str) -> Object | None:
-        """One try, even during an outage."""
-        return self._once(lambda: self._get(key))
-
-    def _get(self, key: str) -> Object | None:
-        try:
-            reply = self._store.get(key)
-        except FileNotFoundError as error:
-            # A missing bucket gives 404 too, and so may a proxy that has lost its engine.
-            if (fault := _examine(error)).status and fault.code != "NoSuchKey":
-                raise
-            return None
-        etag = reply.meta["e_tag"] or ""
-        return Object(bytes(memoryview(reply.bytes())), etag)
+        with _faults():
+            try:
+                reply = self._store.get(key)
+            except FileNotFoundError as error:
+                # A missing bucket gives 404 too, and so may a proxy that has lost its engine.
+                if (reason := _examine(error)).status and reason.code != "NoSuchKey":
+                    raise
+                return None
+            etag = reply.meta["e_tag"] or ""
+            return Object(bytes(memoryview(reply.bytes())), etag)
 
     def put(self, key: str, content: Buffer) -> None:
-        self._request(lambda: self._store.put(key, content, use_multipart=False))
+        with _faults():
+            self._store.put(key, content, use_multipart=False)
 
     def swap(self, key: str, content: bytes, etag: str | None) -> bool:
-        """Write only over this version, or with None only a new key.
+        if etag is None:
+            return self._put_if(key, content, "create")
+        # The standard asks for the quotes, and Ceph 16 refuses them.
+        for quotes in (True, False) if self._quotes is None else (self._quotes,):
+            if self._put_if(key, content, {"e_tag": etag if quotes else etag.strip('"')}):
+                self._quotes = quotes
+                return True
+        return False
 
-        False does not prove that nothing was written: the reply to an earlier try may have been
-        lost, and the next try then met that write. Read the object to find out.
-        """
-        mode: Any = "create" if etag is None else {"e_tag": etag}
-
-        def write() -> bool:
+    def _put_if(self, key: str, content: bytes, mode: Any) -> bool:
+        with _faults():
             try:
                 self._store.put(key, content, mode=mode)
             except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
                 return False
             return True
 
-        return self._request(write)
-
     def delete(self, keys: list[str]) -> None:
-        for start in range(0, len(keys), _PAGE):
-            self._request(partial(self._store.delete, keys[start : start + _PAGE]))
+        with _faults():
+            self._store.delete(keys)
 
-    def objects(self, folder: str) -> Iterator[Listed]:
-        """All below `folder`, a page at a time. A page that fails is asked for again."""
-        pages, last = None, None
-
-        def next_page() -> Any:
-            nonlocal pages
-            if pages is None:
-                pages = iter(self._store.list(folder, offset=last, chunk_size=_PAGE))
-            reading, pages = pages, None
-            page = next(reading, None)
-            pages = reading
-            return page
-
-        while page := self._request(next_page):
-            last = page[-1]["path"]
-            for each in page:
-                yield Listed(each["path"][len(folder) + 1 :], each["size"], each["e_tag"])
-        if last is None:
-            self._confirm_absence()
+    def objects(self, folder: str, after: str | None) -> Iterator[Listed]:
+        with _faults():
+            for page in self._store.list(folder, offset=after and f"{folder}/{after}"):
+                for each in page:
+                    yield Listed(each["path"][len(folder) + 1 :], each["size"], each["e_tag"])
 
     def folders(self, folder: str) -> list[str]:
-        """The names in `folder` that have something below them. Some engines list empty ones."""
-        found = self._request(lambda: self._store.list_with_delimiter(folder))["common_prefixes"]
-        if not found:
-            self._confirm_absence()
+        with _faults():
+            found = self._store.list_with_delimiter(folder)["common_prefixes"]
         return [each.rpartition("/")[2] for each in found]
 
-    def _request(self, call: Callable[[], T]) -> T:
-        pauses = Pauses()
-        while True:
-            if (outage := self.outage) is not None:
-                self.meters.error()
-                raise Unavailable(outage)
-            try:
-                return self._once(call)
-            except _Transient as error:
-                if not pauses.wait():
-                    raise Unavailable(str(error)) from None
 
-    def _once(self, call: Callable[[], T]) -> T:
-        try:
-            result = call()
-        except (exceptions.BaseError, OSError, ValueError) as error:
-            self.meters.error()
-            raise self._failure(error) from None
-        self.answered = time.monotonic()
-        return result
-
-    def _failure(self, error: Exception) -> CheckpointError:
+@contextmanager
+def _faults() -> Iterator[None]:
+    try:
+        yield
+    except (exceptions.BaseError, OSError, ValueError) as error:
         status, code, cause = _examine(error)
         if {status, code} & _FULL:
-            return NoSpace(f"the bucket {self.url} is full ({cause}); tell its admin")
+            raise Full(cause) from None
+        if {status, code} & _THROTTLED:
+            raise Throttled(cause) from None
         transient = status is None or status >= 500 or {status, code} & _TRANSIENT
-        kind = _Transient if transient else Unavailable
-        return kind(f"the bucket {self.url} is unavailable ({cause})")
+        raise (Transient if transient else Fault)(cause) from None
 
 
-class _Transient(Unavailable):
-    """Another try may succeed."""
-
-
-class _Fault(NamedTuple):
+class _Reason(NamedTuple):
     status: int | None
     code: str | None
     cause: str
-    """Clients are told this, so it names no key and no account."""
 
 
-def _examine(error: Exception) -> _Fault:
+def _examine(error: Exception) -> _Reason:
     """The only reader of obstore's error text, which alone has S3's code and most statuses."""
     text = str(error)
     found, coded = re.search(r"status code: (\d{3})", text), re.search(r"<Code>([\w.]+)</", text)
@@ -266,4 +159,4 @@ def _examine(error: Exception) -> _Fault:
     else:
         plain = text.partition("\n")[0].rpartition(" - ")[2][:200]
         cause = next((cause for sign, cause in _CAUSES.items() if sign in text), plain)
-    return _Fault(status, code, cause)
+    return _Reason(status, code, cause)

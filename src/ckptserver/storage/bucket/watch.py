@@ -5,8 +5,9 @@ import time
 import structlog
 
 from ...model.errors import CheckpointError, Unavailable
+from .backend import Backend, Object
+from .bucket import Bucket, Meters
 from .layout import FORMAT, store_in
-from .s3 import Bucket, Meters, Object, Store, connect
 
 log = structlog.get_logger()
 
@@ -16,11 +17,14 @@ _STOPPING = "the server is stopping"
 
 
 class WatchedBucket(Bucket):
-    def __init__(self, url: str, store: Store, store_id: str, meters: Meters) -> None:
-        super().__init__(url, store, meters)
+    def __init__(
+        self, url: str, backend: Backend, probe: Backend, store_id: str, meters: Meters
+    ) -> None:
+        """`probe` is the same bucket, with a short timeout."""
+        super().__init__(url, backend, meters)
         self.store_id = store_id
         self.outages_ended = 0
-        self._probe = Bucket(url, connect(url, PROBE_TIMEOUT), meters)
+        self._probe = Bucket(url, probe, meters)
         self._failures = 0
 
     def close(self) -> None:

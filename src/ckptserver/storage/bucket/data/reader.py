@@ -19,9 +19,9 @@ from ....system.disk.blockfile import BlockFile
 from ...interface import Steps, as_damage
 from ...local.layout import FILES, MANIFEST
 from ...local.reader import SpoolReader
+from ..bucket import Bucket
 from ..layout import manifest_name, pack_name
 from ..leases import Leases
-from ..s3 import Bucket
 from .cache import Cache
 from .packs import PACK_BYTES, Block, PackMap, blocks_in
 

@@ -23,8 +23,8 @@ from ....system.disk.blockfile import BlockFile
 from ....system.disk.buffers import aligned
 from ...interface import Reader, as_damage
 from ...local.layout import FILES, MANIFEST
+from ..bucket import THREADS, Bucket
 from ..layout import data_folder, key_of, manifest_name, new_id, pack_name
-from ..s3 import THREADS, Bucket
 from .packs import PACK_BYTES, Block, blocks_in
 
 _buffers = threading.local()

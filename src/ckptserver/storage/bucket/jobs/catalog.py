@@ -11,9 +11,9 @@ from ....model.job import JobState
 from ....model.names import Job
 from ...interface import Transition
 from ...local.layout import component, is_component
+from ..backend import Listed
 from ..data.uploader import UploadedData
 from ..layout import DATA, HISTORY, JOBS, data_folder, key_of
-from ..s3 import Listed
 from ..watch import WatchedBucket
 from . import receipts
 from .history import Histories

@@ -7,8 +7,8 @@ from ....model.errors import failure
 from ....model.fields import Fields, dump
 from ....system.locks import KeyedLocks
 from ... import history
+from ..bucket import RACE_PAUSE, Bucket, Pauses
 from ..layout import HISTORY
-from ..s3 import RACE_PAUSE, Bucket, Pauses
 
 
 class Histories:

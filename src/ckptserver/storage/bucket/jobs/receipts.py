@@ -9,8 +9,8 @@ from ....model.fields import Fields, count, required
 from ....model.names import Job, plural
 from ....model.record import guess_state
 from ....model.summary import Summary, checksummed, load_checksummed, parse_summary
+from ..bucket import Bucket
 from ..layout import DATA, RECEIPT, data_folder, is_id, key_of, manifest_name
-from ..s3 import Bucket
 from .records import JobObject, parse_ids
 
 

@@ -13,8 +13,8 @@ from ....model.names import Job
 from ....model.record import parse_record, record_fields
 from ....model.summary import checksummed, load_checksummed, parse_summary
 from ....system.locks import KeyedLocks
+from ..bucket import RACE_PAUSE, Bucket, Pauses
 from ..layout import DATA, HISTORY, JOBS, RECEIPT, is_id, new_id
-from ..s3 import RACE_PAUSE, Bucket, Pauses
 
 _WRITES_REMEMBERED = 32
 
