@@ -75,7 +75,7 @@ def kill(pids):
 
 
 @contextmanager
-def started(server, root, command, index=0, env=(), **options):
+def started(server, root, command, index=0, env=(), in_scratch=False, **options):
     """One run, as `carry` starts it."""
     scratch = root / f"node{index}"
     scratch.mkdir()
@@ -91,7 +91,7 @@ def started(server, root, command, index=0, env=(), **options):
         | {"SCRATCH": str(scratch), "PATH": f"{BIN}:{os.environ['PATH']}"}
         | dict(env)
     )
-    options = {"cwd": root, "stdin": subprocess.DEVNULL} | options
+    options = {"cwd": scratch if in_scratch else root, "stdin": subprocess.DEVNULL} | options
     with (
         scratch.with_suffix(".stdout").open("w") as stdout,
         scratch.with_suffix(".stderr").open("w") as stderr,
@@ -114,8 +114,8 @@ def carry(
     """Evicts the job twice, kills it once, and lets it end with `status`. Returns the four Legs.
 
     `command` is shell text, a list of arguments, or a function from the run's new folder to either.
-    It runs in `root`, with that folder in $SCRATCH. `evict_when` and `kill_when` are asked with the
-    Leg until they say yes. The `options` are `env` and those of Popen.
+    It runs in `root`, or with `in_scratch` in that folder, which is also in $SCRATCH. `evict_when`
+    and `kill_when` are asked with the Leg until they say yes. Popen's `options` apply.
     """
     legs, client = [], server.client()
     for index, fate in enumerate(("evicted", "evicted", "killed", "left alone")):
