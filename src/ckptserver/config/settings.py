@@ -10,6 +10,7 @@ from attrs import field, frozen
 
 from ..model.errors import Invalid
 from .address import DEFAULT_PORT, parse_host_port
+from .folder_url import folder_url
 from .units import parse_age, parse_size, parse_time
 
 T = TypeVar("T")
@@ -33,7 +34,11 @@ def parse_path(text: str) -> str:
     return text
 
 
-def _bucket(text: str) -> str:
+def _remote(text: str) -> str:
+    if text.lower().startswith(("file:", "/")):
+        return folder_url(text)
+    if not text.lower().startswith("s3:"):
+        raise Invalid(f"{text!r} is not s3://BUCKET/PREFIX or file:///PATH, with an absolute path")
     url = re.sub(r"(?i)^s3:", "s3:", text).rstrip("/")
     if not re.fullmatch(r"s3://[a-z0-9][a-z0-9.-]{1,62}(/\w[\w.-]*)*", url, re.ASCII):
         raise Invalid(
@@ -174,10 +179,10 @@ class Settings:
     scrub_rate: int = _setting(_rate, "32MiB", "SIZE", "what a scrub reads a second")
 
     remote: str | None = _setting(
-        _bucket,
+        _remote,
         None,
-        "s3://BUCKET/PREFIX",
-        "keep the checkpoints there, and cache them in the spool",
+        "URL",
+        "keep the checkpoints in s3://BUCKET/PREFIX or file:///PATH, and cache them in the spool",
     )
     cache_size: int | None = _setting(
         parse_size, None, "SIZE", "the bound of that cache, if not half of the spool's disk"

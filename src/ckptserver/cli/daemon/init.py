@@ -4,6 +4,7 @@ import os
 from contextlib import ExitStack
 
 from ...daemon.auth.keyring import KeyFile
+from ...daemon.logs import configure_logging
 from ...daemon.opening import open_service
 from ...model.errors import Invalid, local_failure
 from ...model.names import printable
@@ -37,6 +38,7 @@ def init(arguments: list[str]) -> None:
     shown = printable(layout.root)
     print(f"{shown} is a spool already" if existed else f"made the spool {shown}")
     if settings.remote is not None:
+        configure_logging("warning")
         with ExitStack() as stack:
             open_service(stack, settings, create=True)
         print(f"{settings.remote} holds its store")

@@ -5,6 +5,7 @@ from contextlib import closing
 
 from ...config.settings import Settings
 from ...config.units import format_size
+from ...daemon.logs import configure_logging
 from ...model.errors import CheckpointError, Damaged, Invalid, local_failure
 from ...model.names import plural, printable
 from ...storage.spool.storage import Spool
@@ -20,11 +21,13 @@ def move(arguments: list[str]) -> int:
         "Move the jobs of a stopped spool into a bucket, and make the store there if\n"
         "need be. It can be repeated, and never deletes. Exits 7 if it meets damage.",
         "ckptserver move --spool /var/ckpt --remote s3://ckpt/site",
+        "ckptserver move --spool /var/ckpt --remote file:///shared/ckpt",
     )
     settings = load_settings(parser.parse_args(arguments))
     root = spool_of(settings)
     if settings.remote is None:
-        raise Invalid("no bucket is named; give --remote s3://BUCKET/PREFIX")
+        raise Invalid("no bucket is named; give --remote s3://BUCKET/PREFIX or file:///PATH")
+    configure_logging("warning")
     try:
         with closing(Spool(root, BufferPool(1), create=False)) as spool:
             check_own(spool.layout.format)

@@ -2,6 +2,7 @@
 
 import os
 
+from ...config.folder_url import folder_of
 from ...model.errors import CheckpointError
 from ...model.fields import dump, load, required
 from ...system.disk import durable
@@ -9,12 +10,18 @@ from ..local.disk import LocalDisk
 from . import layout
 from .backend import Backend
 from .bucket import UNMETERED, Bucket, Meters
+from .objects.folder import SharedFolder
+from .objects.root import Root
+from .objects.start import prepare
+from .objects.watch import WatchedFolder
 from .watch import PROBE_TIMEOUT, WatchedBucket
 
 _REQUEST_TIMEOUT = 60.0
 
 
 def connect(url: str, timeout: float) -> Backend:
+    if (path := folder_of(url)) is not None:
+        return SharedFolder(Root(path), timeout)
     from . import s3  # its client is an extra
 
     return s3.connect(url, timeout)
@@ -24,17 +31,25 @@ def open_bucket(
     url: str, disk: LocalDisk, create: bool, meters: Meters = UNMETERED
 ) -> WatchedBucket:
     """The bucket, which has passed its tests."""
+    tied_to = _tied_to(disk)
+
+    def claim(backend: Backend) -> str:
+        bucket = Bucket(url, backend)
+        if tied_to is not None:
+            found = bucket.peek_once(layout.FORMAT)
+            if found is None or layout.store_in(bucket, found) != tied_to:
+                raise CheckpointError(
+                    f"the spool {disk.layout.root} belongs to a store that is not in {url}; "
+                    "check --remote, or use an empty spool"
+                )
+        return layout.claim(bucket, create)
+
+    if (path := folder_of(url)) is not None:
+        prepare(root := Root(path), create and tied_to is None)
+        folder = SharedFolder(root, _REQUEST_TIMEOUT)
+        return WatchedFolder(url, root, folder, claim(folder), meters)
     backend = connect(url, _REQUEST_TIMEOUT)
-    bucket, tied_to = Bucket(url, backend), _tied_to(disk)
-    if tied_to is not None:
-        found = bucket.peek_once(layout.FORMAT)
-        if found is None or layout.store_in(bucket, found) != tied_to:
-            raise CheckpointError(
-                f"the spool {disk.layout.root} belongs to a store that is not in {url}; "
-                "check --remote, or use an empty spool"
-            )
-    probe = connect(url, PROBE_TIMEOUT)
-    return WatchedBucket(url, backend, probe, layout.claim(bucket, create), meters)
+    return WatchedBucket(url, backend, connect(url, PROBE_TIMEOUT), claim(backend), meters)
 
 
 def tie(disk: LocalDisk, bucket: WatchedBucket) -> None:

@@ -1,0 +1,68 @@
+"""A shared folder in service. Thousands of idle servers must leave its file system in peace."""
+
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from ....model.errors import NoSpace
+from ..backend import Object
+from ..bucket import Meters
+from ..watch import PROBE_TIMEOUT, WatchedBucket
+from . import safety, tidying
+from .folder import SharedFolder
+from .root import HUNG_SECONDS, OWN, Root
+from .tree import TOP, Tree
+
+T = TypeVar("T")
+
+IDLE_PAUSE = 15.0
+
+
+class _Probe(SharedFolder):
+    """It also looks at the mount, which may have been replaced by another."""
+
+    def _get(self, key: str, tree: Tree) -> Object | None:
+        kind = safety.judge_mount(tree.fd)
+        self._root.cached = kind.cached
+        if kind.local:
+            safety.check_still_alone(tree)
+        return super()._get(key, tree)
+
+
+class WatchedFolder(WatchedBucket):
+    def __init__(
+        self, url: str, root: Root, backend: SharedFolder, store_id: str, meters: Meters
+    ) -> None:
+        super().__init__(url, backend, _Probe(root, PROBE_TIMEOUT), store_id, meters)
+        self._root = root
+        self._probe_at = time.monotonic() + IDLE_PAUSE * random.random()
+
+    def probe(self) -> None:
+        """Only now and then, unless the folder is in use or in doubt."""
+        if self.outage or self._failures or time.monotonic() >= self._probe_at:
+            self._probe_at = time.monotonic() + IDLE_PAUSE
+            super().probe()
+
+    def _once(self, call: Callable[[], T]) -> T:
+        self._probe_at = 0.0
+        return super()._once(call)
+
+    def _in_folder(self, work: Callable[[Tree], T]) -> T:
+        return self._request(partial(self._root.call, HUNG_SECONDS, work))
+
+    def takes_turn(self, chore: str, seconds: float) -> bool:
+        with suppress(NoSpace):  # chores are what makes room
+            return self._in_folder(partial(tidying.take_turn, chore=chore, seconds=seconds))
+        return True
+
+    def tidy(self, grace: float) -> None:
+        before = self._in_folder(tidying.file_time) - grace
+        folders = [TOP, OWN, tidying.TURNS, *tidying.KINDS]
+        while folders:
+            with suppress(NoSpace):
+                folders += self._in_folder(
+                    partial(tidying.tidy, folder=folders.pop(), before=before)
+                )
