@@ -7,7 +7,8 @@ from pathlib import Path
 
 import xxhash
 
-from tests.support.fleet.engine import BUCKET, Engine
+from tests.support.fleet.engine import BUCKET
+from tests.support.fleet.seaweedfs import SeaweedFS
 
 from ..files import Source
 from ..lab import Lab
@@ -21,7 +22,7 @@ _PART_MIB, _PARTS_AT_ONCE = 8, 12
 class CkptRemote(Ckpt):
     name = "ckpt --remote"
 
-    def __init__(self, lab: Lab, engine: Engine) -> None:
+    def __init__(self, lab: Lab, engine: SeaweedFS) -> None:
         super().__init__(lab, flags=("--remote", f"s3://{BUCKET}/ckpt"), variables=engine.env())
 
     def check(self, source: Source, job: str) -> None:
@@ -34,7 +35,7 @@ class CkptRemote(Ckpt):
 class _Direct(Contender):
     """One multipart upload, with whatever checksums the client can be spared."""
 
-    def __init__(self, lab: Lab, engine: Engine) -> None:
+    def __init__(self, lab: Lab, engine: SeaweedFS) -> None:
         from obstore.store import S3Store
 
         super().__init__(lab)
@@ -72,7 +73,7 @@ class _Direct(Contender):
 class S5cmd(_Direct):
     name = "s5cmd"
 
-    def __init__(self, lab: Lab, engine: Engine) -> None:
+    def __init__(self, lab: Lab, engine: SeaweedFS) -> None:
         need("s5cmd")
         super().__init__(lab, engine)
 

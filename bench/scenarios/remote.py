@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from tests.support.fleet.engine import Engine
+from tests.support.fleet.seaweedfs import SeaweedFS
 
 from .. import files
 from ..contenders.s3 import CkptRemote, Obstore, S5cmd
@@ -21,7 +21,7 @@ def store(lab: Lab) -> Iterator[Row]:
         raise Skipped("obstore is not installed")
     # The engine gives no room back while the benchmark runs.
     lab.need_space((3 * lab.rounds + 3) * lab.sizes.big_file)
-    engine = lab.enter_context(Engine(lab.folder("engine")))
+    engine = lab.enter_context(SeaweedFS(lab.folder("engine")))
     source = lab.source(lab.sizes.big_file)
     contenders = [CkptRemote(lab, engine), *lab.start(*_DIRECT, engine=engine)]
     row = Row(f"Store {in_words(source.bytes)} in SeaweedFS", "s", skipped=lab.skipped)

@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import repeat
 
 import pytest
 
@@ -17,6 +18,7 @@ from ckptserver.model.manifest import read_digests
 from ckptserver.model.names import Job
 from ckptserver.service.transfer.verify import verify_checkpoint
 from tests.support.fleet.buckets import TestBucket
+from tests.support.fleet.engines import CHOSEN
 from tests.support.storage import JOB, contents, fill, open_upload, start, store
 from tests.support.trees import noise
 
@@ -24,12 +26,13 @@ from tests.support.trees import noise
 class Place:
     """`storage` is the one under test. `elsewhere` gives one that has none of its memory."""
 
-    def __init__(self, folder, url):
-        self._folder, self._url, self._stack = folder, url, ExitStack()
+    def __init__(self, folder, urls):
+        self._folder, self._urls, self._stack = folder, urls, ExitStack()
         self.restart()
 
     def restart(self, spool="spool"):
         self._stack.close()
+        self._url = next(self._urls)
         settings = Settings(spool=str(self._folder / spool), remote=self._url)
         self.storage = open_service(self._stack, settings, create=True).storage
         return self.storage
@@ -41,11 +44,11 @@ class Place:
         self._stack.close()
 
 
-@pytest.fixture(params=["spool", "memory", pytest.param("seaweedfs", marks=pytest.mark.slow)])
+@pytest.fixture(params=["spool", "memory", pytest.param(CHOSEN, marks=pytest.mark.slow)])
 def place(request, tmp_path, monkeypatch):
-    engine = request.getfixturevalue("engine") if request.param == "seaweedfs" else None
-    url = None if request.param == "spool" else TestBucket(monkeypatch, engine).url
-    with closing(Place(tmp_path, url)) as place:
+    engine = request.getfixturevalue("engine") if request.param == CHOSEN else None
+    urls = repeat(None) if request.param == "spool" else TestBucket(monkeypatch, engine).urls
+    with closing(Place(tmp_path, urls)) as place:
         yield place
 
 

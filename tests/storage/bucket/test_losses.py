@@ -1,10 +1,10 @@
 """A bucket that has lost an object, or cannot give one."""
 
 import pytest
-from obstore.exceptions import GenericError
 
 from ckptserver import CheckpointError, Damaged, NotFound, Unavailable
 from ckptserver.cli.daemon.check import check
+from ckptserver.storage.bucket.backend import Transient
 from ckptserver.system.periodic import PeriodicTasks
 from tests.support.trees import MIB, contents, noise
 
@@ -100,7 +100,7 @@ def test_an_object_that_cannot_be_read_stops_no_store(
 
     def failing(call, method, key, _):
         if (method, key) == ("get", lost):
-            raise GenericError("status code: 500 Internal Server Error")
+            raise Transient("HTTP 500")
         return call()
 
     monkeypatch.setattr("ckptserver.storage.bucket.bucket._RETRY_SECONDS", 0)

@@ -1,10 +1,10 @@
 """`ckptserver move`."""
 
 import pytest
-from obstore.exceptions import PermissionDeniedError
 
 from ckptserver import CheckpointError, Finished, Superseded, Unavailable
 from ckptserver.cli.daemon.move import move
+from ckptserver.storage.bucket.backend import Fault
 from tests.support.trees import MIB, contents, flip_bit, noise
 
 
@@ -58,7 +58,7 @@ def test_a_move_that_broke_off_leaves_a_working_spool_and_can_be_repeated(
 
     def refusing(call, method, key, _):
         if method == "put" and key.startswith("data/alice/b/"):
-            raise PermissionDeniedError("status code: 403 Forbidden")
+            raise Fault("HTTP 403")
         return call()
 
     bucket.faults.around = refusing

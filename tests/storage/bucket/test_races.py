@@ -6,13 +6,13 @@ from functools import partial
 
 import pytest
 from attrs import evolve
-from obstore.exceptions import GenericError
 
 from ckptserver.config.settings import Settings
 from ckptserver.model import job as rules
 from ckptserver.model.blocks import digest_of
 from ckptserver.model.errors import Unavailable
 from ckptserver.model.summary import encode_summary
+from ckptserver.storage.bucket.backend import Transient
 from ckptserver.storage.bucket.opening import open_bucket
 from ckptserver.storage.bucket.storage import BucketStorage
 from ckptserver.storage.local.disk import LocalDisk
@@ -61,7 +61,7 @@ def lose_reply(meanwhile=lambda: None):
     def act(call):
         call()
         meanwhile()
-        raise GenericError("HTTP error: the connection was reset")
+        raise Transient("the connection was reset")
 
     return act
 

@@ -132,7 +132,7 @@ def test_damage_in_the_bucket_is_found_and_fallen_back_from(join, bucket, tree, 
         a.client().store("sim", [tree({"f": text})])
     content = bucket.read(key := bucket.newest(name))
     if harm == "missing":
-        bucket.store.delete(key)
+        bucket.store.delete([key])
     else:
         bucket.store.put(key, b"X" + content[1:] if harm == "altered" else content[:-2])
     assert restored(b, target) == {"f": b"first"}
@@ -277,8 +277,8 @@ def test_a_prefix_of_another_format_is_refused_and_left_alone(join, bucket, key,
 @pytest.mark.parametrize("header", ["If-Match", "If-None-Match"])
 def test_an_engine_that_ignores_a_condition_is_refused(join, bucket, header):
     def ignoring(call, method, key, options):
-        if "mode" in options and (options["mode"] == "create") == (header == "If-None-Match"):
-            del options["mode"]
+        if "etag" in options and (options["etag"] is None) == (header == "If-None-Match"):
+            return bucket.store.put(key, options["content"])
         return call()
 
     bucket.faults.around = ignoring

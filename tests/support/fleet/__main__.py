@@ -11,7 +11,8 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from .engine import BUCKET, Engine
+from .engine import BUCKET
+from .seaweedfs import SeaweedFS
 
 BIN = Path(sys.executable).parent
 SERVERS = 3
@@ -38,7 +39,7 @@ def _serve(stack: ExitStack, folder: Path, index: int, env: dict[str, str]) -> s
 def _run(folder: Path) -> None:
     with ExitStack() as stack:
         print("starting SeaweedFS, which takes about 20 seconds", flush=True)
-        engine = stack.enter_context(Engine(folder / "engine"))
+        engine = stack.enter_context(SeaweedFS(folder / "engine"))
         env = {"PATH": os.environ["PATH"], **engine.env()}
         addresses = [_serve(stack, folder, index + 1, env) for index in range(SERVERS)]
         command = [BIN / "ckptserver", "token", "demo", "--key-file", folder / "key"]

@@ -1,15 +1,19 @@
-"""The buckets that tests use: one in memory, and a prefix of the real engine's."""
+"""The buckets that tests use: one in memory, and a prefix of a real engine's."""
 
 import json
 import os
 from contextlib import suppress
+from functools import partial
+from itertools import count
 
-from obstore.exceptions import GenericError
 from obstore.store import MemoryStore
 
-from ckptserver.storage.bucket import s3 as bucket
+from ckptserver.storage.bucket import opening
+from ckptserver.storage.bucket.backend import Transient
+from ckptserver.storage.bucket.s3 import S3
 from tests.support.fleet.engine import BUCKET
 
+_CONNECT = opening.connect
 # Should anything reach for a real client, it stays on this machine.
 NOWHERE = {
     "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
@@ -18,26 +22,18 @@ NOWHERE = {
 }
 
 
-class Faulty:
-    """Passes each call to a store. `around` may stand in its way, or follow it."""
+class Faults:
+    """`around(call, method, key, options)` may stand in the way of a back end's call, or follow it.
 
-    def __init__(self, store):
-        self._store = store
-        self.around = lambda call, method, key, options: call()
+    A swap shows as a `put` with the options `etag` and `content`.
+    """
 
-    def __getattr__(self, method):
-        def called(key, *arguments, **options):
-            def call():
-                # A store in memory would keep the very buffer, which its sender uses again.
-                return getattr(self._store, method)(key, *map(bytes, arguments), **options)
-
-            return self.around(call, method, key, options)
-
-        return called
+    def __init__(self):
+        self.mend()
 
     def cut_off(self):
         def refuse(*_):
-            raise GenericError("HTTP error: error sending request")
+            raise Transient("the connection was refused")
 
         self.around = refuse
 
@@ -45,24 +41,58 @@ class Faulty:
         self.around = lambda call, *_: call()
 
 
+class _Faulty:
+    def __init__(self, backend, faults):
+        self._backend, self._faults = backend, faults
+
+    def __getattr__(self, method):
+        def called(key, *rest):
+            call = partial(getattr(self._backend, method), key, *rest)
+            return self._faults.around(call, method, key, {})
+
+        return called
+
+    def swap(self, key, content, etag):
+        def call():
+            if not self._backend.swap(key, content, etag):
+                raise _Lost
+
+        with suppress(_Lost):
+            self._faults.around(call, "put", key, {"etag": etag, "content": content})
+            return True
+        return False
+
+
+class _Lost(Exception):
+    """Another writer came first."""
+
+
+class _Memory(S3):
+    def put(self, key, content):
+        super().put(key, bytes(content))  # it would keep the very buffer, which is used again
+
+
 class TestBucket:
-    """`store` is the test's own way in. Servers go through `faults`."""
+    """`store` is the test's own back end. Servers in this process go through `faults`."""
 
     __test__ = False
 
     def __init__(self, monkeypatch, engine=None):
-        self.url = f"s3://{BUCKET}/tests/{os.urandom(6).hex()}"
-        for name, value in (engine.env() if engine else NOWHERE).items():
+        prefix, memory = f"tests/{os.urandom(6).hex()}", _Memory(MemoryStore())
+        self.url = engine.url(prefix) if engine else f"s3://{BUCKET}/{prefix}"
+        self.urls = (engine.url(prefix, each) if engine else self.url for each in count())
+        """One for each server in turn."""
+        for name, value in (NOWHERE | (engine.env() if engine else {})).items():
             monkeypatch.setenv(name, value)
-        self.store = bucket.connect(self.url, 60)._store if engine else MemoryStore()
-        self.faults = Faulty(self.store)
-        monkeypatch.setattr(bucket, "S3Store", lambda *_, **__: self.faults)
+        connect = _CONNECT if engine else lambda *_: memory
+        self.store, self.faults = connect(self.url, 60), Faults()
+        monkeypatch.setattr(opening, "connect", lambda *to: _Faulty(connect(*to), self.faults))
 
     def names(self, folder=""):
-        return sorted(each["path"] for each in self.store.list(folder).collect())
+        return sorted(os.path.join(folder, each.name) for each in self.store.objects(folder, None))
 
     def read(self, key):
-        return bytes(self.store.get(key).bytes())
+        return self.store.get(key).content
 
     def data_ids(self):
         return {key.split("/")[3] for key in self.names("data")}
@@ -74,5 +104,4 @@ class TestBucket:
         return f"data/{key.removeprefix('jobs/')}/{data_id}/{name}"
 
     def empty(self):
-        with suppress(FileNotFoundError):
-            self.store.delete(self.names())
+        self.store.delete(self.names())

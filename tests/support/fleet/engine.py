@@ -1,107 +1,33 @@
-"""SeaweedFS as one process on loopback, with one bucket and a key of its own."""
+"""What the tests need of anything that keeps a fleet's objects."""
 
-import json
 import os
-import signal
 import socket
-import subprocess
-import time
-import urllib.request
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from abc import ABC, abstractmethod
+from contextlib import ExitStack
 from typing import Self
 
 BUCKET = "ckpt"
-_HOST = "127.0.0.1"
-_SERVICES = ("master", "volume", "filer", "s3")
-_START_SECONDS = 90
+HOST = "127.0.0.1"
 
 
-class Engine:
-    """`start` after `stop` comes back with the same ports and data."""
+class Engine(ABC):
+    """As a context manager, it runs."""
 
-    def __init__(self, folder: Path, program: str = "weed") -> None:
-        self.folder = folder.resolve()
-        self.volumes = self.folder / "volumes"
-        self.volumes.mkdir(parents=True, exist_ok=True)
-        self.process: subprocess.Popen | None = None
-        self._program = program
-        self._secret = os.urandom(16).hex()
-        # SeaweedFS names its master by address in what it stores, so the ports must stay.
-        saved = self.folder / "ports.json"
-        if not saved.exists():
-            flags = [f"{name}.{kind}" for name in _SERVICES for kind in ("port", "port.grpc")]
-            saved.write_text(json.dumps(dict(zip(flags, _free_ports(len(flags)), strict=True))))
-        self._ports = json.loads(saved.read_text())
-        self.port = self._ports["s3.port"]
+    @abstractmethod
+    def url(self, prefix: str, server: int = 0) -> str:
+        """The `--remote` of a place that is ready for a store. Servers may each have their own."""
 
-    def env(self, port: int | None = None) -> dict[str, str]:
-        """What an S3 client needs to reach it, directly or through another port."""
-        return {
-            "AWS_ENDPOINT_URL": f"http://{_HOST}:{port or self.port}",
-            "AWS_REGION": "us-east-1",
-            "AWS_ACCESS_KEY_ID": "fleet",
-            "AWS_SECRET_ACCESS_KEY": self._secret,
-        }
+    def env(self) -> dict[str, str]:
+        """The variables that a server needs."""
+        return {}
 
+    @abstractmethod
     def start(self) -> None:
-        command = [self._program, "server", "-s3", f"-ip={_HOST}", f"-ip.bind={_HOST}"]
-        command += [f"-dir={self.volumes.name}", "-master.dir=."]
-        command += [f"-{flag}={port}" for flag, port in self._ports.items()]
-        command += [
-            "-s3.port.iceberg=0",
-            "-s3.localSocket=s3.sock",
-            "-filer.localSocket=filer.sock",
-        ]
-        command += ["-master.peers=none", "-master.telemetry=false", "-volume.max=64"]
-        with (self.folder / "log").open("a") as log:
-            self.process = subprocess.Popen(
-                command, cwd=self.folder, env=self._own_env(), stdout=log, stderr=log
-            )
-        try:
-            self._wait_for(self._answers)
-            self._shell(f"s3.bucket.create -name {BUCKET}")
-        except BaseException:
-            self.stop()
-            raise
+        """After `stop`, it comes back at the same place and with the same data."""
 
-    def _own_env(self) -> dict[str, str]:
-        """The key in it becomes the engine's only account."""
-        return {"PATH": os.environ["PATH"], "HOME": str(self.folder), **self.env()}
-
-    def _answers(self) -> bool:
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with suppress(OSError), opener.open(f"http://{_HOST}:{self.port}/status", timeout=5):
-            return True
-        return False
-
-    def _wait_for(self, condition) -> None:
-        until = time.monotonic() + _START_SECONDS
-        while not condition():
-            if self.process.poll() is not None or time.monotonic() > until:
-                raise RuntimeError(f"SeaweedFS did not start; see {self.folder / 'log'}")
-            time.sleep(0.05)
-
-    def _shell(self, line: str) -> None:
-        master = f"{_HOST}:{self._ports['master.port']}.{self._ports['master.port.grpc']}"
-        subprocess.run(
-            [self._program, "shell", f"-master={master}"],
-            input=line.encode() + b"\n",
-            cwd=self.folder,
-            env=self._own_env(),
-            capture_output=True,
-            check=True,
-            timeout=_START_SECONDS,
-        )
-
+    @abstractmethod
     def stop(self) -> None:
-        process, self.process = self.process, None
-        if process is not None:
-            process.send_signal(signal.SIGKILL)
-            process.wait()
-            for name in _SERVICES:  # no flag puts these elsewhere
-                port = self._ports[f"{name}.port.grpc"]
-                Path(f"/tmp/seaweedfs-{name}-grpc-{port}.sock").unlink(missing_ok=True)
+        """Servers can reach it no longer."""
 
     def __enter__(self) -> Self:
         self.start()
@@ -111,7 +37,27 @@ class Engine:
         self.stop()
 
 
-def _free_ports(count: int) -> list[int]:
+class S3Engine(Engine):
+    """On loopback, with one bucket and a key of its own."""
+
+    def __init__(self, port: int) -> None:
+        self.port = port
+        self.account, self.secret = "fleet", os.urandom(16).hex()
+
+    def url(self, prefix: str, server: int = 0) -> str:
+        return f"s3://{BUCKET}/{prefix}"
+
+    def env(self, port: int | None = None) -> dict[str, str]:
+        """What an S3 client needs to reach it, directly or through another port."""
+        return {
+            "AWS_ENDPOINT_URL": f"http://{HOST}:{port or self.port}",
+            "AWS_REGION": "us-east-1",
+            "AWS_ACCESS_KEY_ID": self.account,
+            "AWS_SECRET_ACCESS_KEY": self.secret,
+        }
+
+
+def free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((_HOST, 0))) for _ in range(count)]
+        sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
         return [each.getsockname()[1] for each in sockets]

@@ -4,9 +4,8 @@ import shutil
 import pytest
 
 from ckptserver.daemon.auth.keyring import KeyFile
-from tests.support.commands import program
 from tests.support.fleet.buckets import NOWHERE, TestBucket
-from tests.support.fleet.engine import Engine
+from tests.support.fleet.engines import CHOSEN, ENGINES
 
 
 @pytest.fixture(autouse=True)
@@ -21,14 +20,15 @@ def own_cloud(monkeypatch):
 
 @pytest.fixture(scope="session")
 def engine(tmp_path_factory):
-    with Engine(tmp_path_factory.mktemp("engine"), program("weed")) as engine:
+    """The one that ENGINE names. It serves the whole run."""
+    with ENGINES[CHOSEN](folder := tmp_path_factory.mktemp("engine")) as engine:
         yield engine
-    shutil.rmtree(engine.folder)
+    shutil.rmtree(folder)
 
 
-@pytest.fixture(params=["memory", pytest.param("seaweedfs", marks=pytest.mark.slow)])
+@pytest.fixture(params=["memory", pytest.param(CHOSEN, marks=pytest.mark.slow)])
 def bucket(request, monkeypatch):
-    real = request.param == "seaweedfs"
+    real = request.param != "memory"
     return TestBucket(monkeypatch, request.getfixturevalue("engine") if real else None)
 
 
@@ -43,7 +43,7 @@ def join(serve, bucket, shared_key):
     """Starts one more server on the bucket."""
 
     def join(*flags):
-        server = serve("--remote", bucket.url, "--key-file", shared_key, *flags)
+        server = serve("--remote", next(bucket.urls), "--key-file", shared_key, *flags)
         (server.spool / "key").symlink_to(shared_key)  # where the harness takes tokens from
         return server
 

@@ -4,7 +4,8 @@ import shutil
 import pytest
 
 from tests.support.commands import program
-from tests.support.fleet.engine import BUCKET, Engine
+from tests.support.fleet.engine import BUCKET
+from tests.support.fleet.seaweedfs import SeaweedFS
 from tests.system.compat.versions import RELEASES
 
 
@@ -16,7 +17,7 @@ def release(request):
 
 @pytest.fixture(scope="session")
 def engine(tmp_path_factory):
-    with Engine(tmp_path_factory.mktemp("engine"), program("weed")) as engine:
+    with SeaweedFS(tmp_path_factory.mktemp("engine"), program("weed")) as engine:
         yield engine
     shutil.rmtree(engine.folder)
 

@@ -9,8 +9,9 @@ import trustme
 
 from tests.support.commands import program, succeeded
 from tests.support.deploy import DEPLOY, run
-from tests.support.fleet.engine import BUCKET, Engine
+from tests.support.fleet.engine import BUCKET
 from tests.support.fleet.fixtures import own_cloud  # noqa: F401
+from tests.support.fleet.seaweedfs import SeaweedFS
 from tests.support.servers import eventually
 from tests.support.trees import MIB, noise
 
@@ -46,7 +47,7 @@ def test_the_filter_allows_every_call_of_real_traffic(way, stack, spawn, tree, t
         scheme, flags = "ckpts", ("--tls-cert", pem)
     elif way == "remote":
         (folder := tmp_path / "engine").mkdir()
-        settings |= stack.enter_context(Engine(folder, program("weed"))).env()
+        settings |= stack.enter_context(SeaweedFS(folder, program("weed"))).env()
         flags = ("--remote", f"s3://{BUCKET}/traced")
     server = spawn(
         *flags,

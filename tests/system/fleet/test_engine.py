@@ -19,34 +19,12 @@ from ckptserver import Client, NoSpace, Unavailable
 from ckptserver.storage.bucket.bucket import Bucket
 from ckptserver.storage.bucket.s3 import connect
 from tests.support.commands import assert_fails, program, run_daemon_command, running, succeeded
-from tests.support.fleet.buckets import TestBucket
 from tests.support.manual import ROOT
 from tests.support.servers import eventually, run_ckpt
 from tests.support.trees import MIB, contents, make_tree, noise, snapshot
-from tests.system.fleet.gateway import HANG, LOSE_REPLY, Gateway
+from tests.system.fleet.gateway import HANG, LOSE_REPLY
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
-
-
-@pytest.fixture
-def bucket(monkeypatch, engine):
-    return TestBucket(monkeypatch, engine)
-
-
-@pytest.fixture
-def gateway(engine):
-    with Gateway(engine) as gateway:
-        yield gateway
-
-
-@pytest.fixture
-def join(spawn, bucket, shared_key):
-    def join(*flags, env=()):
-        server = spawn("--remote", bucket.url, "--key-file", shared_key, *flags, env=env)
-        (server.spool / "key").symlink_to(shared_key)
-        return server
-
-    return join
 
 
 def test_a_checkpoint_outlives_its_server_and_a_run_elsewhere_fences_the_old(join, tree, target):
@@ -130,13 +108,15 @@ def test_eight_writers_through_three_servers_that_are_killed(join, bucket, tmp_p
 
 @pytest.mark.parametrize("outage", ["stopped", "cut off", "not found", "key refused"])
 def test_without_its_bucket_nothing_is_acknowledged_or_called_absent(
-    join, engine, gateway, tree, target, outage
+    join, engine, request, tree, target, outage
 ):
-    server = join(env={} if outage == "stopped" else gateway.env)
+    gateway = None if outage == "stopped" else request.getfixturevalue("gateway")
+    server = join(env=gateway.env if gateway else {})
     succeeded(server.ckpt("store", "sim", tree({"f": "1"})))
     verdicts = {"cut off": HANG, "not found": (404, "NoSuchBucket"), "key refused": (403, "Denied")}
-    gateway.rule = lambda *_: verdicts[outage]
-    if outage == "stopped":
+    if gateway:
+        gateway.rule = lambda *_: verdicts[outage]
+    else:
         engine.stop()
     try:
         for command in (
@@ -149,14 +129,17 @@ def test_without_its_bucket_nothing_is_acknowledged_or_called_absent(
         ):
             assert_fails(server.ckpt(*command, "--timeout", "1s"), 4)
         eventually(lambda: server.events("bucket-lost"), 60)
-        assert_fails(server.ckpt("ls", "none", "--timeout", "0s"), 4, "the bucket s3://")
+        assert_fails(
+            server.ckpt("ls", "none", "--timeout", "0s"), 4, "the bucket " if gateway else ""
+        )
         assert server.metric("ckptserver_bucket_errors_total") > 0
         assert server.metric("ckptserver_transfers_total", outcome="ok") == 1
         assert server.metric("ckptserver_transfers_total", outcome="not-found") == 0
     finally:
-        gateway.rule = lambda *_: None
-        gateway.released.set()
-        if outage == "stopped":
+        if gateway:
+            gateway.rule = lambda *_: None
+            gateway.released.set()
+        else:
             engine.start()
     client = server.client(timeout=120)
     client.restore("sim", to=target)
@@ -262,7 +245,7 @@ def test_listings_and_deletions_go_past_one_page(engine, gateway, monkeypatch):
     assert list(bucket.objects("many")) == []
 
 
-def test_a_wrong_bucket_or_key_is_told_at_the_start(bucket, tmp_path):
+def test_a_wrong_bucket_or_key_is_told_at_the_start(s3_engine, bucket, tmp_path):
     spool = "--spool", tmp_path / "spool"
     assert_fails(run_daemon_command(*spool, "--remote", "s3://absent/x"), 4, "NoSuchBucket")
     wrong = run_daemon_command(*spool, "--remote", bucket.url, env={"AWS_SECRET_ACCESS_KEY": "x"})

@@ -59,7 +59,10 @@ class Backend(Protocol):
         """A key that has no object is no error."""
 
     def objects(self, folder: str, after: str | None) -> Iterator[Listed]:
-        """All below `folder` at any depth, sorted by name, from the first name beyond `after`."""
+        """All below `folder` at any depth, sorted by name, from the first name beyond `after`.
+
+        The folder "" is the whole bucket.
+        """
 
     def folders(self, folder: str) -> list[str]:
         """The names in `folder` that have something below them. Empty ones may be among them."""

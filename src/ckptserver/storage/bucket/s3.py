@@ -116,9 +116,10 @@ class S3:
 
     def objects(self, folder: str, after: str | None) -> Iterator[Listed]:
         with _faults():
-            for page in self._store.list(folder, offset=after and f"{folder}/{after}"):
+            prefix = folder and f"{folder}/"
+            for page in self._store.list(folder, offset=after and prefix + after):
                 for each in page:
-                    yield Listed(each["path"][len(folder) + 1 :], each["size"], each["e_tag"])
+                    yield Listed(each["path"][len(prefix) :], each["size"], each["e_tag"])
 
     def folders(self, folder: str) -> list[str]:
         with _faults():

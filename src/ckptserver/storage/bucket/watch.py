@@ -31,6 +31,13 @@ class WatchedBucket(Bucket):
         self.outage = _STOPPING
         self._threads.shutdown(wait=False)
 
+    def takes_turn(self, chore: str, seconds: float) -> bool:
+        """Whether this server should do a chore that one server in each such period could do."""
+        return True
+
+    def tidy(self, grace: float) -> None:
+        """Delete what is no object, and was left by a server that died at least `grace` ago."""
+
     def probe(self) -> None:
         """Begin or end an outage."""
         began = time.monotonic()

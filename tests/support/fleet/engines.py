@@ -1,0 +1,24 @@
+"""The engines that the variable ENGINE can name. Each gets a folder, and runs for a `with`."""
+
+import os
+from contextlib import contextmanager
+
+from tests.support.commands import program
+
+from .ceph import Ceph, Cluster
+from .seaweedfs import SeaweedFS
+
+CHOSEN = os.environ.get("ENGINE") or "ceph"
+
+
+@contextmanager
+def _ceph(folder):
+    program("radosgw")
+    with Cluster(folder) as cluster, Ceph(cluster) as engine:
+        yield engine
+
+
+ENGINES = {
+    "ceph": _ceph,
+    "seaweedfs": lambda folder: SeaweedFS(folder, program("weed")),
+}
