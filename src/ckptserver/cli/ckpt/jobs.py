@@ -2,6 +2,7 @@
 
 import os
 
+from ...client.results import Run
 from ...config.units import format_size, parse_age
 from ...model.names import plural
 from ...runner.naming import origin
@@ -16,11 +17,19 @@ def start(arguments: list[str]) -> None:
         "start",
         "Begin a run and print its number. Stores of earlier runs are refused from then on.",
         "CKPT_RUN=$(ckpt start sim) && export CKPT_RUN",
+        'started=$(ckpt start sim --key "$ATTEMPT" --shell) && eval "$started"',
     )
     parser.add_argument("job", metavar="JOB")
     parser.add_argument("--key", metavar="K", help="calls with the same key share one run")
     parser.add_argument("--reopen", action="store_true", help="run a finished job again")
+    parser.add_argument(
+        "--shell",
+        action="store_true",
+        help="print commands for eval that set CKPT_RUN and CKPT_RESUMED",
+    )
     flags = parser.parse_args(arguments)
+    if flags.shell and flags.json:
+        parser.error("give either --shell or --json")
     with options.connect(flags) as client:
         run = client.start(flags.job, key=flags.key, reopen=flags.reopen)
     if origin.is_inherited() and os.environ.get("CKPT_JOB", run.job) != run.job:
@@ -28,7 +37,13 @@ def start(arguments: list[str]) -> None:
             "CKPT_JOB is inherited from the job that submitted this one, so CKPT_RUN would be "
             f"ignored; set CKPT_JOB to {run.job} too"
         )
-    show(flags, vars(run) | {"run": run.number}, [str(run.number)], is_data=True)
+    lines = _exports(run) if flags.shell else [str(run.number)]
+    show(flags, vars(run) | {"run": run.number}, lines, is_data=True)
+
+
+def _exports(run: Run) -> list[str]:
+    resumed = f"export CKPT_RESUMED={run.resume_from}" if run.resume_from else "unset CKPT_RESUMED"
+    return [f"export CKPT_RUN={run.number}", resumed]
 
 
 def finish(arguments: list[str]) -> None:
