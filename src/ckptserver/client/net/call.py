@@ -89,7 +89,7 @@ class RetryingCall(AbstractContextManager["RetryingCall"]):
         stays = not isinstance(error, Unavailable) or (is_store and accident)
         self._home = failed.server if is_store and (stays or self._tied) else None
         if not stays:
-            self._servers.prefer_next()
+            self._servers.move_on(failed.server)
 
     def drop(self, error: BaseException) -> None:
         with self._lock:

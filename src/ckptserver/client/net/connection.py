@@ -17,7 +17,7 @@ from .retry import WAIT_SLICE, RetryPolicy
 _READ_AHEAD = 64 << 10
 _SEND_AT = 128 << 10
 # A working server sends a notice every second, so this much silence means that it is gone.
-_SILENCE_SECONDS = 20.0
+SILENCE_SECONDS = 20.0
 _ABORT_SECONDS = 2.0
 _PING = frames.message_frame({"type": "ping"})
 
@@ -35,12 +35,16 @@ def _abort_code(error: BaseException) -> str | None:
 class Connection:
     """Raises Unavailable when the link fails, and the server's error when it sends one."""
 
-    def __init__(self, sock: socket.socket, server: str, policy: RetryPolicy) -> None:
+    def __init__(
+        self, sock: socket.socket, server: str, policy: RetryPolicy, patience: float
+    ) -> None:
         sock.setblocking(False)
         self.socket = sock
         self.server = server
         self.policy = policy
         self.hello: Fields = {}
+        self.patience = patience
+        """How long the server may be silent."""
         self.written = 0
         """How much of the current store the server has written."""
         self.run: int | None = None
@@ -77,11 +81,11 @@ class Connection:
         ready = self._poll.poll(seconds * 1000)
         return ready[0][1] if ready else 0
 
-    def wait(self, events: int, silence: float = _SILENCE_SECONDS) -> int:
+    def wait(self, events: int, silence: float = SILENCE_SECONDS) -> int:
         began = time.monotonic()
         while not (ready := self._ready(events, WAIT_SLICE)):
             self.policy.check_waiting(self.server)
-            if time.monotonic() - began > silence:
+            if time.monotonic() - began > min(silence, self.patience):
                 raise self._lost("it does not answer", broken=False)
             self.policy.warn_if_long(began, f"the server {self.server} does not answer")
         return ready
@@ -192,6 +196,7 @@ class Connection:
                 f"what answers at {self.server} is not a ckptserver; check the port", retry=False
             ) from None
         header, theirs = self.frame()
+        self.patience = SILENCE_SECONDS
         self.hello = expect(frames.parse_message(header, theirs), "hello")
         return theirs
 
@@ -249,10 +254,10 @@ class Connection:
 
     def ping(self) -> None:
         """Never waits or raises: the next real use finds any fault."""
-        if self._usable and not self._out and self._ready(select.POLLOUT, 0):
+        if self._usable and self._ready(select.POLLOUT, 0):
             with suppress(OSError):
-                self._out += _PING
-                del self._out[: self.socket.send(_PING)]
+                self._out += _PING  # behind the small frames that have gathered
+                del self._out[: self.socket.send(bytes(self._out))]
 
     def abort(self, error: BaseException) -> None:
         """Tell the server why the transfer ends, give it a moment to record that, and close."""

@@ -28,11 +28,14 @@ _Address = tuple[socket.AddressFamily, Any]
 _Transcript = tuple[bytes, bytes, bytes]
 
 
-def dial(config: Config, endpoint: Endpoint, policy: RetryPolicy, purpose: Purpose) -> Connection:
+def dial(
+    config: Config, endpoint: Endpoint, policy: RetryPolicy, purpose: Purpose, patience: float
+) -> Connection:
+    """`patience` is how long the server may be silent before its hello."""
     addresses = _resolve(endpoint, policy)
     connection, doubt = None, None
     if config.token is None:
-        connection, doubt = _connect_local(config, endpoint, addresses, policy)
+        connection, doubt = _connect_local(config, endpoint, addresses, policy, patience)
     try:
         if connection is not None:
             transcript = _greet(connection, b"")
@@ -42,7 +45,7 @@ def dial(config: Config, endpoint: Endpoint, policy: RetryPolicy, purpose: Purpo
                 connection.close()
                 connection = None
         if connection is None:
-            connection = _connect_tcp(endpoint, addresses, policy)
+            connection = _connect_tcp(endpoint, addresses, policy, patience)
             certificate = b""
             if endpoint.tls:
                 from .tls import start_tls  # ssl is slow to import
@@ -109,7 +112,11 @@ def _is_this_host(family: socket.AddressFamily, address: Any) -> bool:
 
 
 def _connect_local(
-    config: Config, endpoint: Endpoint, addresses: list[_Address], policy: RetryPolicy
+    config: Config,
+    endpoint: Endpoint,
+    addresses: list[_Address],
+    policy: RetryPolicy,
+    patience: float,
 ) -> tuple[Connection | None, str | None]:
     """The connection, or else why the socket that is there cannot be trusted."""
     if not any(_is_this_host(*address) for address in addresses):
@@ -127,7 +134,7 @@ def _connect_local(
             raise _unreachable(endpoint, "it has too many connections waiting") from None
         return None, None
     if is_somebody(uid) and (uid in (0, os.geteuid()) or user_name(uid) == config.server_user):
-        return Connection(sock, str(endpoint), policy), None
+        return Connection(sock, str(endpoint), policy, patience), None
     sock.close()
     return None, (
         f"the local socket of port {endpoint.port} belongs to the user {user_name(uid)}; "
@@ -135,13 +142,15 @@ def _connect_local(
     )
 
 
-def _connect_tcp(endpoint: Endpoint, addresses: list[_Address], policy: RetryPolicy) -> Connection:
+def _connect_tcp(
+    endpoint: Endpoint, addresses: list[_Address], policy: RetryPolicy, patience: float
+) -> Connection:
     causes = []
     for family, address in addresses:
         try:
             with ExitStack() as on_failure:
                 sock = on_failure.enter_context(socket.socket(family))
-                connection = Connection(sock, str(endpoint), policy)
+                connection = Connection(sock, str(endpoint), policy, patience)
                 _connect(connection, address)
                 on_failure.pop_all()
                 return connection
