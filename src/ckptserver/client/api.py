@@ -15,6 +15,7 @@ from .operations import Operations, Time, restore_request, store_request
 from .restore.checkpoint import Checkpoint
 from .restore.folder import restore_into
 from .restore.install import delete_stray
+from .restore.merge import ALL_PARTS
 from .results import CheckpointInfo, JobInfo, Restored, Run, RunInfo, Stored, read_result
 from .store.sources import AnyPath, scan
 from .store.upload import Upload
@@ -100,7 +101,9 @@ class Client:
             job, run, part, require, label=label, meta=meta, delta=delta, size=size
         )
         policy = self._ops.policy(deadline, progress)
-        return Upload(self._ops.servers, request, policy, compress, self._ops.warn)
+        return Upload(
+            self._ops.servers, request, policy, compress, self._ops.warn, self._ops.pass_on
+        )
 
     def restore(
         self,
@@ -121,12 +124,15 @@ class Client:
 
         Nothing there changes until all is fetched and checked. Other files stay, unless `exact`.
         A damaged checkpoint gives way to the next older one, unless `number` or `part` is given.
+        With `part="all"`, the parts are restored as one tree.
         """
         if not os.fspath(to):
             raise Invalid("the folder to restore into is empty text; write . for the current one")
         request = restore_request(job, number, label, part)
         policy = self._ops.policy(deadline, progress)
-        opener = self._ops.opener(request, policy, require, force, compress)
+        opener = self._ops.opener(
+            request, policy, require, force, compress, merged=part == ALL_PARTS
+        )
         on_stray = delete_stray if exact else None
         return restore_into(os.fspath(to), opener, self._ops.warn, on_stray, number is None)
 
@@ -145,7 +151,10 @@ class Client:
         """The newest good checkpoint, to read files from in a `with` block."""
         request = restore_request(job, number, label, part)
         policy = self._ops.policy(None, progress)
-        return Checkpoint(self._ops.opener(request, policy, require, force, compress))
+        merged = part == ALL_PARTS
+        return Checkpoint(
+            self._ops.opener(request, policy, require, force, compress, merged=merged)
+        )
 
     def list(self, job: str) -> builtins.list[CheckpointInfo]:
         """The job's checkpoints, oldest first. Raises NotFound if there is no such job."""
@@ -185,7 +194,12 @@ class Client:
         """Record that the job has finished. Only its newest checkpoint is kept."""
         return self._ops.finish(job, run)
 
-    def status(self, *, owners: bool = False) -> dict[str, Any]:
-        """The server's version, space and load; with `owners`, what each visible owner uses."""
-        status = self._ops.ask(requests.Status())
+    def status(
+        self, *, owners: bool = False, pending: bool = False, job: str | None = None
+    ) -> dict[str, Any]:
+        """The server's version, space and load; with `owners`, what each visible owner uses.
+
+        With `pending`, also the steps whose parts wait, of every visible job or of `job`.
+        """
+        status = self._ops.ask(requests.Status(pending=pending, job=job))
         return status | {"owners": self._ops.items(requests.Owners())} if owners else status

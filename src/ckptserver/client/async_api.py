@@ -97,9 +97,12 @@ class AsyncCheckpoint:
         self._saved = saved
         self.job, self.number, self.label = saved.job, saved.number, saved.label
         self.meta, self.finished, self.names = saved.meta, saved.finished, saved.names
+        self.parts = saved.parts
 
-    def open(self, name: StrPath) -> AbstractAsyncContextManager[AsyncFile]:
-        return _entered(lambda: self._saved.open(name), AsyncFile)
+    def open(
+        self, name: StrPath, *, part: int | None = None
+    ) -> AbstractAsyncContextManager[AsyncFile]:
+        return _entered(lambda: self._saved.open(name, part=part), AsyncFile)
 
 
 def _bound(method: Callable[..., T], client: Client, args: Any, options: Any) -> Callable[[], T]:

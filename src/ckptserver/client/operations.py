@@ -10,7 +10,7 @@ from typing import Any
 
 from ..config.units import parse_time
 from ..model.errors import CheckpointError
-from ..model.fields import Fields, required
+from ..model.fields import Fields, optional, required
 from ..model.names import printable
 from ..model.parts import PartName, parse_part
 from ..model.tree import Entry
@@ -22,6 +22,7 @@ from .net.connection import Connection
 from .net.retry import OnProgress, RetryPolicy
 from .net.servers import Servers
 from .requirements import compare_platforms, parse_requirements
+from .restore.merge import ALL_PARTS
 from .restore.receiver import Receiver
 from .results import CheckpointInfo, JobInfo, R, Run, Stored, read_result
 from .store.sender import OnSent, Sender
@@ -68,7 +69,8 @@ def store_request(
 def restore_request(
     job: str, number: int | None = None, label: str | None = None, part: PartName | None = None
 ) -> requests.Restore:
-    rank, of = (None, None) if part is None else parse_part(part)
+    """For all parts, give the opener `merged` too."""
+    rank, of = (None, None) if part is None or part == ALL_PARTS else parse_part(part)
     run = run_number(job, None)
     return requests.Restore(job=job, number=number, label=label, part=rank, parts=of, run=run)
 
@@ -81,6 +83,14 @@ class Operations:
         self.warn = warn or _log_warning
         self.servers = Servers(config)
         self._ignored = [*config.ignored]
+        self._last_warnings: builtins.list[object] = []
+
+    def pass_on(self, answer: Fields) -> None:
+        """The warnings in a server's `ok`. Every rank's every step might bring the same."""
+        earlier, self._last_warnings = self._last_warnings, optional(answer, "warnings", list) or []
+        for text in self._last_warnings:
+            if text not in earlier:
+                self.warn(str(text))
 
     def close(self) -> None:
         self.servers.close()
@@ -110,7 +120,9 @@ class Operations:
             return message, items
 
         with RetryingCall(self.servers, policy, request) as call:
-            return call.run(attempt)
+            answer, items = call.run(attempt)
+        self.pass_on(answer)
+        return answer, items
 
     def ask(self, request: requests.Request) -> Fields:
         """The fields of the `ok` that answers it."""
@@ -164,8 +176,10 @@ class Operations:
         stored_size = sum(source.allocated for source in sources)
         request = request.replace(size=size, stored_size=stored_size, entries=len(sources))
         policy.meter.start_over(size)
+        sender = Sender(request, compress)
         with RetryingCall(self.servers, policy, request) as call:
-            stored = call.run(partial(Sender(request, compress).send, sources, on_sent))
+            stored = call.run(partial(sender.send, sources, on_sent))
+        self.pass_on(sender.answer or {})
         self.servers.warn_of_separate_spools(self.warn)
         return stored
 
@@ -177,6 +191,7 @@ class Operations:
         force: bool = False,
         compress: bool = False,
         select: Select = lambda _, entries: entries,
+        merged: bool = False,
     ) -> Callable[[], Receiver]:
         """Opens a checkpoint for `restore_into` or for a `Checkpoint`.
 
@@ -184,12 +199,16 @@ class Operations:
         """
         stated = None if require is None else parse_requirements(require)
 
+        def compare(info: CheckpointInfo) -> str | None:
+            return None if stated is None else compare_platforms(info, stated, force)
+
         def accept(receiver: Receiver) -> list[Entry]:
             self.servers.warn_of_separate_spools(self.warn)
             if stated is not None:
-                differences = compare_platforms(receiver.info, stated, force)
-                for warning in filter(None, [*receiver.warnings, differences]):
+                for warning in filter(None, [*receiver.warnings, compare(receiver.info)]):
                     self.warn(warning)
             return select(receiver.info, receiver.entries)
 
-        return lambda: Receiver(self.servers, request, policy, compress).open(accept)
+        return lambda: Receiver(self.servers, request, policy, compress, merged).open(
+            accept, compare
+        )

@@ -111,6 +111,21 @@ class Channel:
         while not self.decoder.take_magic():
             await self._receive_more(MAX_GREETING_BYTES)
 
+    @property
+    def has_header(self) -> bool:
+        return len(self.decoder) >= frames.HEADER_SIZE
+
+    async def hears_within(self, seconds: float) -> bool:
+        """Whether the next frame's header comes that soon."""
+        with trio.move_on_after(seconds):
+            while not self.has_header:
+                await self._receive_more(self._read_ahead)
+        return self.has_header
+
+    def stop_reading_ahead(self) -> None:
+        """Until the next header has come, so that what follows it can wait in the kernel."""
+        self._read_ahead = frames.HEADER_SIZE
+
     async def header(self) -> Header:
         while (header := self.decoder.take_header()) is None:
             await self._receive_more(self._read_ahead)
@@ -121,7 +136,7 @@ class Channel:
     async def payload(self, length: int, counted_in: Transfer | None = None) -> bytes:
         try:
             while (payload := self.decoder.take(length)) is None:
-                await self._receive_more(_READ_AHEAD)
+                await self._receive_more(min(length - len(self.decoder), _READ_AHEAD))
         except BaseException:
             length = len(self.decoder)
             raise

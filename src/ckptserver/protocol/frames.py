@@ -10,7 +10,9 @@ from ..model.limits import MAX_MESSAGE_BYTES
 
 MAGIC = b"CKPT\r\n\x1a\n"
 VERSION = 1
-FEATURES = ("zstd", "retain", "parts")
+FEATURES = ("zstd", "retain", "parts", "any-part")
+# Parts join through any servers of this store.
+SPREAD_PARTS = "spread-parts"
 PLATFORM_KEYS = ("host", "os", "kernel", "arch", "libc", "client")
 
 # Sent while a request is being served. They end nothing, and a client may ignore them.
@@ -53,9 +55,13 @@ def bad_digest() -> CheckpointError:
     return failure("bad-digest", "data does not match its digest; check the network and the sender")
 
 
-def parse_message(header: Header, payload: bytes) -> Fields:
+def check_is_message(header: Header) -> None:
     if header.kind != MESSAGE:
         raise failure("protocol", f"expected a message, not a {KIND_NAMES[header.kind]} frame")
+
+
+def parse_message(header: Header, payload: bytes) -> Fields:
+    check_is_message(header)
     check_digest(header, payload)
     message = load(payload)
     required(message, "type", str)

@@ -28,7 +28,10 @@ class Request(SimpleNamespace):
 
     def __init__(self, **values: Any) -> None:
         super().__init__(**values)
-        if not isinstance(job := values.get("job", "none"), str):
+        job = values.get("job", "none")
+        if job is None and hasattr(type(self), "job"):  # it has a default, so it is optional
+            job = "none"
+        if not isinstance(job, str):
             raise Invalid(f"a job's name must be text, not {job!r}")
         parse_job(job, "caller")
         for name in ("number", "run", "size"):
@@ -187,4 +190,6 @@ class Jobs(Request, kind="jobs"): ...
 class Owners(Request, kind="owners"): ...
 
 
-class Status(Request, kind="status"): ...
+class Status(Request, kind="status"):
+    pending: bool = False
+    job: str | None = None

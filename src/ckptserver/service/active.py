@@ -20,8 +20,8 @@ _STUCK_READ_SECONDS = 3.0
 
 def _queue(direction: str, slots: int, metrics: Metrics) -> Admission:
     queue = Admission(slots, metrics.queue_wait.labels(direction).observe)
-    metrics.active.labels(direction).set_function(lambda: len(queue.running) + len(queue.slow))
-    metrics.slow.labels(direction).set_function(lambda: len(queue.slow))
+    metrics.active.labels(direction).set_function(lambda: queue.active)
+    metrics.slow.labels(direction).set_function(lambda: queue.active - len(queue.running))
     metrics.queued.labels(direction).set_function(lambda: len(queue.queued))
     return queue
 
@@ -82,7 +82,19 @@ class ActiveTransfers:
             self._turns[transfer] = turn
             if turn.queued:
                 transfer.notify()
+        elif turn.idle:
+            self._entered.set()
         await turn.wait()
+
+    def patience(self, transfer: Transfer) -> float:
+        """How long its client may be silent between two frames before it should `rest`."""
+        turn = self._turns[transfer]
+        return 0 if turn is None or turn.idle else self._queues[transfer.direction].patience
+
+    def rest(self, transfer: Transfer) -> None:
+        """It holds no buffer, and so needs no slot until it next waits for its turn."""
+        if turn := self._turns[transfer]:
+            turn.rest()
 
     def _held_up(self, transfer: Transfer) -> Callable[[], bool]:
         """A restore whose file hangs gives up its slot too. Stores would only fill the memory."""
@@ -101,7 +113,7 @@ class ActiveTransfers:
     def counts(self) -> Fields:
         counts = {}
         for direction, queue in self._queues.items():
-            counts[f"{direction}s_active"] = len(queue.running) + len(queue.slow)
+            counts[f"{direction}s_active"] = queue.active
             counts[f"{direction}s_queued"] = len(queue.queued)
         return counts
 

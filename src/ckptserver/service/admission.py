@@ -1,11 +1,12 @@
 """Which transfers run now.
 
 When many jobs share a link fairly, all finish late, and under a deadline all die together. So a
-few hold a slot at a time and the rest queue. Three rules keep that from doing harm:
+few hold a slot at a time and the rest queue. Four rules keep that from doing harm:
 
 - The earliest deadline goes first. Without deadlines, owners take turns.
 - A transfer that waits on a slow peer gives up its slot and goes on beside the others. It queues
   again when it speeds up.
+- A transfer that is idle between frames gives up its slot, and takes it back from a later one.
 - A transfer that has had a while gives way to one that is far smaller or more urgent, or whose
   owner holds fewer slots. It keeps its place, so it is the next to go on.
 """
@@ -29,6 +30,9 @@ _QUANTUM_SECONDS = 0.5
 _FAR_SMALLER = 8
 # After this long an owner goes ahead of one who has had a turn meanwhile, deadlines or not.
 _STARVED_SECONDS = 10.0
+# Idle transfers show one slot at a time, so behind a longer queue each must show sooner.
+_SHORT_QUEUE = 32
+_LEAST_PATIENCE_SECONDS = 0.01
 # Each slow transfer may hold a block of memory.
 _MAX_SLOW = 1024
 _MAX_SLOW_PER_OWNER = 256
@@ -38,6 +42,7 @@ class _State(Enum):
     QUEUED = auto()
     RUNNING = auto()
     SLOW = auto()
+    IDLE = auto()
     ENDED = auto()
 
 
@@ -60,13 +65,17 @@ class Turn:
         self.state = _State.QUEUED
         self.since = self.window_start = 0.0
         self.window_bytes = 0
-        self.stalled = False
+        self.stalled = self.has_rested = False
         self.granted = trio.Event()
         self._queue = queue
 
     @property
     def queued(self) -> bool:
         return self.state is _State.QUEUED
+
+    @property
+    def idle(self) -> bool:
+        return self.state is _State.IDLE
 
     @property
     def remaining(self) -> float:
@@ -80,9 +89,14 @@ class Turn:
         return self._queue.position(self)
 
     async def wait(self) -> None:
-        """Call between blocks. Returns at once unless the transfer is queued."""
+        """Call between blocks. Returns at once unless the transfer is queued, or was idle."""
+        if self.idle:
+            self._queue.wake(self)
         while self.queued:
             await self.granted.wait()
+
+    def rest(self) -> None:
+        self._queue.rest(self)
 
     def leave(self) -> None:
         self._queue.leave(self)
@@ -107,6 +121,13 @@ class Admission:
         self.queued: set[Turn] = set()
         self.running: set[Turn] = set()
         self.slow: set[Turn] = set()
+        self.idle: set[Turn] = set()
+        self._groups = {
+            _State.QUEUED: self.queued,
+            _State.RUNNING: self.running,
+            _State.SLOW: self.slow,
+            _State.IDLE: self.idle,
+        }
         self._slots = slots
         self._on_wait = on_wait
         self._owners: dict[str, _OwnerQueue] = {}
@@ -123,6 +144,16 @@ class Admission:
         return bool(self.queued or self.running or self.slow)
 
     @property
+    def active(self) -> int:
+        return len(self.running) + len(self.slow) + len(self.idle)
+
+    @property
+    def patience(self) -> float:
+        """How long a transfer may be silent between frames, and not count as idle."""
+        crowding = max(len(self.queued) / _SHORT_QUEUE, 1)
+        return max(_WINDOW_SECONDS / crowding, _LEAST_PATIENCE_SECONDS)
+
+    @property
     def moved(self) -> int:
         """Grows for as long as the queue is being served."""
         return self._ended_bytes + sum(turn.transfer.settled for turn in self.running)
@@ -137,10 +168,21 @@ class Admission:
         self._fill()
         return turn
 
+    def rest(self, turn: Turn) -> None:
+        turn.has_rested = True
+        self._step_out(turn, _State.IDLE)
+
+    def wake(self, turn: Turn) -> None:
+        self._enqueue(turn)
+        self._fill()
+
     def leave(self, turn: Turn) -> None:
+        self._step_out(turn, _State.ENDED)
+
+    def _step_out(self, turn: Turn, state: _State) -> None:
         if turn.state is _State.RUNNING:
             self._ended_bytes += turn.transfer.settled + 1
-        self._move(turn, _State.ENDED)
+        self._move(turn, state)
         self._fill()
         if not self.busy:
             self._served_at.clear()
@@ -178,9 +220,8 @@ class Admission:
         return len(self.slow) < _MAX_SLOW and own < _MAX_SLOW_PER_OWNER
 
     def _move(self, turn: Turn, state: _State) -> None:
-        groups = {_State.QUEUED: self.queued, _State.RUNNING: self.running, _State.SLOW: self.slow}
-        groups.get(turn.state, set()).discard(turn)
-        groups.get(state, set()).add(turn)
+        self._groups.get(turn.state, set()).discard(turn)
+        self._groups.get(state, set()).add(turn)
         turn.state, turn.since = state, trio.current_time()
         turn.window_start, turn.window_bytes = turn.since, turn.transfer.activity
 
@@ -204,6 +245,7 @@ class Admission:
         now = trio.current_time()
         self._on_wait(now - turn.since)
         turn.transfer.waited += now - turn.since
+        turn.has_rested = turn.stalled = False
         self._move(turn, _State.RUNNING)
         queue = self._owners[turn.owner]
         self._served_at[turn.owner] = queue.waiting_order = next(self._counter)
@@ -262,4 +304,6 @@ def _should_give_way(holder: Turn, waiter: Turn, held: Counter[str]) -> bool:
     more_urgent = waiter.deadline < holder.deadline and not leaves_none
     fairer = held[waiter.owner] + 1 < held[holder.owner] and waiter.deadline <= holder.deadline
     in_the_way = holder.stalled and waiter.owner != holder.owner
-    return far_smaller or more_urgent or fairer or in_the_way
+    was_ahead = (waiter.deadline, waiter.order) < (holder.deadline, holder.order)
+    takes_back = waiter.has_rested and was_ahead and not leaves_none
+    return far_smaller or more_urgent or fairer or in_the_way or takes_back

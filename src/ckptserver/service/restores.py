@@ -47,6 +47,7 @@ class Restores:
             held.callback(outgoing.close)
             transfer.number, transfer.label = grant.number, reader.summary.label
             transfer.expected, transfer.files = reader.summary.bytes, reader.summary.files
+            transfer.parts = reader.summary.parts
             yield outgoing
 
     def _open(

@@ -80,6 +80,9 @@ class Reader(Protocol):
     def fetch(self, path: bytes, offset: int, length: int) -> int:
         """Bring the start of this range into the file, at least its first block. Says how much."""
 
+    def sibling(self, part: int) -> "Reader":
+        """Another part of the same checkpoint, which can be had even if that has been removed."""
+
     def verify(self, entry: Entry, blocks: Collection[int]) -> Steps:
         """Compare these blocks of a file with its entry, not trusting a cache."""
 
@@ -114,6 +117,9 @@ class Upload(Protocol):
     def add_manifest(self, lines: Buffer) -> None: ...
 
     def flush(self) -> None: ...
+
+    def rest(self) -> None:
+        """Close its files. They are opened again when more comes."""
 
     def seal(self) -> None:
         """Make all of it durable."""

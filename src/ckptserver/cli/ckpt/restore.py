@@ -3,6 +3,7 @@
 import sys
 
 from ...client.restore.checkpoint import Checkpoint, some_names
+from ...client.restore.merge import ALL_PARTS
 from ...model.blocks import BLOCK_SIZE
 from ...model.errors import Damaged, Invalid
 from ...system.disk import durable
@@ -18,7 +19,11 @@ def _add_choice(parser: Parser) -> None:
     parser.add_argument("job", metavar="JOB")
     options.add_number(parser, "this checkpoint, and no other")
     parser.add_argument("--label", metavar="L", help="the newest checkpoint with this label")
-    parser.add_argument("--part", metavar="I[/N]", help="this part, from 0; it never falls back")
+    parser.add_argument(
+        "--part",
+        metavar="I[/N]",
+        help="this part, from 0, or `all` as one tree; it never falls back",
+    )
     options.add_transfer_options(
         parser, "a platform key that must match, or KEY=VALUE to state what is used here"
     )
@@ -32,6 +37,7 @@ def restore(arguments: list[str]) -> None:
         "checked. Exit 3, and no other status, means that there is no such checkpoint.",
         "ckpt restore sim --to /scratch/sim",
         "ckpt restore sim --label step-100 --to state --exact",
+        "ckpt restore fluid --part all --to results",
         usage="ckpt restore JOB [options]",
     )
     _add_choice(parser)
@@ -44,7 +50,7 @@ def restore(arguments: list[str]) -> None:
         restored = client.restore(flags.job, flags.to, progress=display, **how)
     which = f"checkpoint {restored.number} of {restored.job}"
     if flags.part is not None:
-        which = f"part {flags.part} of {which}"
+        which = f"all of {which}" if flags.part == ALL_PARTS else f"part {flags.part} of {which}"
     summary = display.summary(restored)
     show(flags, restored, [f"restored {which} into {flags.to}: {summary}"])
     if restored.finished and not flags.quiet:

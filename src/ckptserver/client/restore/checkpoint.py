@@ -5,7 +5,9 @@ import io
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from ...model import paths
@@ -28,31 +30,33 @@ def some_names(names: list[str]) -> str:
 
 
 class Checkpoint:
-    """One checkpoint, held against pruning inside its `with` block."""
+    """One checkpoint with all its parts, held against pruning inside its `with` block."""
 
     job: str
     number: int
     label: str | None
     meta: dict[str, str]
     finished: bool
+    parts: int | None
+    """How many it was stored in."""
     names: list[str]
-    """The paths of its regular files."""
+    """The paths of its regular files, or of those in the part that was asked for."""
 
     def __init__(self, open_receiver: Callable[[], Receiver]) -> None:
         self._open_receiver = open_receiver
         self._receiver: Receiver | None = None
         self._failure: CheckpointError | None = None
         self._pool = BufferPool(_MOST_READ_AHEAD)
-        self._cache: dict[tuple[bytes, int], memoryview] = {}
+        self._cache: dict[tuple[int | None, bytes, int], memoryview] = {}
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         self._receiver = receiver = self._open_receiver()
         info = receiver.info
         self.job, self.number, self.label, self.meta = info.job, info.number, info.label, info.meta
-        self.finished = receiver.finished
-        self._files = {entry.path: entry for entry in receiver.entries if entry.kind == FILE}
-        self.names = [os.fsdecode(path) for path in self._files]
+        self.finished, self.parts = receiver.finished, info.parts
+        self._files: dict[int | None, dict[bytes, Entry]] = {None: _files(receiver.entries)}
+        self.names = [os.fsdecode(path) for path in self._files[None]]
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -72,54 +76,69 @@ class Checkpoint:
             raise Invalid("use a checkpoint inside its `with` block")
         return self._receiver
 
-    def open(self, name: StrPath) -> io.BufferedReader:
-        """A seekable binary file. Every byte is checked before it is returned."""
-        self._held()
-        entry = self._files.get(os.path.normpath(os.fsencode(name)))
+    @contextmanager
+    def _receiving(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError as error:
+            self._failure = error.cause if isinstance(error, Gone) else error
+            raise self._failure from None
+
+    def open(self, name: StrPath, *, part: int | None = None) -> io.BufferedReader:
+        """A seekable binary file, of any `part`. Every byte is checked before it is returned."""
+        receiver = self._held()
+        if part is not None and part not in self._files:
+            with self._lock, self._receiving():
+                self._files[part] = _files(receiver.entries_of(part))
+        entry = self._files[part].get(os.path.normpath(os.fsencode(name)))
         if entry is None:
+            which = "" if part is None else f"part {part} of "
             # Not NotFound, which a job would take as leave to start from zero.
             raise CheckpointError(
-                f"checkpoint {self.number} of {self.job} has no file {os.fspath(name)}; "
-                f"it has {some_names(self.names)}",
+                f"{which}checkpoint {self.number} of {self.job} has no file {os.fspath(name)}; "
+                f"it has {some_names([*map(os.fsdecode, self._files[part])])}",
                 "no-such-file",
             )
-        return io.BufferedReader(_RemoteFile(self, entry), 64 << 10)
+        return io.BufferedReader(_RemoteFile(self, part, entry), 64 << 10)
 
-    def _copy(self, entry: Entry, position: int, target: memoryview, ahead: int) -> int:
+    def _copy(
+        self, part: int | None, entry: Entry, position: int, target: memoryview, ahead: int
+    ) -> int:
         """Fill `target` from one block, fetching it and up to `ahead` in all if need be."""
         index, skip = divmod(position, BLOCK_SIZE)
         with self._lock:
-            if (entry.path, index) not in self._cache:
-                self._fetch(entry, range(index, min(index + ahead, block_count(entry.size))))
-            content = self._cache[entry.path, index][skip : skip + len(target)]
+            if (part, entry.path, index) not in self._cache:
+                self._fetch(part, entry, range(index, min(index + ahead, block_count(entry.size))))
+            content = self._cache[part, entry.path, index][skip : skip + len(target)]
             target[: len(content)] = content
         return len(content)
 
-    def _fetch(self, entry: Entry, indexes: range) -> None:
+    def _fetch(self, part: int | None, entry: Entry, indexes: range) -> None:
         receiver, wanted = self._held(), deque[BlockRun]()
         while self._cache and len(self._cache) + len(indexes) > _MOST_READ_AHEAD:
             self._pool.give(self._cache.pop(next(iter(self._cache))))
         for index in indexes:
             size, digest = entry.block(index)
             if digest == zero_digest(size):
-                self._cache[entry.path, index] = ZEROS[:size]
-            elif (entry.path, index) not in self._cache:
+                self._cache[part, entry.path, index] = ZEROS[:size]
+            elif (part, entry.path, index) not in self._cache:
                 add_block(wanted, entry, index)
-        try:
-            receiver.fetch(wanted, self._pool, self._keep)
-        except CheckpointError as error:
-            self._failure = error.cause if isinstance(error, Gone) else error
-            raise self._failure from None
+        with self._receiving():
+            receiver.fetch(wanted, self._pool, partial(self._keep, part), part)
 
-    def _keep(self, entry: Entry, index: int, block: memoryview) -> None:
-        self._cache[entry.path, index] = block
+    def _keep(self, part: int | None, entry: Entry, index: int, block: memoryview) -> None:
+        self._cache[part, entry.path, index] = block
         self._held().call.policy.advance(len(block))
 
 
+def _files(entries: list[Entry]) -> dict[bytes, Entry]:
+    return {entry.path: entry for entry in entries if entry.kind == FILE}
+
+
 class _RemoteFile(io.RawIOBase):
-    def __init__(self, checkpoint: Checkpoint, entry: Entry) -> None:
+    def __init__(self, checkpoint: Checkpoint, part: int | None, entry: Entry) -> None:
         self.name = paths.shown(entry.path)
-        self._checkpoint = checkpoint
+        self._copy = partial(checkpoint._copy, part, entry)
         self._entry = entry
         self._position = 0
         self._read_in_a_row = 0
@@ -151,7 +170,7 @@ class _RemoteFile(io.RawIOBase):
         # The longer the reading has gone straight on, the further it is likely to go.
         ahead = min(block_count(max(len(target), self._read_in_a_row)), _MOST_READ_AHEAD)
         self._torn = True  # the buffered reader above drops what it had when this raises
-        copied = self._checkpoint._copy(self._entry, self._position, target, ahead)
+        copied = self._copy(self._position, target, ahead)
         self._torn = False
         self._position += copied
         self._read_in_a_row += copied

@@ -1,16 +1,17 @@
 """The client's side of a `restore` request, on one connection after another."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby, islice
 from typing import NamedTuple, NoReturn, Self
 
 from ...model import paths
 from ...model.blocks import BLOCK_SIZE, digest_of
-from ...model.errors import CheckpointError, Damaged, NotFound, Unavailable, failure
+from ...model.errors import CheckpointError, Damaged, Invalid, NotFound, Unavailable, failure
 from ...model.fields import flag, optional, required
 from ...model.manifest import checked_chunks, read_entries
-from ...model.tree import Entry
+from ...model.names import plural
+from ...model.tree import FOLDER, Entry
 from ...protocol import compression, frames
 from ...protocol.requests import Restore
 from ...system.disk.buffers import BufferPool
@@ -19,6 +20,7 @@ from ..net.connection import Connection
 from ..net.retry import RetryPolicy
 from ..net.servers import Servers
 from ..results import CheckpointInfo, read_result
+from .merge import ALL_PARTS, merge
 
 _RANGES_PER_READ = 256
 _PATH_BYTES_PER_READ = 16 << 10
@@ -59,80 +61,178 @@ class Gone(CheckpointError):
         self.cause = cause
 
 
+class _Opened(NamedTuple):
+    """One part, or all of a checkpoint that has none."""
+
+    info: CheckpointInfo
+    upload: str
+    entries: list[Entry]
+
+
 class Receiver:
-    """One checkpoint, held open. Its `call` must be ended."""
+    """One checkpoint, held open. Its `call` must be ended.
+
+    Its `info` and `entries` are those of the request's part, or with `merged` of all parts.
+    """
 
     info: CheckpointInfo
     entries: list[Entry]
     finished: bool
     warnings: list[str]
 
-    def __init__(self, servers: Servers, request: Restore, policy: RetryPolicy, pack: bool) -> None:
+    def __init__(
+        self, servers: Servers, request: Restore, policy: RetryPolicy, pack: bool, merged: bool
+    ) -> None:
         self.call = RetryingCall(servers, policy, request, self._open)
         self.transferred = 0
-        self.part = request.part
-        self._request = request
+        self.part = ALL_PARTS if merged else request.part
+        self._request = request.replace(part=0) if merged else request
         self._compress = pack
         self._retry: bool | None = None
-        self._upload: str | None = None
+        self._opened: dict[int | None, _Opened] = {}
+        self._current: int | None = None
+        """The part that the connection's reads are about."""
+        self._homes: dict[bytes, int] = {}
 
-    def open(self, select: Callable[[Self], list[Entry]]) -> Self:
-        """`select` returns the entries that are wanted, or raises to refuse the checkpoint."""
+    def open(
+        self, select: Callable[[Self], list[Entry]], check_part: Callable[[CheckpointInfo], object]
+    ) -> Self:
+        """`select` returns the entries that are wanted. Either may raise, to refuse."""
+        self._check_part = check_part
         try:
-            self.call.keep_alive()
+            self._connect()
+            if self.part == ALL_PARTS:
+                self._merge()
             self.entries = select(self)
         except BaseException as error:
             self.call.end(error)
+            if isinstance(error, Gone):
+                raise error.cause from None
             raise
         return self
 
+    def _connect(self) -> None:
+        try:
+            self.call.keep_alive()
+        except Invalid:
+            if self.part != ALL_PARTS:
+                raise
+            # It was not stored in parts, so it is one tree already.
+            self.part, self._retry, self._request = None, None, self._request.replace(part=None)
+            self.call.keep_alive()
+
+    def _merge(self) -> None:
+        tree = merge(map(self.entries_of, range(self.info.parts or 0)), self._name)
+        self._homes = {path: part for path, (part, _) in tree.items()}
+        self.entries = entries = [entry for _, entry in tree.values()]
+        files, size = sum(each.kind != FOLDER for each in entries), sum(e.size for e in entries)
+        self.info = read_result(CheckpointInfo, vars(self.info), files=files, bytes=size)
+
+    @property
+    def _name(self) -> str:
+        return f"checkpoint {self.info.number} of {self.info.job}"
+
+    def entries_of(self, part: int) -> list[Entry]:
+        if part not in range(count := self.info.parts or 0):
+            raise Invalid(f"{self._name} has {plural(count, 'part')}, and no part {part!r}")
+        if part not in self._opened:
+            self._run(lambda connection: self._turn_to(connection, part))
+        if part != self._request.part:
+            self._check_part(self._opened[part].info)
+        return self._opened[part].entries
+
     def _open(self, connection: Connection) -> None:
-        number = self._request.number if self._upload is None else self.info.number
+        retry, self._retry = self._retry, True
+        self._ask(connection, self._request.part, retry)
+
+    def _ask(self, connection: Connection, part: int | None, retry: bool | None = None) -> None:
+        number = self.info.number if self._opened else self._request.number
         deadline = connection.policy.deadline
-        request = self._request.to_message(number=number, deadline=deadline, retry=self._retry)
-        self._retry = True
-        if self.part is not None:
+        if part is not None:
             connection.check_feature("parts")
-        opened = connection.call(request, "opened")
-        chunks = checked_chunks(
-            connection.manifest_chunks(), required(opened, "entries_digest", str)
+        connection.queue_message(
+            self._request.to_message(number=number, part=part, deadline=deadline, retry=retry)
         )
-        if self._upload is None:
-            self.entries = list(read_entries(chunks))
-            self.info = read_result(CheckpointInfo, required(opened, "checkpoint", dict))
-            self.finished = flag(opened, "finished")
-            self.warnings = [str(text) for text in optional(opened, "warnings", list) or []]
-            self._upload = required(opened, "upload", str)
-        elif self._upload == opened.get("upload"):
+        self._take_description(connection, part)
+
+    def _take_description(self, connection: Connection, part: int | None) -> None:
+        answer = frames.expect(connection.message(), "opened")
+        chunks = checked_chunks(
+            connection.manifest_chunks(), required(answer, "entries_digest", str)
+        )
+        if part not in self._opened:
+            entries = list(read_entries(chunks))
+            info = read_result(CheckpointInfo, required(answer, "checkpoint", dict))
+            if not self._opened:
+                self.info, self.entries, self.finished = info, entries, flag(answer, "finished")
+                self.warnings = [str(text) for text in optional(answer, "warnings", list) or []]
+            self._opened[part] = _Opened(info, required(answer, "upload", str), entries)
+        elif self._opened[part].upload == answer.get("upload"):
             deque(chunks, maxlen=0)
         else:
             raise NotFound(f"{self.info.job} no longer has checkpoint {self.info.number}")
+        self._current = part
 
-    def fetch(self, wanted: deque[BlockRun], pool: BufferPool, deliver: Deliver) -> None:
-        """Hand over each block, checked and in order. A whole block is a buffer of `pool`.
+    def _turn_to(self, connection: Connection, part: int | None) -> None:
+        if part == self._current:
+            return
+        if not connection.offers("any-part"):  # so each part is a restore of its own
+            connection.call({"type": "confirm"})
+            self._ask(connection, part)
+        elif part in self._opened:
+            connection.queue_message({"type": "part", "part": part})
+            self._current = part
+        else:
+            connection.queue_message({"type": "part", "part": part, "describe": True})
+            self._take_description(connection, part)
 
-        `wanted` shrinks as they arrive, so a new connection asks only for the rest.
-        """
+    def _run(self, action: Callable[[Connection], None]) -> None:
         try:
-            if wanted:
-                self.call.run(lambda connection: self._fetch(connection, wanted, pool, deliver))
+            self.call.run(action)
         except Damaged as error:
             raise Gone(error) from None
         except NotFound as error:
             # Not NotFound, since the job may well have a newer checkpoint.
-            raise Gone(Unavailable(f"the connection broke, and {error}", retry=False)) from None
+            lost = Unavailable(f"the checkpoint could not be kept open: {error}", retry=False)
+            raise Gone(lost) from None
+
+    def fetch(
+        self, wanted: deque[BlockRun], pool: BufferPool, deliver: Deliver, part: int | None = None
+    ) -> None:
+        """Hand over each block, checked and in order. A whole block is a buffer of `pool`.
+
+        They are of `entries`, or else of those of `part`. `wanted` shrinks as they arrive, so a
+        new connection asks only for the rest.
+        """
+
+        def home(blocks: BlockRun) -> int | None:
+            return self._homes.get(blocks.entry.path, self._request.part) if part is None else part
+
+        def attempt(connection: Connection) -> None:
+            for their_part, runs in groupby(list(wanted), home):
+                self._turn_to(connection, their_part)
+                self._fetch(connection, _reads(runs), wanted, pool, deliver)
+
+        if wanted:
+            self._run(attempt)
 
     def _fetch(
-        self, connection: Connection, wanted: deque[BlockRun], pool: BufferPool, deliver: Deliver
+        self,
+        connection: Connection,
+        reads: Iterator[list[BlockRun]],
+        wanted: deque[BlockRun],
+        pool: BufferPool,
+        deliver: Deliver,
     ) -> None:
         pack = self._compress and connection.offers("zstd")
-        reads = _reads(list(wanted))
         ahead: deque[list[BlockRun]] = deque()
-        while wanted:
+        while True:
             for read in islice(reads, _READS_AHEAD - len(ahead)):
                 ranges = [blocks.as_range() for blocks in read]
                 connection.queue_message({"type": "read", "ranges": ranges, "compress": pack})
                 ahead.append(read)
+            if not ahead:
+                return
             for entry, first, end in ahead.popleft():
                 for index in range(first, end):
                     block = self._receive(connection, entry, index, pool)
@@ -177,7 +277,7 @@ class Receiver:
         self.call.once(lambda connection: connection.call({"type": "confirm"}))
 
 
-def _reads(wanted: list[BlockRun]) -> Iterator[list[BlockRun]]:
+def _reads(wanted: Iterable[BlockRun]) -> Iterator[list[BlockRun]]:
     read: list[BlockRun] = []
     path_bytes = size = 0
     for entry, first, end in wanted:

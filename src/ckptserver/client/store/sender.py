@@ -41,12 +41,12 @@ class Sender:
         self._index = 0
         self._attempts = 0
         self._ready = False
-        self._answer: Fields | None = None
+        self.answer: Fields | None = None
 
     @property
     def committed(self) -> bool:
         """Whether the server turned out to have committed an earlier attempt."""
-        return self._answer is not None
+        return self.answer is not None
 
     def send(self, sources: list[Source], on_sent: OnSent | None, connection: Connection) -> Stored:
         """One whole attempt, in one pass over each file."""
@@ -102,7 +102,7 @@ class Sender:
         message = connection.message()
         self._ready = True
         if message["type"] == "ok":
-            self._answer = message
+            self.answer = message
             return
         lists = range(count(expect(message, "ready"), "held"))
         self._held = [read_digests(connection.manifest_chunks()) for _ in lists]
@@ -147,10 +147,10 @@ class Sender:
 
     def commit(self) -> Stored:
         connection = self._connection
-        if self._answer is None:
+        if self.answer is None:
             connection.policy.check()
             connection.queue_message({"type": "commit", "files": self._files, "bytes": self.size})
             if not self._ready:
                 self._await_ready()
-            self._answer = expect(connection.message(), "ok")
-        return read_result(Stored, self._answer, bytes_transferred=self._transferred)
+            self.answer = expect(connection.message(), "ok")
+        return read_result(Stored, self.answer, bytes_transferred=self._transferred)

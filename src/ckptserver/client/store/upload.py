@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Self
 from ...model import paths
 from ...model.blocks import BLOCK_SIZE, Buffer, block_count, block_size, digest_at, digest_of
 from ...model.errors import CheckpointError, Invalid, failure
-from ...model.fields import check_number
+from ...model.fields import Fields, check_number
 from ...model.tree import FILE, FOLDER, Entry, TreeRules
 from ...protocol.requests import Store
 from ...system.disk.buffers import BufferPool
@@ -48,11 +48,18 @@ class Upload:
     """
 
     def __init__(
-        self, servers: Servers, request: Store, policy: RetryPolicy, pack: bool, warn: Warn
+        self,
+        servers: Servers,
+        request: Store,
+        policy: RetryPolicy,
+        pack: bool,
+        warn: Warn,
+        on_answer: Callable[[Fields], None],
     ) -> None:
         policy.meter.start_over(request.size)
         self.result: Stored | None = None
         self._warn = warn
+        self._on_answer = on_answer
         self._is_part = request.part is not None
         self._sender = Sender(request, pack)
         self._call = RetryingCall(servers, policy, request, self._catch_up)
@@ -84,6 +91,7 @@ class Upload:
                     raise Invalid(f"nothing was stored: close {self._file.name} before the upload")
                 with self._call:
                     self.result = self._call.run(lambda _: self._sender.commit())
+                self._on_answer(self._sender.answer or {})
                 if not self._size and not self._is_part:  # one rank may well have nothing
                     which = f"checkpoint {self.result.number} of {self.result.job}"
                     self._warn(f"no data was written, so {which} is empty")

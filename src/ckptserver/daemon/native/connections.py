@@ -14,6 +14,7 @@ from ...system.users import peer_uid
 from ..auth.handshake import Greeter, Peer
 from ..tasks import Tasks
 from .handlers import HANDLERS
+from .idle import IdleTransfers
 from .session import Session
 
 _NOTICE_SECONDS = 1.0
@@ -35,6 +36,7 @@ class Connections:
         descriptors = raise_descriptor_limit()
         # The rest of the descriptors are for files.
         self.limit = min(self._settings.max_connections, max(descriptors // 2, descriptors - 4096))
+        self._idle = IdleTransfers(service.transfers, self.limit, descriptors)
         metrics.connections.set_function(lambda: self._count)
 
     def _sessions(self) -> list[Session]:
@@ -50,7 +52,9 @@ class Connections:
         except OSError:
             sock.close()
             return
-        session = Session(self._service, self._greeter, self._metrics, HANDLERS, sock, peer)
+        session = Session(
+            self._service, self._greeter, self._metrics, HANDLERS, self._idle, sock, peer
+        )
         if (refusal := self._make_room(peer)) is None:
             self._by_source.setdefault(peer, {})[session] = None
             self._count += 1

@@ -27,18 +27,8 @@ async def serve_restore(session: Session, message: Fields) -> Fields:
         session.transfer(message) as transfer,
         session.service.restore(transfer, Restore.from_message(message)) as outgoing,
     ):
-        (number, state, warnings), summary = outgoing.grant, outgoing.summary
-        await session.channel.send_message(
-            {
-                "type": "opened",
-                "checkpoint": checkpoint_view(state, number or 0, summary),
-                "upload": summary.upload,
-                "entries_digest": summary.entries_digest,
-                "finished": state.record.finished is not None,
-                "warnings": warnings,
-            }
-        )
-        await session.channel.send_list(outgoing.manifest())
+        session.idle.check_room(transfer.job)
+        await _describe(session.channel, outgoing)
         try:
             await _serve_reads(session, outgoing)
         except (Ended, trio.Cancelled):
@@ -48,15 +38,35 @@ async def serve_restore(session: Session, message: Fields) -> Fields:
     return {}
 
 
+async def _describe(channel: Channel, outgoing: Outgoing) -> None:
+    (number, state, warnings), summary = outgoing.grant, outgoing.summary
+    await channel.send_message(
+        {
+            "type": "opened",
+            "checkpoint": checkpoint_view(state, number or 0, summary),
+            "upload": summary.upload,
+            "entries_digest": summary.entries_digest,
+            "finished": state.record.finished is not None,
+            "warnings": warnings,
+        }
+    )
+    await channel.send_list(outgoing.manifest())
+
+
 async def _serve_reads(session: Session, outgoing: Outgoing) -> None:
     channel, lane = session.channel, outgoing.lane
     while True:
         session.client_waits = False  # it may hold a checkpoint open and not be listening
-        message = await channel.message()
+        header, message = await session.idle.next_frame(channel, outgoing.transfer)
         session.client_waits = True
+        frames.check_is_message(header)
         kind = message["type"]
         if kind == "read":
             await _send_ranges(channel, outgoing, _ranges(message), flag(message, "compress"))
+        elif kind == "part":
+            await lane.run(outgoing.open_part, count(message, "part"))
+            if flag(message, "describe"):
+                await _describe(channel, outgoing)
         elif kind == "confirm":
             return outgoing.confirm()
         elif kind == "suspect":
@@ -65,8 +75,8 @@ async def _serve_reads(session: Session, outgoing: Outgoing) -> None:
             await lane.run(outgoing.examine, Range(path, count(message, "offset"), 1), in_transit)
         elif kind == "abort":
             raise aborted(message)
-        elif kind != "ping":
-            raise unexpected(message, "'read', 'suspect', 'confirm' or 'abort'")
+        else:
+            raise unexpected(message, "'read', 'part', 'suspect', 'confirm' or 'abort'")
 
 
 def _ranges(message: Fields) -> list[Range]:

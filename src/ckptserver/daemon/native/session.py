@@ -20,6 +20,7 @@ from ...service.reporting.recorder import tolerating
 from ...service.transfer.record import RESTORE, STORE, Ended, Transfer
 from ..auth.handshake import NOBODY, Greeter, Handshake, Peer
 from ..channel import Channel
+from .idle import IdleTransfers
 
 log = structlog.get_logger()
 
@@ -50,10 +51,12 @@ class Session:
         greeter: Greeter,
         metrics: Metrics,
         handlers: Mapping[str, Handler],
+        idle: IdleTransfers,
         sock: socket.socket,
         peer: Peer,
     ) -> None:
         self.service = service
+        self.idle = idle
         self.channel = Channel(sock, greeter.settings.idle_timeout)
         self.caller = Caller(peer.address, NOBODY)
         self.peer = peer

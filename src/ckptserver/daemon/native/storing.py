@@ -15,7 +15,7 @@ from .session import Session, aborted
 
 async def serve_store(session: Session, message: Fields) -> Fields:
     async with session.transfer(message) as transfer:
-        request, receive = Store.from_message(message), partial(_receive, session.channel)
+        request, receive = Store.from_message(message), partial(_receive, session)
         number, summary = await session.service.store(transfer, request, receive)
     return {
         "job": str(transfer.job),
@@ -27,14 +27,20 @@ async def serve_store(session: Session, message: Fields) -> Fields:
     }
 
 
-async def _receive(channel: Channel, incoming: Incoming) -> None:
-    transfer, lists = incoming.transfer, incoming.held_lists()
+async def _receive(session: Session, incoming: Incoming) -> None:
+    channel, transfer, lists = session.channel, incoming.transfer, incoming.held_lists()
+    session.idle.check_room(transfer.job)
     await channel.send_message({"type": "ready", "run": transfer.run, "held": len(lists)})
     for chunks in lists:
         await channel.send_list(chunks)
     while True:
         await incoming.room()
-        header = await channel.header()
+        header, message = await session.idle.next_frame(channel, transfer, incoming.rest)
+        if message.get("type") == "commit":
+            return incoming.end(count(message, "files"), count(message, "bytes"))
+        if message.get("type") == "abort":
+            raise aborted(message)
+        await incoming.wait_for_turn()
         if header.kind == frames.ZEROS:
             incoming.add_zeros(header.size, header.digest)
         elif header.kind == frames.HELD:
@@ -42,16 +48,10 @@ async def _receive(channel: Channel, incoming: Incoming) -> None:
         elif header.kind != frames.MESSAGE:
             fill = partial(_fill, channel, header, transfer)
             await incoming.add_data(header.size, fill, header.digest)
+        elif message["type"] in KINDS:
+            incoming.add_entry(parse_entry(message))
         else:
-            message = frames.parse_message(header, await channel.payload(header.length))
-            if message["type"] in KINDS:
-                incoming.add_entry(parse_entry(message))
-            elif message["type"] == "commit":
-                return incoming.end(count(message, "files"), count(message, "bytes"))
-            elif message["type"] == "abort":
-                raise aborted(message)
-            elif message["type"] != "ping":
-                raise unexpected(message, "an entry, 'commit' or 'abort'")
+            raise unexpected(message, "an entry, 'commit' or 'abort'")
 
 
 async def _fill(channel: Channel, header: Header, transfer: Transfer, block: memoryview) -> int:

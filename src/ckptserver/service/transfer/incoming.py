@@ -59,7 +59,7 @@ class Incoming:
     _base: Reader | None
     _pool: BufferPool
     _lane: Lane
-    _wait_for_turn: Callable[[], Awaitable[None]]
+    wait_for_turn: Callable[[], Awaitable[None]]
     _take_room: Callable[[Usage], Awaitable[None]]
     """Is told all that the store takes so far, before it is written."""
     _report_base: Callable[[Damaged | Unavailable], None]
@@ -103,8 +103,16 @@ class Incoming:
         """Call before each entry or block: waits for the disk, and for this store's turn."""
         while self._queue.full and not self._queue.failed:
             await self._batch_done.wait()
-        await self._wait_for_turn()
+        await self.wait_for_turn()
         await self._take_room(Usage(max(self.transfer.stored, self._least_data), self._overhead))
+
+    async def rest(self, close_files: bool) -> None:
+        """The sender is idle, so write all that waits in memory."""
+        if close_files:
+            self._put(self.upload.rest)
+        if not self._queue.empty:
+            await self._lane.run(self._queue.drain)
+            self._on_batch()
 
     @property
     def _overhead(self) -> int:

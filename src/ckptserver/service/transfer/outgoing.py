@@ -5,12 +5,13 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
-from attrs import define
+from attrs import define, field
 
 from ...model import paths
 from ...model.blocks import BLOCK_SIZE
 from ...model.errors import CheckpointError, Damaged, Invalid
-from ...model.job import JobState
+from ...model.job import JobState, check_part
+from ...model.parts import Part
 from ...model.summary import Summary
 from ...storage.interface import Reader, as_damage
 from ...system.disk.blockfile import BlockFile
@@ -57,12 +58,30 @@ class Outgoing:
     _report_damage: Callable[[int, Damaged], None]
     _file: tuple[bytes, BlockFile] | None = None
 
+    _seen_parts: set[int] = field(factory=set)
+
     @property
     def summary(self) -> Summary:
         return self._reader.summary
 
     def manifest(self) -> Batches[bytes]:
         return self.lane.batches(self._reader.manifest(), len, BLOCK_SIZE)
+
+    def open_part(self, part: int) -> None:
+        """Blocking. From now on, all is about this part of the checkpoint."""
+        transfer, number = self.transfer, self.grant.number or 0
+        check_part(self.grant.state, number, Part(part, None))
+        try:
+            earlier, self._reader = self._reader, self._reader.sibling(part)
+            earlier.close()
+            for _ in self._reader.manifest():
+                pass
+        except Damaged as damage:
+            raise self._marked(damage) from None
+        if part != transfer.part and part not in self._seen_parts:
+            self._seen_parts.add(part)
+            transfer.expected = (transfer.expected or 0) + self.summary.bytes
+            transfer.files += self.summary.files
 
     def pieces(self, ranges: list[Range], spans: bool) -> Iterator[bytes | Span]:
         """Blocking. The bytes of the ranges in order: at most a block at a time, or as a Span."""
@@ -72,6 +91,7 @@ class Outgoing:
                     yield from self._pieces(fetched, spans)
             except Damaged:
                 self.examine(where, Invalid(f"the checkpoint has no {_describe(where)}"))
+        self._close_file()  # the next read may be long in coming
 
     def _fetched(self, where: Range) -> Iterator[Range]:
         path, offset, length = where
@@ -102,20 +122,22 @@ class Outgoing:
 
     def examine(self, where: Range, if_sound: CheckpointError) -> NoReturn:
         """Blocking. Something seems wrong there. It is damage only if the data shows it."""
-        number = self.transfer.number
         path, offset, length = where
         end = min(offset + length, self._reader.summary.bytes)
         try:
             verify_place(self._reader, path, range(offset - offset % BLOCK_SIZE, end, BLOCK_SIZE))
         except Damaged as damage:
-            if number is None:
-                raise
-            self._report_damage(number, damage)
-            raise Damaged(
-                f"checkpoint {number} of {self.transfer.job} is damaged: {damage}; "
-                "it is now marked, and later restores skip it"
-            ) from None
+            raise self._marked(damage) from None
         raise if_sound
+
+    def _marked(self, damage: Damaged) -> Damaged:
+        if (number := self.grant.number) is None:
+            return damage
+        self._report_damage(number, damage)
+        return Damaged(
+            f"checkpoint {number} of {self.transfer.job} is damaged: {damage}; "
+            "it is now marked, and later restores skip it"
+        )
 
     def confirm(self) -> None:
         """Without this, the restore is on record as a failure."""

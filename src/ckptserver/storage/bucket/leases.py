@@ -23,15 +23,19 @@ class Leases:
         self._bucket = bucket
         self.lifetime = lifetime
         self._name = new_id()
-        self._held = Holds[str]()
+        self._held = Holds[tuple[str, ...]]()
         self._written = False
         self._seen: dict[tuple[str, str], float] = {}
 
-    def hold(self, data_id: str) -> None:
-        self._held.hold(data_id)
+    def hold(self, *data_ids: str) -> None:
+        """Those that are held together are released together."""
+        self._held.hold(data_ids)
 
-    def release(self, data_id: str) -> None:
-        self._held.release(data_id)
+    def release(self, *data_ids: str) -> None:
+        self._held.release(data_ids)
+
+    def _own(self) -> set[str]:
+        return {data_id for together in self._held.snapshot() for data_id in together}
 
     def keep_renewing(self, tasks: PeriodicTasks) -> None:
         tasks.start("renewing the lease", repeat(self.lifetime / _RENEWALS_PER_LIFE), self.renew)
@@ -40,7 +44,7 @@ class Leases:
         if self._bucket.outage is not None:
             return
         key = f"{SERVERS}/{self._name}"
-        if held := self._held.snapshot():
+        if held := list(self._own()):
             self._written = True
             fields = {"write": new_id(), "seconds": self.lifetime, "data": held}
             self._bucket.put(key, dump(fields) + b"\n")
@@ -50,7 +54,7 @@ class Leases:
 
     def all_held(self) -> set[str]:
         """What any live server holds. Deletes the dead leases."""
-        held, seen = set(self._held.snapshot()), {}
+        held, seen = self._own(), {}
         for name, _, _ in list(self._bucket.objects(SERVERS)):
             if not is_id(name) or name == self._name:
                 continue

@@ -104,6 +104,9 @@ class BucketStorage(Catalog):
         ids = self.read(job).data.get(number)
         if ids is None:
             raise NotFound(f"{job} no longer has checkpoint {number}")
+        return self._open_data(job, ids, part)
+
+    def _open_data(self, job: Job, ids: tuple[str, ...], part: int | None) -> BucketReader:
         if (index := 0 if part is None else part + 1) >= len(ids):
             raise Damaged("the bucket has no data for it")
         data_id = ids[index]
@@ -112,7 +115,9 @@ class BucketStorage(Catalog):
             return data_id in self.read(job).referenced
 
         source = BucketData(self._bucket, data_id, data_folder(key_of(job), data_id), is_kept)
-        return BucketReader(source, self.cache, self.leases)
+        return BucketReader(
+            source, self.cache, self.leases, ids, partial(self._open_data, job, ids)
+        )
 
     def reclaim(self) -> None:
         """The cache gives way to uploads."""

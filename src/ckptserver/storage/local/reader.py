@@ -37,12 +37,13 @@ def read_summary(folder: str, dir_fd: int | None = None) -> Summary:
 class SpoolReader:
     """Works through descriptors, so a rename into the trash does not disturb it."""
 
-    def __init__(self, folder: str, part: int | None, trash: Trash) -> None:
+    def __init__(
+        self, folder: str, part: int | None, trash: Trash, dir_fd: int | None = None
+    ) -> None:
         self._trash = trash
         self._inside = part_folder(".", part)
-        self._files: int | None = None
         with as_damage("its folder"):
-            self._folder = os.open(folder, durable.FOLDER_FLAGS)
+            self._folder = os.open(folder, durable.FOLDER_FLAGS, dir_fd=dir_fd)
         try:
             self.summary = read_summary(self._inside, self._folder)
             self._inode = os.fstat(self._folder).st_ino
@@ -68,11 +69,16 @@ class SpoolReader:
             yield chunk
 
     def open_file(self, path: bytes) -> int:
-        with as_damage(paths.shown(path)):
-            if self._files is None:
-                files = f"{self._inside}/{FILES}"
-                self._files = os.open(files, durable.FOLDER_FLAGS, dir_fd=self._folder)
-            return os.open(path, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=self._files)
+        with (
+            as_damage(paths.shown(path)),
+            durable.opened(
+                f"{self._inside}/{FILES}", durable.FOLDER_FLAGS, dir_fd=self._folder
+            ) as files,
+        ):
+            return os.open(path, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=files)
+
+    def sibling(self, part: int) -> "SpoolReader":
+        return SpoolReader(".", part, self._trash, self._folder)
 
     def fetch(self, path: bytes, offset: int, length: int) -> int:
         return length
@@ -102,4 +108,4 @@ class SpoolReader:
 
     def close(self) -> None:
         self._trash.release(self._inode)
-        durable.let_go(self._files, self._folder)
+        durable.let_go(self._folder)

@@ -41,6 +41,8 @@ class SpoolUpload:
         self._earlier: dict[bytes, tuple[int, bytearray]] = {}
         self._resumed = False
         self._fds: list[int] = []
+        self._files_fd: int | None = None
+        self._manifest: int | None = None
         self._borrowed: list[memoryview] = []
         self._path = b""
         self._file: BlockFile | None = None
@@ -58,18 +60,22 @@ class SpoolUpload:
                 moved = f"{self.folder}/{_EARLIER}/{os.urandom(8).hex()}"
                 os.rename(f"{self.folder}/{FILES}", moved)
         os.mkdir(f"{self.folder}/{FILES}")
-        self._files = self._open(FILES, durable.FOLDER_FLAGS)
         self._manifest = self._open(MANIFEST, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
 
     def _open(self, name: str, flags: int) -> int:
-        self._fds.append(os.open(f"{self.folder}/{name}", flags, 0o666))
-        return self._fds[-1]
+        return os.open(f"{self.folder}/{name}", flags, 0o666)
+
+    @property
+    def _files(self) -> int:
+        if self._files_fd is None:
+            self._files_fd = self._open(FILES, durable.FOLDER_FLAGS)
+        return self._files_fd
 
     def resume(self) -> Iterator[bytes]:
         if not self._resumed:
             return
         for name in os.listdir(f"{self.folder}/{_EARLIER}"):
-            root = self._open(f"{_EARLIER}/{name}", durable.FOLDER_FLAGS)
+            self._fds.append(root := self._open(f"{_EARLIER}/{name}", durable.FOLDER_FLAGS))
             earlier = len(self._earlier)
             for path, status in folders.walk(root):
                 if stat.S_ISREG(status.st_mode) and path not in self._earlier:
@@ -109,7 +115,8 @@ class SpoolUpload:
 
     @property
     def _open_file(self) -> BlockFile:
-        assert self._file is not None, "the manifest's rules put blocks only inside a file"
+        if self._file is None:  # after a rest
+            self._file = BlockFile(os.open(self._path, os.O_WRONLY, dir_fd=self._files))
         return self._file
 
     def write(self, offset: int, block: Buffer, digest: bytes) -> None:
@@ -138,29 +145,46 @@ class SpoolUpload:
         return None
 
     def end_file(self, size: int) -> None:
-        self._open_file.flush()
-        fd = self._open_file.fd
         if self._needs_sizing:
-            os.ftruncate(fd, size)
-        self._file = None
-        self._batch.add(fd)
+            self._open_file.flush()
+            os.ftruncate(self._open_file.fd, size)
+        self._close_file()
+
+    def _close_file(self) -> None:
+        if (file := self._file) is not None:
+            file.flush()
+            self._file = None
+            self._batch.add(file.fd)
         base_file, self._base_file = self._base_file, None
         if base_file is not None:
             durable.let_go(base_file.fd)
 
     def add_manifest(self, lines: Buffer) -> None:
+        if self._manifest is None:
+            self._manifest = self._open(MANIFEST, os.O_WRONLY | os.O_APPEND)
         durable.write_all(self._manifest, lines)
+
+    def _close_manifest(self) -> None:
+        manifest, self._manifest = self._manifest, None
+        if manifest is not None:
+            self._batch.add(manifest)
 
     def flush(self) -> None:
         if self._file is not None:
             self._file.flush()
         self._give_back()
 
+    def rest(self) -> None:
+        self._close_file()
+        self._close_manifest()
+        self._batch.sync()
+        files, self._files_fd = self._files_fd, None
+        durable.let_go(files)
+
     def seal(self) -> None:
         if self._resumed:
             folders.delete(f"{self.folder}/{_EARLIER}")
-        self._fds.remove(self._manifest)
-        self._batch.add(self._manifest)
+        self._close_manifest()
         for path in self._folders:
             self._batch.add(os.open(path, durable.FOLDER_FLAGS, dir_fd=self._files))
         self._batch.add(os.open(self.folder, durable.FOLDER_FLAGS))
@@ -176,7 +200,8 @@ class SpoolUpload:
         keep = self._batch.abandon() and keep
         self._give_back()
         self._fds += [file.fd for file in (self._file, self._base_file) if file is not None]
-        self._file = self._base_file = None
+        durable.let_go(self._files_fd, self._manifest)
+        self._file = self._base_file = self._files_fd = self._manifest = None
         while self._fds:
             durable.let_go(self._fds.pop())
         self._release(keep, self._handed_over)

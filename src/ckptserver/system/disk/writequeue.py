@@ -51,6 +51,10 @@ class WriteQueue:
         return self._weight >= _WINDOW_WEIGHT
 
     @property
+    def empty(self) -> bool:
+        return not self._weight
+
+    @property
     def failed(self) -> bool:
         return self._error is not None
 

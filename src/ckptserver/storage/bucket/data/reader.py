@@ -64,20 +64,32 @@ class BucketData(NamedTuple):
 
 
 class BucketReader:
-    def __init__(self, source: BucketData, cache: Cache, leases: Leases) -> None:
+    def __init__(
+        self,
+        source: BucketData,
+        cache: Cache,
+        leases: Leases,
+        data_ids: tuple[str, ...],
+        open_part: Callable[[int], "BucketReader"],
+    ) -> None:
+        """`data_ids` are those of the whole checkpoint, with all its parts."""
+        self._open_part = open_part
         self._source = source
         self._cache = cache
         self._last_wanted = -2
         self._examined: tuple[int, memoryview, dict[Block, int]] | None = None
         with ExitStack() as self._held:
-            leases.hold(source.data_id)
-            self._held.callback(leases.release, source.data_id)
+            leases.hold(*data_ids)
+            self._held.callback(leases.release, *data_ids)
             try:
                 self._open_copy()
             except _BadCopy:
                 self._open_copy()
             self._held = self._held.pop_all()
         self.summary = self._local.summary
+
+    def sibling(self, part: int) -> "BucketReader":
+        return self._open_part(part)
 
     def _open_copy(self) -> None:
         self._copy = copy = self._cache.hold(self._source.data_id)
