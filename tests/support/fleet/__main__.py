@@ -1,4 +1,4 @@
-"""Start SeaweedFS and three servers on loopback, until Ctrl-C."""
+"""Start three servers on loopback that share a folder, until Ctrl-C."""
 
 import argparse
 import os
@@ -11,9 +11,6 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from .engine import BUCKET
-from .seaweedfs import SeaweedFS
-
 BIN = Path(sys.executable).parent
 SERVERS = 3
 
@@ -24,7 +21,7 @@ def _serve(stack: ExitStack, folder: Path, index: int, env: dict[str, str]) -> s
     log = folder / f"server{index}.log"
     command = [BIN / "ckptserver", "--spool", folder / f"spool{index}", "--listen", address]
     command += ["--metrics", "off", "--key-file", folder / "key", "--cache-size", "1GiB"]
-    command += ["--remote", f"s3://{BUCKET}/fleet"]
+    command += ["--remote", folder / "shared"]
     with log.open("w") as output:
         server = stack.enter_context(subprocess.Popen(command, env=env, stderr=output))
     stack.callback(server.terminate)
@@ -38,9 +35,8 @@ def _serve(stack: ExitStack, folder: Path, index: int, env: dict[str, str]) -> s
 
 def _run(folder: Path) -> None:
     with ExitStack() as stack:
-        print("starting SeaweedFS, which takes about 20 seconds", flush=True)
-        engine = stack.enter_context(SeaweedFS(folder / "engine"))
-        env = {"PATH": os.environ["PATH"], **engine.env()}
+        (folder / "shared").mkdir(parents=True, exist_ok=True)
+        env = {"PATH": os.environ["PATH"]}
         addresses = [_serve(stack, folder, index + 1, env) for index in range(SERVERS)]
         command = [BIN / "ckptserver", "token", "demo", "--key-file", folder / "key"]
         token = subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout

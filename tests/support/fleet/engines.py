@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from tests.support.commands import program
 
 from .ceph import Ceph, Cluster
+from .folders import CephFS, PlainFolder
 from .seaweedfs import SeaweedFS
 
 CHOSEN = os.environ.get("ENGINE") or "ceph"
@@ -18,7 +19,16 @@ def _ceph(folder):
         yield engine
 
 
+@contextmanager
+def _cephfs(folder):
+    program("ceph-fuse")
+    with Cluster(folder) as cluster, CephFS(cluster) as engine:
+        yield engine
+
+
 ENGINES = {
     "ceph": _ceph,
     "seaweedfs": lambda folder: SeaweedFS(folder, program("weed")),
+    "folder": PlainFolder,
+    "cephfs": _cephfs,
 }

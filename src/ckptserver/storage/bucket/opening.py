@@ -19,9 +19,10 @@ from .watch import PROBE_TIMEOUT, WatchedBucket
 _REQUEST_TIMEOUT = 60.0
 
 
-def connect(url: str, timeout: float) -> Backend:
+def connect(url: str, timeout: float, root: Root | None = None) -> Backend:
+    """The back ends of one server share a folder's `root`."""
     if (path := folder_of(url)) is not None:
-        return SharedFolder(Root(path), timeout)
+        return SharedFolder(root or Root(path), timeout)
     from . import s3  # its client is an extra
 
     return s3.connect(url, timeout)
@@ -31,25 +32,19 @@ def open_bucket(
     url: str, disk: LocalDisk, create: bool, meters: Meters = UNMETERED
 ) -> WatchedBucket:
     """The bucket, which has passed its tests."""
-    tied_to = _tied_to(disk)
-
-    def claim(backend: Backend) -> str:
-        bucket = Bucket(url, backend)
-        if tied_to is not None:
-            found = bucket.peek_once(layout.FORMAT)
-            if found is None or layout.store_in(bucket, found) != tied_to:
-                raise CheckpointError(
-                    f"the spool {disk.layout.root} belongs to a store that is not in {url}; "
-                    "check --remote, or use an empty spool"
-                )
-        return layout.claim(bucket, create)
-
+    tied_to, root = _tied_to(disk), None
     if (path := folder_of(url)) is not None:
         prepare(root := Root(path), create and tied_to is None)
-        folder = SharedFolder(root, _REQUEST_TIMEOUT)
-        return WatchedFolder(url, root, folder, claim(folder), meters)
-    backend = connect(url, _REQUEST_TIMEOUT)
-    return WatchedBucket(url, backend, connect(url, PROBE_TIMEOUT), claim(backend), meters)
+    bucket = Bucket(url, backend := connect(url, _REQUEST_TIMEOUT, root))
+    if tied_to is not None:
+        found = bucket.peek_once(layout.FORMAT)
+        if found is None or layout.store_in(bucket, found) != tied_to:
+            raise CheckpointError(
+                f"the spool {disk.layout.root} belongs to a store that is not in {url}; "
+                "check --remote, or use an empty spool"
+            )
+    watched = url, backend, connect(url, PROBE_TIMEOUT, root), layout.claim(bucket, create), meters
+    return WatchedBucket(*watched) if root is None else WatchedFolder(*watched, root)
 
 
 def tie(disk: LocalDisk, bucket: WatchedBucket) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from ....model.blocks import Buffer
 from ..backend import Fault, Listed, Object
 from ..layout import DATA, FORMAT, HISTORY
-from . import plain, versioned
+from . import plain, safety, versioned
 from .faults import Missing
 from .root import Root
 from .tree import TOP, Tree, parent_of
@@ -52,17 +52,25 @@ class SharedFolder:
 
     def get(self, key: str) -> Object | None:
         try:
-            return self._call(partial(self._get, key))
+            return self._call(self._get_format if key == FORMAT else partial(self._get, key))
         except Missing:
             if key == FORMAT and not self._root.found:
                 return None  # a store that has yet to be made
             raise
 
+    def _get_format(self, tree: Tree) -> Object | None:
+        """This is how a server asks whether all is well, and the mount may have been replaced."""
+        kind = safety.judge_mount(tree.fd)
+        self._root.cached = kind.cached
+        if kind.local:
+            safety.check_still_alone(tree)
+        if found := plain.read(tree, FORMAT):
+            self._settle(tree, TOP, found.etag)
+        return found
+
     def _get(self, key: str, tree: Tree) -> Object | None:
         if _is_plain(key):
-            if (found := plain.read(tree, key)) and key == FORMAT:
-                self._settle(tree, parent_of(key), found.etag)
-            return found
+            return plain.read(tree, key)
 
         def read(version: str) -> Object:
             content, _ = tree.read(f"{key}{SUFFIX}/{version}")

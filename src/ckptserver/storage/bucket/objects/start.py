@@ -48,8 +48,7 @@ def _prepare(root: Root, create: bool) -> None:
         if not tree.find(OWN, lambda: tree.stat(OWN)):
             _check_may_create(tree, create)
         for folder in (OWN, RESERVE, TURNS):
-            with suppress(FileExistsError):
-                os.mkdir(folder, 0o700, dir_fd=fd)
+            tree.mkdir(folder)
         root.reserve.with_room(lambda: _check_new_files(tree, root.path), urgent=True)
         if kind.local:
             root.reserve.with_room(lambda: safety.claim_for_this_host(tree), urgent=True)

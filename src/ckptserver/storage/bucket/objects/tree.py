@@ -111,6 +111,10 @@ class Tree:
                 self.unlink(path)
             raise
 
+    def mkdir(self, path: str) -> None:
+        with suppress(FileExistsError):
+            os.mkdir(path, 0o700, dir_fd=self.fd)
+
     def rename(self, old: str, new: str) -> None:
         os.rename(old, new, src_dir_fd=self.fd, dst_dir_fd=self.fd)
 
@@ -124,10 +128,11 @@ class Tree:
         The rename also proves that the name is still there. After a rename that failed but was
         done, NFS's cache may lead from the old name to the folder in its new place.
         """
+        aside = temporary_in(parent_of(path))
         with suppress(FileNotFoundError):
-            self.rename(path, aside := temporary_in(parent_of(path)))
-            with suppress(OSError):  # `tidy` comes for the rest
-                folders.delete(aside, self.fd)
+            self.rename(path, aside)
+        with suppress(OSError):  # `tidy` comes for the rest
+            folders.delete(aside, self.fd)
 
     def sync(self, folder: str) -> None:
         with durable.if_supported():
@@ -153,8 +158,7 @@ class Tree:
                 return path
             with suppress(FileNotFoundError):
                 for each in reversed(list(_upwards(folder))):
-                    with suppress(FileExistsError):
-                        os.mkdir(each, 0o700, dir_fd=self.fd)
+                    self.mkdir(each)
         self.refresh(folder)
         make(path := temporary_in(folder))
         return path

@@ -7,7 +7,6 @@ Only one rename of a token can succeed, however long a writer stalls, since no n
 The number counts the swaps, so it shows without any clock which versions can no longer win.
 """
 
-import os
 import re
 import time
 from collections.abc import Callable, Collection
@@ -65,7 +64,7 @@ def create(tree: Tree, folder: str, content: bytes) -> bool:
     """False if the object exists, perhaps through this very call."""
     parent, version = parent_of(folder), f"1-{new_id()}"
     with tree.leaving_nothing(parent):
-        aside = tree.make_in(parent, lambda path: os.mkdir(path, 0o700, dir_fd=tree.fd))
+        aside = tree.make_in(parent, tree.mkdir)
         try:
             tree.write(f"{aside}/{version}", content)
             tree.touch(f"{aside}/{_HEAD}{version}")
@@ -86,19 +85,22 @@ def swap(tree: Tree, folder: str, content: bytes, old: str) -> str | None:
     """The new version. None if `old` has been replaced, perhaps by this very call."""
     if (number := _number(old)) is None:
         return None
-    new: str | None = f"{number + 1}-{new_id()}"
+    new = f"{number + 1}-{new_id()}"
     try:
         tree.write(f"{folder}/{new}", content)
         tree.sync(folder)
+    except FileNotFoundError:
+        return None
+    current: str | None = new
+    try:
         tree.rename(f"{folder}/{_HEAD}{old}", f"{folder}/{_HEAD}{new}")
     except FileNotFoundError:
-        if with_current(tree, folder, str, replaced=old) is None:
+        if (current := with_current(tree, folder, str, replaced=old)) is None:
             return None
-        new = None
     tree.sync_upwards(folder)
     with suppress(OSError):  # the next swap tries again
         prune(tree, folder)
-    return new
+    return new if current == new else None
 
 
 def prune(tree: Tree, folder: str) -> list[str]:

@@ -8,11 +8,10 @@ from functools import partial
 from typing import TypeVar
 
 from ....model.errors import NoSpace
-from ..backend import Object
+from ..backend import Backend
 from ..bucket import Meters
-from ..watch import PROBE_TIMEOUT, WatchedBucket
-from . import safety, tidying
-from .folder import SharedFolder
+from ..watch import WatchedBucket
+from . import tidying
 from .root import HUNG_SECONDS, OWN, Root
 from .tree import TOP, Tree
 
@@ -21,22 +20,11 @@ T = TypeVar("T")
 IDLE_PAUSE = 15.0
 
 
-class _Probe(SharedFolder):
-    """It also looks at the mount, which may have been replaced by another."""
-
-    def _get(self, key: str, tree: Tree) -> Object | None:
-        kind = safety.judge_mount(tree.fd)
-        self._root.cached = kind.cached
-        if kind.local:
-            safety.check_still_alone(tree)
-        return super()._get(key, tree)
-
-
 class WatchedFolder(WatchedBucket):
     def __init__(
-        self, url: str, root: Root, backend: SharedFolder, store_id: str, meters: Meters
+        self, url: str, backend: Backend, probe: Backend, store_id: str, meters: Meters, root: Root
     ) -> None:
-        super().__init__(url, backend, _Probe(root, PROBE_TIMEOUT), store_id, meters)
+        super().__init__(url, backend, probe, store_id, meters)
         self._root = root
         self._probe_at = time.monotonic() + IDLE_PAUSE * random.random()
 
