@@ -26,7 +26,7 @@ class Runs(ExitStack):
         self.client = server.client()
 
     def start(self, script, *flags, job="sim", folder=None, env=(), via=None, **options):
-        where = ["--dir", folder or self.folder]
+        where = [] if folder is False else ["--dir", folder or self.folder]
         command = [BIN / "ckpt", "run", *filter(None, [job]), *where, *flags]
         command += ["--", "sh", "-c", PRELUDE + script]
         env = self.server.env(via=via) | self.outside | dict(env)

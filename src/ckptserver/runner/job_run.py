@@ -14,6 +14,7 @@ from ..model.names import plural
 from ..system.backoff import pauses
 from ..system.process import raise_descriptor_limit
 from .commit_socket import CommitSocket
+from .folderless import NoFolder, OwnStores
 from .naming.namer import Namer
 from .naming.work import FINAL
 from .options import RunOptions
@@ -32,14 +33,29 @@ _FIRST_PAUSE = 1.0
 _LONGEST_PAUSE = 60.0
 
 
+def _how_to_save(options: RunOptions) -> str:
+    if options.asks:
+        return ""  # the cause has been named
+    if closed := ", ".join(options.watch_closed.texts):
+        return f"; {options.command[0]} gets one by writing and closing {closed}"
+    watched = ", ".join(options.watch.texts) or "a --watch pattern"
+    return (
+        f"; a program gets one by calling `ckpt commit`, renaming a file onto {watched}, or "
+        "exiting 85, and any other needs --watch-closed, --save-signal or --image"
+    )
+
+
 class JobRun:
     def __init__(self, ops: Operations, options: RunOptions, scheduler: Scheduler) -> None:
         self._ops = ops
         self._options = options
         self._scheduler = scheduler
         self._program = options.command[0]
-        self._folder = Folder(options.folder, options.exclude)
-        self._progress = JobProgress(ops, options, Namer(ops, options, scheduler, self._folder))
+        self._folder = (
+            Folder(options.folder, options.exclude) if options.folder else NoFolder(options)
+        )
+        namer = Namer(ops, options, scheduler, self._folder)
+        self._progress = (JobProgress if options.folder else OwnStores)(ops, options, namer)
         defaults = scheduler.deadlines() if options.deadline is None else {}
         self._signals = Signals(options.deadline, scheduler.more_warnings, defaults)
         self._has_computed = False
@@ -61,7 +77,7 @@ class JobRun:
             restore_results(self._progress, self._folder)
             return 0
         commit_socket = CommitSocket(self._folder.open(), self._folder.path, run)
-        commit_socket.open(self._options.folder, self._signals.check_warning)
+        commit_socket.open(self._folder.name, self._signals.check_warning)
         with resumed(self._progress, self._folder):
             self._progress.discount_earlier_runs()
             self._warn_if_done()
@@ -83,16 +99,21 @@ class JobRun:
 
     def _compute(self, commit_socket: CommitSocket) -> int:
         options, back_off = self._options, pauses(_FIRST_PAUSE, _LONGEST_PAUSE)
+        own = self._progress if isinstance(self._progress, OwnStores) else None
         loop = ProgramLoop(self._progress, self._folder, commit_socket, self._signals)
         self._has_computed = True
         while True:
             began, advances = time.monotonic(), self._progress.advances
             status = loop.run_program(self._scheduler.fatal_warnings)
+            if own:
+                own.count_stores(advances)
             if status != RESTART_STATUS:
                 break
-            if isinstance(result := loop.store_now(), Emptied):
+            if isinstance(result := None if own else loop.store_now(), Emptied):
                 loop.wait_for_stores()
-            has_advanced = isinstance(result, Emptied) and self._progress.advances > advances
+            has_advanced = (
+                own or isinstance(result, Emptied)
+            ) and self._progress.advances > advances
             if isinstance(result, Stored) or has_advanced:
                 back_off = pauses(_FIRST_PAUSE, _LONGEST_PAUSE)
             else:  # progress cannot be judged, so at least keep an idle program from spinning
@@ -104,18 +125,19 @@ class JobRun:
                 times = plural(self._progress.repeats, "time")
                 raise CheckpointError(
                     f"{self._program} has exited 85 {times} without progress, so it is not "
-                    f"started again; have it save its state in {options.folder}"
+                    f"started again; have it save its state in {options.folder or 'a checkpoint'}"
                 )
             if isinstance(result, Emptied) and self._progress.newest:
                 restore_deleted(self._progress, self._folder)
         if status == 0 and (self._is_done() if options.done_if else not self._was_warned(loop)):
-            return self._finish(loop)
+            return self._finish_own(own) if own else self._finish(loop)
         if status == 0:
             why = (
                 f"{options.done_if} is missing" if options.done_if else "it did so after a warning"
             )
             self._options.tell(f"{self._program} has exited 0, but has not finished: {why}")
-            loop.store_now()
+            if not own:
+                loop.store_now()
         leaving = not status or self._was_warned(loop)
         loop.drain()
         return self._fail(status) if status and not leaving else self._leave()
@@ -143,6 +165,14 @@ class JobRun:
         self._options.tell(
             f"{result.job} has finished; checkpoint {result.number} holds its results"
         )
+        return 0
+
+    def _finish_own(self, progress: OwnStores) -> int:
+        self._ops.finish(progress.run.job, progress.run.number)
+        if progress.newest is None:
+            self._warn_if_unsaved()
+        kept = f"; checkpoint {progress.newest} is kept" if progress.newest else ""
+        self._options.tell(f"{progress.run.job} has finished{kept}")
         return 0
 
     def _finish_without_results(self, loop: ProgramLoop) -> int:
@@ -175,12 +205,18 @@ class JobRun:
         return status if status > 0 else 128 - status
 
     def _warn_if_unsaved(self) -> None:
-        if self._has_computed and self._progress.stored is None:
-            watched = ", ".join(self._options.watch.texts) or "a --watch pattern"
-            self._options.warn(
-                "this run has stored no checkpoint, so its work is lost; a program gets one by "
-                f"calling `ckpt commit`, renaming a file onto {watched}, or exiting 85"
-            )
+        progress = self._progress
+        if not self._has_computed:
+            return
+        if isinstance(progress, OwnStores):
+            if not progress.advances and progress.is_known:
+                self._options.warn(
+                    f"this run has stored no checkpoint: with no --dir, {self._program} must store "
+                    "for itself; if it saves to files, add --dir"
+                )
+        elif progress.stored is None:
+            cure = _how_to_save(self._options)
+            self._options.warn(f"this run has stored no checkpoint, so its work is lost{cure}")
 
     def _leave(self) -> int:
         """The job is unfinished, and has not failed."""

@@ -12,6 +12,7 @@ class RunOptions(NamedTuple):
     given: str | None
     """JOB as it was typed. Without one, the start may change `job`."""
     folder: str
+    """Empty text if the program stores for itself."""
     cwd: str | None
     """An absolute path, or None to run the command in the folder."""
     command: list[str]
@@ -25,7 +26,8 @@ class RunOptions(NamedTuple):
     save_signal: signal.Signals | None
     save_command: str | None
     image: str | None
-    evict_signal: signal.Signals
+    evict_signal: signal.Signals | None
+    """None for a program that is asked to save, unless the user names one."""
     deadline: float | None
     warn_after: float
     max_restarts: int
@@ -36,3 +38,12 @@ class RunOptions(NamedTuple):
     tell: Callable[[str], None]
     """Where sentences for the user go, unless they are warnings."""
     warn: Callable[[str], None]
+
+    @property
+    def asks(self) -> bool:
+        """Whether the runner can bring a save about."""
+        return bool(self.save_signal or self.save_command or self.image)
+
+    @property
+    def stop_signal(self) -> signal.Signals:
+        return self.evict_signal or signal.SIGTERM

@@ -1,5 +1,6 @@
 """Serving the running program: its commits, its renames, and the signals meant for it."""
 
+import math
 import os
 import select
 import signal
@@ -11,12 +12,18 @@ from functools import cache, partial
 from ..client.restore.checkpoint import some_names
 from ..config.units import format_time
 from ..model import paths
-from ..model.errors import CheckpointError
+from ..model.errors import CheckpointError, Invalid
 from ..model.tree import FOLDER
+from .asking import ways
+from .asking.asker import Asker
+from .asking.eviction import save_and_stop
 from .commit import SOCKET_VARIABLE
 from .commit_socket import CommitRequest, CommitSocket
+from .folderless import OwnStores
 from .processes.child import RESTART_STATUS, WHOLE, Child
+from .processes.launchers import Restraint
 from .processes.leftovers import Leftovers
+from .processes.shield import Shield
 from .progress import JobProgress
 from .signals import Signals
 from .store_queue import QueuedStore, Result, StoreQueue
@@ -48,7 +55,8 @@ class ProgramLoop:
         self._saves = progress.saves
         self._progress = progress
         self._folder = folder
-        remove_leftovers(folder.path)
+        if progress.options.folder:
+            remove_leftovers(folder.path)
         self._commit_socket = commit_socket
         self._queue = StoreQueue(progress, signals)
         self._signals = signals
@@ -60,38 +68,50 @@ class ProgramLoop:
         self._in_doubt = False
         """Whether any of its processes was killed, perhaps with its work half done."""
         self._child: Child | None = None
+        self._asker: Asker | None = None
+        self._shield: Shield | None = None
+        self._restraint: Restraint | None = None
 
     def run_program(self, fatal_warnings: tuple[int, ...]) -> int | None:
-        """Its status, or None if it had to be killed at the deadline."""
+        """Its status, or None if it was stopped for an eviction."""
         options, where = self._options, self._options.cwd or os.fsdecode(self._folder.path)
         env = os.environ | {SOCKET_VARIABLE: self._commit_socket.address, "PWD": where}
-        # We may have inherited the evict signal as ignored, and a shell could then not trap it.
-        actions = dict.fromkeys(fatal_warnings, signal.SIG_IGN) | {
-            options.evict_signal: signal.SIG_DFL
-        }
+        if options.folder:
+            env["CKPT_DIR"] = os.fsdecode(self._folder.path)
+        self._shield = shield = Shield(options, self._signals.warnings, fatal_warnings)
         with ExitStack() as stack:
             if options.watch:
                 self._watcher = Watcher(self._folder, options.watch, self._warn_once, self._paused)
                 stack.callback(self._watcher.close)
                 stack.callback(setattr, self, "_watcher", None)
-            self._child = child = Child(options.command, where, env, actions)
+            command, env = shield.command(where), shield.environment(env)
+            self._child = child = Child(command, where, env, shield.actions, shield.blocked)
             stack.callback(child.kill)
+            if way := ways.chosen(child, options, self._folder.path):
+                self._asker = Asker(way, options, self._is_saving)
             try:
-                self._supervise(child)
+                if self._supervise(child):
+                    self.warned = True
+                    return None
                 status = self._see_out(child)
             except CheckpointError:
                 child.terminate()
                 raise
+            finally:
+                self._asker = self._shield = self._restraint = None
             child.kill()
             self._check_watcher(last=True)
         return status
+
+    def _is_saving(self) -> bool:
+        return bool(self._watcher and getattr(self._watcher, "is_saving", False))
 
     def _paused(self) -> AbstractContextManager[None]:
         return self._child.paused() if self._child else nullcontext()
 
     def _see_out(self, child: Child) -> int | None:
         """End the program's other processes. Returns the status that stands for them all."""
-        status, signals = child.poll(), self._signals
+        status, signals, self._asker = child.poll(), self._signals, None
         # The program may have had the scheduler's signal before us, and been quicker.
         self.warned = any(map(child.has_had, signals.warnings)) or signals.first is not None
         if status is None:
@@ -124,30 +144,48 @@ class ProgramLoop:
             child.terminate()
         return status
 
-    def _supervise(self, child: Child) -> None:
-        program, evict = self._options.command[0], self._options.evict_signal
-        signals = self._signals
+    def _supervise(self, child: Child) -> bool:
+        """Until its first process ends. Returns whether it was stopped after a last save."""
+        options, signals = self._options, self._signals
+        program, evict = options.command[0], options.stop_signal
 
         def ended() -> bool:
             return child.poll() is not None
 
         self._wait(lambda: ended() or signals.first is not None)
-        if signals.first is None or ended():
-            return
-        self._options.tell(
-            f"got {signals.first.name}; {program} gets {evict.name}, and has "
-            f"{format_time(signals.left or 0)} to stop and be stored"
+        if signals.first is None:
+            return False
+        self._restraint = Restraint(child.members(), partial(child.has_had, signal.SIGTERM))
+        if ended():
+            return False
+        left = format_time(signals.left or 0)
+        what = "is asked to save" if self._asker else f"gets {evict.name}"
+        options.tell(
+            f"got {signals.first.name}; {program} {what}, and has {left} to stop and be stored"
         )
         child.note_members()
-        if signals.first == evict:
+        if signals.first == (options.save_signal if self._asker else evict):
             self._wait(ended, signals.first_at + min(_SPREAD_SECONDS, (signals.left or 0) / 4))
+        if self._asker:
+            return save_and_stop(child, self._asker, options, signals, self._wait, self._settle)
         child.signal_once(evict)
+        if child.hurried:
+            options.warn(
+                f"{child.hurried} could not be made to pass {evict.name} on, and kills its ranks "
+                "within seconds; have them save on USR1, and add --evict-signal USR1"
+            )
         if not self._wait(ended):
             self._options.warn(
                 f"{program} had not stopped by the deadline, and is killed; check that it "
                 f"stops on {evict.name} (--evict-signal) and that a wrapper script passes that on, "
                 "or allow more with --deadline"
             )
+        return False
+
+    def _settle(self) -> bool:
+        """Whether the last save is stored, or only waits for the server, and was the last."""
+        self._wait(lambda: self._queue.tried)
+        return not ((self._queue.idle and self._saves.error) or self._is_saving())
 
     def store_now(self, meta: Mapping[str, str] | None = None) -> Result | None:
         """With the program ended. None means that the deadline came first."""
@@ -217,6 +255,7 @@ class ProgramLoop:
             rest = min(until, self._signals.ends) - time.monotonic()
             if is_done or rest <= 0:
                 return is_done
+            rest = max(min(rest, self._tend() - time.monotonic()), 0)
             poll = select.poll()
             for source in filter(
                 None, (self._signals, self._watcher, *self._commit_socket.sockets)
@@ -229,18 +268,48 @@ class ProgramLoop:
             for request in self._commit_socket.requests():
                 self._commit(request)
 
+    def _tend(self) -> float:
+        """Do what is due for the running program. Returns when more will be."""
+        child, asker, shield = self._child, self._asker, self._shield
+        if child is None or shield is None or child.is_paused:
+            return math.inf
+        moments = [math.inf]
+        if self._signals.first is None:
+            shield.sweep(child.members)
+            moments.append(shield.sweep_at)
+        if self._restraint:
+            self._restraint.look()
+            moments.append(time.monotonic() + _QUICK_TICK_SECONDS)
+        if asker:
+            answers, progress = asker.answers, self._progress
+            if isinstance(progress, OwnStores) and asker.asked_at and progress.has_stored_more():
+                asker.answered()
+            asker.serve(store_is_busy=not self._queue.tried)
+            moments.append(asker.wake_at if asker.answers == answers else 0)
+        return min(moments)
+
+    def _submit(self, store: QueuedStore) -> None:
+        self._queue.submit(store)
+        if self._asker:
+            self._asker.answered()
+
     def _check_watcher(self, last: bool = False) -> None:
         hurry = last or self._signals.first is not None
         try:
             if self._watcher and (snapshot := self._watcher.look(self._take, hurry)):
-                self._queue.submit(QueuedStore(snapshot.steady()))
+                self._submit(QueuedStore(snapshot.steady()))
         except CheckpointError as error:
             self._saves.failed(error)
             self._warn_once(f"a checkpoint was not stored: {error}")
+            if self._asker:
+                self._asker.answered()
         if self._watcher and (activity := self._watcher.activity):
             self._saves.missed = activity.likely_cause
 
     def _commit(self, request: CommitRequest) -> None:
+        if not self._options.folder:
+            why = "`ckpt run` has no --dir, so there is nothing to commit"
+            return request.answer(Invalid(f"{why}; add --dir, or use `ckpt store`"))
         try:
             store = QueuedStore(self._take().steady(), request.label, request.meta)
         except CheckpointError as error:
@@ -254,4 +323,4 @@ class ProgramLoop:
         if self._watcher:
             self._watcher.forget()
         store.waiting.append(request.answer)
-        return self._queue.submit(store)
+        return self._submit(store)

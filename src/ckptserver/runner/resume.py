@@ -36,6 +36,9 @@ def _described(restored: Restored) -> str:
 def restore_results(progress: JobProgress, folder: Folder) -> None:
     """Of a job that has finished."""
     options = progress.options
+    if not options.folder:
+        options.tell(f"{options.job} has already finished; --reopen would run it again")
+        return
     try:
         restored = _Restore(progress, folder, "results", None).run()
         if FINAL in restored.meta:
@@ -57,10 +60,18 @@ def restore_deleted(progress: JobProgress, folder: Folder) -> None:
 def resumed(progress: JobProgress, folder: Folder) -> Iterator[None]:
     """The program runs inside this block."""
     options, run = progress.options, progress.run
-    which, stamp = f"run {run.number} of {run.job}", Stamp(folder, run.job)
+    which = f"run {run.number} of {run.job}"
     if run.resume_from is None:
         options.tell(f"{which} starts from the beginning: there is no checkpoint")
-    else:
+    elif not options.folder:
+        options.tell(
+            f"{which} has checkpoint {run.resume_from}, for {options.command[0]} to restore"
+        )
+    if not options.folder:
+        yield
+        return
+    stamp = Stamp(folder, run.job)
+    if run.resume_from is not None:
         restored = _Restore(progress, folder, f"run-{run.number}", stamp).run()
         options.tell(f"{which} resumed from {_described(restored)}")
     with stamp.running(options.warn):

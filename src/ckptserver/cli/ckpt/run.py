@@ -3,7 +3,9 @@
 import os
 import signal
 from argparse import Namespace
+from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
 
 from ...client.config import load_config
 from ...client.operations import Operations
@@ -31,18 +33,21 @@ def _parser() -> Parser:
     parser = options.command(
         "run",
         "Restore DIR, run CMD in it, and store DIR whenever CMD says that it is whole: by calling\n"
-        "`ckpt commit`, by a rename onto a --watch pattern, or by exiting 85 to be started again.\n"
+        "`ckpt commit`, by a rename onto --watch, by closing --watch-closed, or by exiting 85.\n"
+        "CMD can be asked to save, or be stored as a process image if it cannot.\n"
         "On TERM, USR1 or USR2, stop CMD and have the job requeued (exit 99).\n"
         "Under a batch scheduler, JOB may be left out.",
         "ckpt run sim --dir work -- python3 $PWD/train.py",
+        "ckpt run sim --dir work --every 10m --save-signal USR1 --watch-closed state -- /opt/sim",
+        "ckpt run sim --dir work --every 10m --image criu -- /opt/sim",
         "ckpt run --dir $TMPDIR/md --watch state.cpt --done-if confout.gro \\",
         "    --append-only md.log --append-only ener.edr -- gmx mdrun -s $PWD/topol.tpr -cpi",
-        usage="ckpt run [JOB] --dir DIR [options] -- CMD...",
+        usage="ckpt run [JOB] [--dir DIR] [options] -- CMD...",
         refuses=["--json"],
     )
     add = parser.add_argument
     add("job", metavar="JOB", nargs="?")
-    add("--dir", metavar="DIR", required=True, help="the folder that holds the job's state")
+    add("--dir", metavar="DIR", help="the job's state; with none, CMD must store for itself")
     add("--cwd", metavar="PATH", help="run CMD there, and not in DIR")
     for flag, about in {
         "--watch": "store when something is renamed onto this",
@@ -66,7 +71,6 @@ def _parser() -> Parser:
         "--evict-signal",
         metavar="SIG",
         type=_signal,
-        default=signal.SIGTERM,
         help="what tells CMD to save and stop (default TERM)",
     )
     add(
@@ -107,10 +111,42 @@ def _parse(arguments: list[str]) -> Namespace:
     flags.command = command
     if flags.json:
         parser.error("--json does not apply, since stdout belongs to the command")
-    if "" in (flags.dir, flags.done_if, command[0]):
-        parser.error("--dir, --done-if or the command is empty text; is a variable unset?")
+    if problem := next(_problems(flags), None):
+        parser.error(problem)
     parse_requirements(flags.require)
+    flags.dir = flags.dir or ""
+    if not (flags.evict_signal or flags.save_signal or flags.save_command or flags.image):
+        flags.evict_signal = signal.SIGTERM
     return flags
+
+
+def _given(flags: Namespace, *names: str) -> list[str]:
+    return ["--" + name.replace("_", "-") for name in names if getattr(flags, name)]
+
+
+def _problems(flags: Namespace) -> Iterator[str]:
+    texts = {"the command": flags.command[0], "--dir": flags.dir, "--cwd": flags.cwd}
+    texts |= {"--done-if": flags.done_if, "--save-command": flags.save_command}
+    yield from (
+        f"{name} is empty text; is a variable unset?" for name in texts if texts[name] == ""
+    )
+    ways = _given(flags, "save_signal", "save_command", "image")
+    if len(ways) > 1:
+        yield f"{ways[0]} and {ways[1]} each bring a save about; give one of them"
+    if flags.every is not None and not ways:
+        yield "--every needs a way to bring a save about: --save-signal, --save-command or --image"
+    if flags.every == 0:
+        yield "--every must be more than 0; leave it out to save only at an eviction"
+    if flags.save_signal in (signal.SIGKILL, signal.SIGSTOP):
+        yield f"no program can save on {flags.save_signal.name}; for one that cannot, use --image"
+    if flags.dir is None:
+        patterns = "watch", "watch_closed", "append_only", "exclude", "prefer_local"
+        for flag in _given(flags, *patterns, "image", "require", "force", "compress"):
+            yield f"{flag} needs --dir, the folder that is stored"
+    if flags.cwd and not os.path.isdir(flags.cwd):
+        inside = flags.dir and Path(flags.cwd).resolve().is_relative_to(Path(flags.dir).resolve())
+        if not inside:  # there, a resume may bring it
+            yield f"--cwd {flags.cwd} is not a folder"
 
 
 def run(arguments: list[str]) -> int:

@@ -123,6 +123,8 @@ class Alarm:
         if (began := saves.began) is not None:
             slow = time.monotonic() - began >= self._limit / 4
             return causes.slow_store(saves, began) if slow else None
+        if not self._options.folder:  # its work may be on other hosts
+            return causes.nothing_stored(self._options)
         if cause := causes.unsaved_changes(*where):
             return Cause("watch", saves.missed) if saves.missed else cause
         return causes.outside(*where) if before and wait.activity.has_worked_since(before) else None

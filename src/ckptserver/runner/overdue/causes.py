@@ -48,6 +48,14 @@ def unchanged(options: RunOptions, folder: Folder, since_ns: int) -> Cause:
     return Cause(UNCHANGED, f"its checkpoints hold nothing new, so {advice}")
 
 
+def nothing_stored(options: RunOptions) -> Cause:
+    return Cause(
+        "no-save",
+        f"with no --dir, {options.command[0]} must store for itself, and has not; if it saves to "
+        f"files, add --dir {_IF_RARE}",
+    )
+
+
 def outside(options: RunOptions, folder: Folder, since_ns: int) -> Cause:
     advice = _elsewhere(options, folder, since_ns)
     return Cause("outside", f"nothing in {options.folder} has changed, so {advice} {_IF_RARE}")

@@ -6,13 +6,14 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from ...model.errors import CheckpointError, reason
 from ...system.process import adopt_orphans
 from ..signals import all_blocked
-from . import tree
+from . import launchers, tree
 
 RESTART_STATUS = 85
 # The exit statuses with which a program says that its folder is whole.
@@ -32,13 +33,18 @@ class Child:
         folder: str,
         env: Mapping[str, str],
         actions: Mapping[int, signal.Handlers],
+        blocked: Iterable[int] = (),
     ) -> None:
         self.orphans: dict[int, int] = {}
         """The statuses of the orphans that have outlived the first process, by pid."""
         self.before_signal: set[int] = set()
         """The processes that there were when the program was told to stop."""
+        self.hurried: str | None = None
+        """A launcher that has had to be aborted, and so gives its ranks no time."""
         self._mark = tree.new_mark()
         self._killed = False
+        self._pauses = 0
+        self._beside: list[subprocess.Popen[bytes]] = []
         adopt_orphans()
 
         def prepare() -> None:
@@ -47,6 +53,7 @@ class Child:
             for number, action in actions.items():
                 with suppress(OSError):  # KILL and STOP have no choice
                     signal.signal(number, action)
+            signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
 
         with all_blocked():
             self._guard = subprocess.Popen(
@@ -58,23 +65,32 @@ class Child:
                 process_group=0,
             )
         self.group = self._guard.pid
+        self._start = partial(
+            subprocess.Popen, env=env, process_group=self.group, preexec_fn=prepare
+        )
         try:
-            self._process = subprocess.Popen(
+            self._process: subprocess.Popen[bytes] = self._start(
                 command,
                 cwd=folder,
-                env=env,
                 # Outside the foreground, reading a terminal would stop it for ever.
                 stdin=subprocess.DEVNULL if os.isatty(0) else None,
                 close_fds=False,  # ours are not inherited, and MPI launchers pass on their own
-                process_group=self.group,
-                preexec_fn=prepare,
             )
         except OSError as error:
             self._guard.communicate()
+            if error.filename == folder:
+                raise CannotRun(f"cannot run {command[0]} in {folder}: {reason(error)}") from None
             where = (
                 "" if os.path.isabs(command[0]) else f"; it is run in {folder}, so give its path"
             )
             raise CannotRun(f"cannot run {command[0]}: {reason(error)}{where}") from None
+
+    def start_beside(self, command: list[str], folder: str) -> "subprocess.Popen[bytes]":
+        """It counts as one of the program's processes, and has that one's pid in CKPT_PID."""
+        env = {**self._start.keywords["env"], "PWD": folder, "CKPT_PID": str(self._process.pid)}
+        process = self._start(command, cwd=folder, env=env, stdin=subprocess.DEVNULL)
+        self._beside = [*(each for each in self._beside if each.returncode is None), process]
+        return process
 
     def poll(self) -> int | None:
         """Its exit status, or minus the signal that killed it."""
@@ -82,7 +98,8 @@ class Child:
 
     def reap(self) -> bool:
         """Collect every child of this process that has ended. Returns whether there was one."""
-        own = {each.pid: each for each in (self._process, self._guard) if each.returncode is None}
+        started = (self._process, self._guard, *self._beside)
+        own = {each.pid: each for each in started if each.returncode is None}
         reaped = False
         with suppress(ChildProcessError):
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
@@ -105,17 +122,25 @@ class Child:
     def paused(self) -> Iterator[None]:
         """The group goes first, since finding the other processes takes a while."""
         others: list[tree.Process] = []
+        self._pauses += 1
         try:
-            self._signal_group(signal.SIGSTOP)
-            self._guard.send_signal(signal.SIGCONT)
-            others = [each for each in self.members() if each.group != self.group]
+            if self._pauses == 1:
+                self._signal_group(signal.SIGSTOP)
+                self._guard.send_signal(signal.SIGCONT)
+                others = [each for each in self.members() if each.group != self.group]
             for each in others:
                 each.send(signal.SIGSTOP)
             yield
         finally:
-            for each in others:
-                each.send(signal.SIGCONT)
-            self._signal_group(signal.SIGCONT)
+            self._pauses -= 1
+            if not (self._pauses or self._killed):
+                for each in others:
+                    each.send(signal.SIGCONT)
+                self._signal_group(signal.SIGCONT)
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._pauses)
 
     def _signal_group(self, number: int) -> None:
         if self._guard.returncode is None:  # or else the number may be another's by now
@@ -129,7 +154,20 @@ class Child:
     def signal_once(self, number: int) -> None:
         """Schedulers signal every process of a job, and many programs abort at a second signal."""
         if not self.has_had(number):
-            self._process.send_signal(number)
+            members = self.members()
+            if first := next((each for each in members if each.pid == self._process.pid), None):
+                self.deliver(first, number, members)
+            else:  # there is no /proc
+                self._process.send_signal(number)
+
+    def deliver(self, process: tree.Process, number: int, members: list[tree.Process]) -> set[int]:
+        """For a launcher, it goes to the ranks. Returns the processes that have it."""
+        if (launcher := launchers.among(members).get(process.pid)) is None:
+            process.send(number)
+            return {process.pid}
+        if not launcher.pass_on(number) and launcher.has_remote_ranks:
+            self.hurried = process.name
+        return {process.pid, *(each.pid for each in launcher.ranks)}
 
     def has_had(self, number: int) -> bool:
         """Whether someone has sent this signal to the whole group."""
@@ -143,12 +181,29 @@ class Child:
         """A launcher such as mpirun needs a moment to take along its ranks on other hosts."""
         had = self.has_had(signal.SIGTERM)
         found = {each.pid: each for each in self.members()}
-        self.signal_once(signal.SIGTERM)
+        quitting = self._quit_launchers()
+        if not (had or self._process.pid in quitting):
+            self._process.send_signal(signal.SIGTERM)
         for each in found.values():
-            is_orphan = each.parent not in found and each.pid != self._process.pid
+            is_orphan = each.parent not in found and each.pid not in (self._process.pid, *quitting)
             if is_orphan and not (had and each.group == self.group):
                 each.send(signal.SIGTERM)
         self._wait_for_all()
+
+    def _quit_launchers(self) -> list[int]:
+        found = launchers.among(self.members())
+        for each in found.values():
+            each.process.send(each.quit_signal)
+            each.process.send(signal.SIGCONT)
+        return list(found)
+
+    def stop(self) -> None:
+        """When its work is safe. Only a launcher gets to clean up, since it has remote ranks."""
+        if quitting := self._quit_launchers():
+            until = time.monotonic() + 2 * _GRACE_SECONDS
+            while time.monotonic() < until and any(e.pid in quitting for e in self.members()):
+                time.sleep(0.02)
+        self.kill()
 
     def kill(self) -> None:
         """With all that it has left running, which might write to the folder."""

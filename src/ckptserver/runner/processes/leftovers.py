@@ -68,7 +68,7 @@ class Leftovers:
 
         Orphans get it first, since a launcher passes it on and a trainer needs its workers to save.
         """
-        options, child, evict = self._options, self._child, self._options.evict_signal
+        options, child, evict = self._options, self._child, self._options.stop_signal
         began, span = time.monotonic(), self._signals.left
         if span is None:
             span = AFTER_TERM if options.deadline is None else options.deadline
@@ -87,8 +87,7 @@ class Leftovers:
                 if not had and self._is_due(each, each.parent not in pids, late, everywhere):
                     if not sent:
                         options.tell(f"{self._program} has ended; what it left gets {evict.name}")
-                    each.send(evict)
-                    sent.add(each.pid)
+                    sent |= child.deliver(each, evict, self._alive)
                 if (had or everywhere or each.pid in sent) and each.handles(evict):
                     self._survivors.add(each.pid)
             # Whatever merely lingers must leave time for the store.
@@ -103,21 +102,21 @@ class Leftovers:
     def _is_deaf(self, process: Process, sent: set[int], pids: set[int]) -> bool:
         """Whether it is part of a helper that has had the signal, and will not answer it."""
         pid = process.pid
-        may_save = process.handles(self._options.evict_signal) or pid in self._survivors
+        may_save = process.handles(self._options.stop_signal) or pid in self._survivors
         is_told = pid in sent or (process.parent in pids and pid in self._child.before_signal)
         return is_told and not may_save
 
     def _note_helpers_children(self) -> None:
         """What an older process starts is no answer to a signal that it does not handle."""
         if self._said_whole:
-            old, evict = self._child.before_signal, self._options.evict_signal
+            old, evict = self._child.before_signal, self._options.stop_signal
             helpers = {each.pid for each in self._alive if not each.handles(evict)} & old
             old.update(each.pid for each in self._alive if each.parent in helpers)
 
     def _is_due(self, process: Process, is_orphan: bool, late: bool, everywhere: bool) -> bool:
         # What has started since the warning may be part of a save, as `ckpt commit` is.
         is_old = process.pid in self._child.before_signal
-        handles = process.handles(self._options.evict_signal)
+        handles = process.handles(self._options.stop_signal)
         is_first = is_orphan and not (everywhere or reads_a_pipe(process))
         if is_first and (not self._said_whole or (is_old and handles)):
             return True

@@ -23,10 +23,26 @@ class Process(NamedTuple):
     group: int
     busy: bool
     handled: int
-    """A bit for each signal that it catches."""
+    """A bit for each signal below 32 that it catches."""
 
     def handles(self, number: int) -> bool:
+        if number >= 32:
+            return self._has_now(b"SigCgt", number)
         return bool(self.handled >> (number - 1) & 1)
+
+    def blocks(self, number: int) -> bool:
+        return self._has_now(b"SigBlk", number)
+
+    def has_pending(self, number: int) -> bool:
+        return self._has_now(b"ShdPnd", number)
+
+    def _has_now(self, mask: bytes, number: int) -> bool:
+        bits = read_proc(self.pid, "status").partition(b"\n%s:" % mask)[2].split(None, 1)
+        return bool(bits and int(bits[0], 16) >> (number - 1) & 1)
+
+    def awaits_signals(self) -> bool:
+        """As in `sigwait`, which hides the mask meanwhile."""
+        return b"sigtimedwait" in read_proc(self.pid, "wchan")
 
     def send(self, number: int) -> None:
         with suppress(OSError):

@@ -1,0 +1,1 @@
+"""Asking a program to save: on a timer, and at an eviction."""
