@@ -135,7 +135,7 @@ stuck-test: $(READY)
 munge-test: $(READY)
 	$(BIN)/pytest --quiet -m slow tests/system/munge $(ARGS)
 
-## A fleet on SeaweedFS
+## A fleet
 
 SEAWEEDFS := $(CURDIR)/build/seaweedfs
 WITH_WEED := PATH="$$PATH:$(SEAWEEDFS)/bin"
@@ -145,9 +145,16 @@ WITH_WEED := PATH="$$PATH:$(SEAWEEDFS)/bin"
 fleet: $(READY) fleet-setup
 	@$(WITH_WEED) exec $(BIN)/python -m tests.support.fleet build/fleet
 
-fleet-test: $(READY) fleet-setup
-	$(WITH_WEED) $(BIN)/pytest --quiet -m slow tests/system/fleet tests/storage/bucket \
-		tests/storage/test_contract.py tests/client/test_server_lists.py $(ARGS)
+ENGINE ?= ceph
+CEPH_PACKAGES := ceph-fuse ceph-mds ceph-mon ceph-osd curl iproute2 radosgw
+FLEET_TESTS ?= tests/system/fleet tests/storage/bucket tests/storage/test_contract.py \
+	tests/client/test_server_lists.py
+
+# Needs root. ENGINE is ceph, seaweedfs, folder or cephfs.
+fleet-test: $(READY) $(if $(filter seaweedfs,$(ENGINE)),fleet-setup)
+	$(if $(filter ceph%,$(ENGINE)),tests/system/schedulers/install.sh $(CEPH_PACKAGES))
+	ENGINE=$(ENGINE) $(WITH_WEED) tests/support/fleet/isolated.sh \
+		$(BIN)/pytest --quiet -m slow $(FLEET_TESTS) $(ARGS)
 
 fleet-setup:
 	@if $(WITH_WEED) command -v weed >/dev/null; then :; \

@@ -7,7 +7,6 @@ from contextlib import closing, suppress
 
 from ..client.operations import Operations
 from ..client.results import CheckpointInfo
-from ..model.blocks import digest_of
 from ..model.errors import CheckpointError, Invalid, NotFound
 from .naming.namer import Namer
 from .naming.work import COMMAND
@@ -26,8 +25,8 @@ class NoFolder(Folder):
         super().__init__(options.cwd or os.curdir, options.exclude)
 
     def open(self) -> str:
-        """Other jobs may share the working directory, so only this job's runs meet."""
-        return digest_of(os.fsencode(os.environ["CKPT_JOB"])).hex()
+        """Any number of runs may share it."""
+        return os.urandom(8).hex()
 
     def leaves_alone(self, path: bytes) -> bool:
         return True

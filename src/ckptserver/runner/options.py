@@ -46,4 +46,5 @@ class RunOptions(NamedTuple):
 
     @property
     def stop_signal(self) -> signal.Signals:
-        return self.evict_signal or signal.SIGTERM
+        """A program that is shielded would not hear TERM."""
+        return self.evict_signal or signal.SIGKILL

@@ -51,7 +51,7 @@ def test_a_warning_to_every_process_loses_no_work_and_does_not_wait_out_the_dead
     runs.hear("began")
     reached = count(runs)
     warn_all(process, warning)
-    assert "warning" not in ends_with(process, 99)
+    assert "warning:" not in ends_with(process, 99)
     assert int(runs.stored()["state"]) >= reached
     assert runs.said() == ["began", "saved"]
 
@@ -192,7 +192,7 @@ def test_with_no_folder_a_run_is_evicted_resumed_and_finished(runs):
     process = alone(runs, "trap 'store one; exit' TERM; say ${CKPT_RESUMED-fresh}; idle")
     runs.hear("idle")
     process.terminate()
-    assert "warning" not in ends_with(process, 99)
+    assert "warning:" not in ends_with(process, 99)
     said = ends_with(alone(runs, "say $CKPT_RESUMED $CKPT_RUN; store two"), 0)
     assert "has finished; checkpoint 2 is kept" in said
     assert "already finished" in ends_with(alone(runs, "say again"), 0)

@@ -12,6 +12,7 @@ from ..processes.child import Child
 from ..processes.tree import Process
 
 _SECOND_LOOK_SECONDS = 0.02
+_START_SECONDS = 3.0  # for what a script starts to install its handler
 
 
 class Way(Protocol):
@@ -30,6 +31,7 @@ class BySignal:
         self._program = options.command[0]
         self._number = number
         self._is_unhandled = False
+        self._started = time.monotonic()
 
     def ask(self, last: bool) -> bool:
         members = self._child.members()
@@ -49,7 +51,9 @@ class BySignal:
             lower = [each for some in below(children) for each in some]
             # With a trap on EXIT, bash catches every signal that would kill it, and then dies.
             may_die = process.name == "bash" and process.handles(signal.SIGSYS)
-            return [process] if self._listens(process) and not (may_die and lower) else lower
+            if may_die and (lower or time.monotonic() < self._started + _START_SECONDS):
+                return lower
+            return [process] if self._listens(process) else lower
 
         targets = [each for top in members if top.parent not in pids for each in listeners(top)]
         for each in targets:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Any
 
 from ...model.errors import CheckpointError, reason
 from ...system.process import adopt_orphans
@@ -65,7 +66,7 @@ class Child:
                 process_group=0,
             )
         self.group = self._guard.pid
-        self._start = partial(
+        self._start: partial[subprocess.Popen[Any]] = partial(
             subprocess.Popen, env=env, process_group=self.group, preexec_fn=prepare
         )
         try:
