@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -45,6 +46,7 @@ class Child:
         self._mark = tree.new_mark()
         self._killed = False
         self._pauses = 0
+        self._statuses = deque[tuple[int, int]](maxlen=1000)
         self._beside: list[subprocess.Popen[bytes]] = []
         adopt_orphans()
 
@@ -109,9 +111,16 @@ class Child:
                     own.pop(pid).wait()
                     continue
                 status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+                self._statuses.append((pid, status))
                 if self.poll() is not None:
                     self.orphans[pid] = status
         return reaped
+
+    def status_of(self, pid: int) -> int | None:
+        """If it has ended lately, and this process has reaped it."""
+        self.reap()
+        started = {each.pid: each.returncode for each in (self._process, *self._beside)}
+        return (dict(self._statuses) | started).get(pid)
 
     def members(self) -> list[tree.Process]:
         """All of the program's processes that still run."""
