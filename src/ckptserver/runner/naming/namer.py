@@ -51,8 +51,8 @@ class Namer:
             return self._options.job, None
         scheduler, folder = self._scheduler, self._folder
         work = Work.of(self._options.command, folder, scheduler.launch, scheduler.submission)
-        matcher = Matcher(work, folder, scheduler.restarted)
         self._base = base = self._base or self._base_name()
+        matcher = Matcher(work, folder, scheduler.restarted)
         while True:
             slots = self._slots(base)
             strangers = max(

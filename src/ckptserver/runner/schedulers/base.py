@@ -71,7 +71,10 @@ class Scheduler:
         return re.sub(r"(\.task\d+)?(\.rank\d+)?$", "", name) + self.task
 
     def default_names(self, warn: Callable[[str], None]) -> list[str]:
-        """Several if it cannot be told which is right. The last is the likeliest."""
+        """Several if it cannot be told which is right. The last is the likeliest.
+
+        This may ask the scheduler, and so learn more of `restarted`.
+        """
         return [self.job_name(None)]
 
     def deadlines(self) -> dict[int, float]:

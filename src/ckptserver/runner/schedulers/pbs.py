@@ -3,10 +3,10 @@
 import os
 import re
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
-from .base import Scheduler, deadline_within, default_name
+from .base import RequeueOutcome, Scheduler, deadline_within, default_name
 from .commands import look_up
 
 _USUAL_KILL_DELAY = "10"
@@ -26,7 +26,24 @@ class PBS(Scheduler):
         with suppress(KeyError, OSError):
             self.launch += f" {os.stat(env['PBS_NODEFILE']).st_mtime_ns}"
 
+    def default_names(self, warn: Callable[[str], None]) -> list[str]:
+        job = look_up("qstat", "-f", self._id)
+        runs = job.get("start_count" if self._is_torque else "run_count", "")
+        # Never False, since the requeue of a whole array starts its counts again.
+        self.restarted = (runs.isdecimal() and int(runs) > 1) or None
+        return super().default_names(warn)
+
+    def requeue(
+        self, left: Callable[[], float | None], had: Collection[int] = ()
+    ) -> RequeueOutcome:
+        # Users may not call qrerun, which would also revive a job that is being deleted.
+        return RequeueOutcome(
+            f"unless PBS requeues job {self._id}, which exit 99 alone does not bring about, submit "
+            "it again with its name"
+        )
+
     def deadlines(self) -> dict[int, float]:
+        # Torque's delay depends on why it ends the job.
         queue = {} if self._is_torque else look_up("qstat", "-Qf", self._queue)
         delay = queue.get("kill_delay", _USUAL_KILL_DELAY) if queue else ""
         return {signal.SIGTERM: deadline_within(int(delay))} if delay.isdecimal() else {}
