@@ -13,6 +13,9 @@ from .patterns import Patterns
 
 STRAYS = b".ckpt-strays"
 STAMP_FILE = b".ckpt-run"
+# With --image: where a checkpoint has the image, and the program's TMPDIR.
+IMAGE = b".ckpt-image"
+TEMPORARY = b".ckpt-tmp"
 
 
 class Folder:
@@ -37,7 +40,8 @@ class Folder:
 
     def leaves_alone(self, path: bytes) -> bool:
         """Whether this is neither stored, restored nor moved as a stray."""
-        return self._exclude.cover(path) or any(
+        is_needed = path.partition(b"/")[0] in (IMAGE, TEMPORARY)
+        return (self._exclude.cover(path) and not is_needed) or any(
             each in self._outputs
             or each in (STRAYS, STAMP_FILE, paths.COMMITS)
             or paths.is_reserved(os.path.basename(each))

@@ -1,5 +1,6 @@
 """Keeping a file's content for a store, while the program renames, deletes or rewrites it."""
 
+import fcntl
 import os
 import resource
 import shutil
@@ -15,14 +16,16 @@ from ...client.store.sources import Blocks, Source, describe
 from ...model import paths
 from ...model.blocks import BLOCK_SIZE
 from ...model.errors import CheckpointError
+from ...model.tree import FILE
 from ...system.disk import durable, mounts
 from ...system.disk.blockfile import read_into
 from ...system.writers import is_mapped
 
 CHANGED = "source-changed"
-_PREFIX = paths.STAGING_PREFIX + b"held-"
+HELD_PREFIX = paths.STAGING_PREFIX + b"held-"
 _MEMORY_BYTES = 32 << 20
 _SPARE_DESCRIPTORS = 64
+_FICLONE = 0x40049409
 _AT_ONCE = 3  # one being stored, one waiting, one being taken
 
 
@@ -45,8 +48,15 @@ class HeldSource(Source):
     """Each block's content, or its offset in `fd`, with its size and its digest."""
     digests: list[bytes] | None = None
     """Of a mapped file, whose times do not show its changes."""
+    is_clone = False
+    """Whether `fd` is a clone, which shares the file's blocks until those are overwritten."""
     trusts_ctime = True
     on_change: Callable[[bytes], object] | None = None
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the program may now do with it what it likes."""
+        return self.entry.kind != FILE or self.may_grow or self.is_clone or self.copy is not None
 
     @contextmanager
     def opened(self) -> Iterator[int]:
@@ -67,6 +77,8 @@ class HeldSource(Source):
                 yield None if content is None else memoryview(content), size, digest
 
     def check(self, status: os.stat_result) -> None:
+        if self.is_clone:
+            return
         same_file = (status.st_dev, status.st_ino) == self.inode
         if self.may_grow and same_file and status.st_size >= self.entry.size:
             return
@@ -98,7 +110,7 @@ def remove_leftovers(root: bytes) -> None:
     """The hard links of a run that was killed."""
     with suppress(OSError):
         for name in os.listdir(root):
-            if name.startswith(_PREFIX):
+            if name.startswith(HELD_PREFIX):
                 shutil.rmtree(os.path.join(root, name), ignore_errors=True)
 
 
@@ -148,7 +160,7 @@ class Holder(ExitStack):
                     (None if block is None else bytes(block), length, digest)
                     for block, length, digest in file.blocks(self._buffer)
                 ]
-            elif copy and self._copy_to_disk(file):
+            elif copy and (self._clone(file, fd) or self._copy_to_disk(file)):
                 return file
             elif not file.may_grow and is_mapped(fd):
                 file.digests = [digest for _, _, digest in file.read(fd, self._buffer)]
@@ -171,14 +183,26 @@ class Holder(ExitStack):
 
     @cached_property
     def _links(self) -> bytes:
-        folder = tempfile.mkdtemp(prefix=_PREFIX, dir=self._root)
+        folder = tempfile.mkdtemp(prefix=HELD_PREFIX, dir=self._root)
         self.callback(_remove, folder)
         return folder
 
     @cached_property
     def _copies(self) -> IO[bytes]:
         folder = None if self.uses_links else self._root
-        return self.enter_context(tempfile.TemporaryFile(buffering=0, prefix=_PREFIX, dir=folder))
+        return self.enter_context(_nameless_file(folder))
+
+    def _clone(self, file: HeldSource, fd: int) -> bool:
+        """XFS, Btrfs and ZFS can. A small file is not worth a descriptor."""
+        if self.uses_links or file.entry.size <= BLOCK_SIZE or fd >= self._highest_fd // 2:
+            return False
+        with suppress(OSError), ExitStack() as stack:
+            clone = stack.enter_context(_nameless_file(self._root)).fileno()
+            fcntl.ioctl(clone, _FICLONE, fd)
+            file.check(os.fstat(fd))
+            file.fd, file.is_clone = clone, True
+            self.push(stack.pop_all())
+        return file.is_clone
 
     def _copy_to_disk(self, file: HeldSource) -> bool:
         """Not where it would take half of the room that the program has left."""
@@ -191,6 +215,10 @@ class Holder(ExitStack):
                     durable.write_all(fd, block or b"")
                 file.fd, file.copy = fd, copy
         return file.copy is not None
+
+
+def _nameless_file(folder: bytes | None) -> IO[bytes]:
+    return tempfile.TemporaryFile(buffering=0, prefix=HELD_PREFIX, dir=folder)
 
 
 def _remove(folder: bytes) -> None:

@@ -1,7 +1,7 @@
 """The folder as it was at one moment, held so that the program can go on while it is stored."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Self
 
@@ -23,10 +23,12 @@ class Snapshot:
         append_only: Patterns,
         warn: Callable[[str], None],
         moment_ns: int | None = None,
+        copy_up_to: float = -1,
     ) -> None:
         """Of the whole folder as it is now, with the program waiting.
 
         With a `moment_ns`, by the file system's clock, it starts empty: `add` each path.
+        Files of up to `copy_up_to` bytes are cloned or copied, as far as there is room.
         """
         if os.path.lexists(folder.locate(paths.MARKER)):
             raise marked_error(folder.path)
@@ -38,12 +40,13 @@ class Snapshot:
         self._append_only = append_only
         self._warn = warn
         self._moment_ns = moment_ns
+        self._meta: dict[str, str] = {}
         self._held: dict[bytes, HeldSource] = {}
         self._holder = Holder(folder.path, program_runs=moment_ns is not None)
         if moment_ns is None:
             with self.closed_on_error():
                 for path, _ in folder.walk():
-                    self.add(path)
+                    self.add(path, copy_up_to)
 
     @contextmanager
     def closed_on_error(self) -> Iterator[None]:
@@ -64,7 +67,22 @@ class Snapshot:
 
     @property
     def meta(self) -> dict[str, str]:
-        return links.folder_note((each.entry for each in self._held.values()), self._folder.path)
+        entries = (each.entry for each in self._held.values())
+        return self._meta | links.folder_note(entries, self._folder.path)
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether nothing that the program does from now on can spoil it."""
+        return all(each.is_fixed for each in self._held.values())
+
+    def attach(self, sources: Iterable[HeldSource], meta: Mapping[str, str]) -> None:
+        """What is no file of the folder, but belongs to the same checkpoint."""
+        self._held |= {each.entry.path: each for each in sources}
+        self._meta |= meta
+
+    def on_close(self, callback: Callable[[], object]) -> None:
+        """The last to be given is called first, on whichever thread closes it."""
+        self._holder.callback(callback)
 
     def add(self, path: bytes, copy_up_to: float = -1) -> None:
         """With the folders above it. What has been deleted is left out."""

@@ -1,0 +1,219 @@
+"""CRIU, which reads a program's state from the kernel, and so carries static programs too."""
+
+import os
+import re
+import resource
+import subprocess
+import tarfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from ...model.errors import CheckpointError, Incompatible, Invalid, reason
+from .engine import PIECE_BYTES, Engine, Note, find_command
+from .host import Host
+from .namespaces import SHARED_MEMORY, pass_on_capabilities
+from .obstacles import SOCKET
+
+_OLDEST = (4, 0)
+_LAUNCHERS = re.compile(r"(mpirun|mpiexec|orterun|prterun|srun|aprun|jsrun)([._].*)?")
+_DEFAULTS = {
+    # Even with no launcher, an Open MPI program would open sockets and start a daemon.
+    "OMPI_MCA_ess_singleton_isolated": "1",
+    "OMPI_MCA_btl": "self",
+    "OMPI_MCA_pml": "ob1",
+}
+_JAVA_OPTION = "-XX:+PerfDisableSharedMem"  # or else it maps a file in /tmp
+_OPTIONS = (
+    "--no-default-config",
+    "--manage-cgroups=ignore",  # the program belongs in the new job's cgroup
+    "--file-locks",
+    "--cpu-cap=fpu,ins",  # its libraries have chosen their instructions
+)
+_DELETED_FILES = ("--ghost-limit=2047M", "--link-remap")
+_SHARED_FILES = "shared-memory.tar"
+# Linux never goes back below 300, so CRIU's own ids stay clear of the program's.
+_FIRST_PID = 1000
+_ERROR = re.compile(r"Error \([^)]*\): (?:\w+: )?(.*)")
+_MOST_ERRORS = 3
+_NEEDS_ROOT = (
+    "; only as root can CRIU carry a mapped file that has been deleted, such as a lock of Python's "
+    "multiprocessing, so try --image dmtcp"
+)
+_PRESENT = 4
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+class Criu(Engine):
+    name = "criu"
+    needs_namespaces = True
+
+    def __init__(self) -> None:
+        self._command = find_command("criu", self.name)
+        try:
+            said = subprocess.run([self._command, "--version"], capture_output=True, check=False)
+        except OSError as error:
+            raise CheckpointError(f"cannot run {self._command}: {reason(error)}") from None
+        text = os.fsdecode(said.stdout + said.stderr).strip()
+        if not (found := re.search(r"Version: (\d\S*)", text)):
+            raise CheckpointError(f"{self._command} does not say its version: {text[:200]!r}")
+        self.version = found[1]
+        if _numbers(self.version) < _OLDEST:
+            raise CheckpointError(
+                f"{self._command} is CRIU {self.version}, and --image criu needs 4.0 or later"
+            )
+
+    def check_program(self, command: list[str], executable: str) -> None:
+        if _LAUNCHERS.fullmatch(name := os.path.basename(command[0])):
+            raise Invalid(
+                f"CRIU cannot carry {name}, which talks to its ranks over the network; have the "
+                "program save for itself, with --watch-closed or --save-signal"
+            )
+
+    def check_version(self, version: str) -> None:
+        if _numbers(version) > _numbers(self.version):
+            raise Incompatible(f"CRIU {version} took it, and this is the older {self.version}")
+
+    def obstacle(self, kind: str) -> str | None:
+        what = "a connection" if kind == SOCKET else "a GPU or another device"
+        return f"CRIU cannot carry {what}, so an image fails for as long as that is open"
+
+    def launch(self, host: Host, command: list[str], env: Mapping[str, str]) -> None:
+        env = {**_DEFAULTS, **env}
+        if os.path.basename(command[0]) == "java":
+            command = [command[0], _JAVA_OPTION, *command[1:]]
+        self._examine_kernel(host)
+        _skip_low_pids()
+        host.start(command, env)
+
+    @contextmanager
+    def dump(self, host: Host, folder: Path) -> Iterator[Note]:
+        streams = _streams(host)
+        external = [f"--external={each}" for each in streams if each.startswith("file[")]
+        arguments = ["dump", f"--tree={host.pid}", f"--images-dir={folder}", "--leave-running"]
+        host.hold()
+        try:
+            threads = host.shield.hand_over()
+            try:
+                failure = self._criu(host, [*arguments, *_DELETED_FILES, *external])
+            finally:
+                stood_still = _take_back(host, threads)
+            if failure:
+                raise CheckpointError(failure + (_NEEDS_ROOT if "(deleted)]" in failure else ""))
+            if not stood_still:
+                raise CheckpointError("a SIGCONT made it run while its image was taken")
+            _pack_shared_memory(folder / _SHARED_FILES)
+            yield {"pid": host.pid, "streams": streams, "threads": threads}
+        finally:
+            host.shield.let_go()
+
+    def restart(self, host: Host, folder: Path, note: Note, env: Mapping[str, str]) -> None:
+        self._examine_kernel(host)
+        with tarfile.open(folder / _SHARED_FILES) as archive:
+            archive.extractall(SHARED_MEMORY, filter="tar")
+        arguments = ["restore", f"--images-dir={folder}", "--restore-detached"]
+        streams = dict(zip(note["streams"], host.stdio, strict=True))
+        arguments += [f"--inherit-fd=fd[{fd}]:{name}" for name, fd in streams.items() if name]
+        if failure := self._criu(host, [*arguments, "--skip-file-rwx-check"], host.stdio):
+            raise CheckpointError(failure)
+        host.pid = note["pid"]
+        _skip_low_pids()
+        _take_back(host, {int(thread): state for thread, state in note["threads"].items()})
+        host.shield.let_go()
+
+    def _examine_kernel(self, host: Host) -> None:
+        """CRIU does so once. That takes time, and logs errors that are the cause of nothing."""
+        self._criu(host, ["check", "--feature", "mnt_id"])
+
+    def _criu(self, host: Host, arguments: list[str], fds: Sequence[int] = ()) -> str | None:
+        """Why it has failed, if it has."""
+        command = [self._command, *arguments, *_OPTIONS, f"--work-dir={host.private}"]
+        is_root = Path("/proc/self/uid_map").read_text().split()[2] != "1"
+        command += ["--log-file=criu.log", *([] if is_root else ["--unprivileged"])]
+        (log := host.private / "criu.log").write_bytes(b"")
+        env = {"PATH": os.environ.get("PATH", os.defpath), "XDG_RUNTIME_DIR": str(host.private)}
+        status, output = host.run(command, env, fds, pass_on_capabilities)
+        if not status:
+            return None
+        said = _ERROR.findall(log.read_text(errors="replace") + output) or output.splitlines()
+        errors = [each for each in dict.fromkeys(said) if "RLIMIT_NOFILE for self" not in each]
+        ending = f"exited {status}" if status > 0 else f"died of signal {-status}"
+        return f"criu says: {'; '.join(errors[:_MOST_ERRORS])}" if errors else f"criu {ending}"
+
+    def pieces(self, file: Path) -> Iterator[tuple[str, int]]:
+        """A file pages-N holds the pages that one page map lists, one after another."""
+        if number := re.fullmatch(r"pages-(\d+)\.img", file.name):
+            for page_map in file.parent.glob("pagemap-*.img"):
+                with page_map.open("rb") as source:
+                    entries = _entries(source)
+                    if next(entries)[1] == int(number[1]):
+                        owner = page_map.stem.removeprefix("pagemap-")
+                        for address, offset in _windows(entries):
+                            yield f"memory-{owner}-{address:x}", offset
+
+
+def _skip_low_pids() -> None:
+    Path("/proc/sys/kernel/ns_last_pid").write_text(str(_FIRST_PID))
+
+
+def _pack_shared_memory(file: Path) -> None:
+    """The program's own named semaphores and segments. To CRIU they are files like any other."""
+    with tarfile.open(file, "w") as archive:
+        for path in sorted(Path(SHARED_MEMORY).glob("*")):
+            if not path.is_symlink() and path.stat().st_dev == path.parent.stat().st_dev:
+                archive.add(path, path.name)
+
+
+def _streams(host: Host) -> list[str]:
+    """CRIU's names for the program's 0, 1 and 2, where a restart must replace them."""
+    names = [os.readlink(f"/proc/self/fd/{fd}") for fd in host.stdio]
+    if names[0] == os.devnull:
+        names[0] = ""
+    elif names[0].startswith("/"):
+        mount = Path(f"/proc/self/fdinfo/{host.stdio[0]}").read_text().split("mnt_id:")[1].split()
+        names[0] = f"file[{int(mount[0]):x}:{os.fstat(host.stdio[0]).st_ino:x}]"
+    return names
+
+
+def _take_back(host: Host, threads: Mapping[int, tuple[int, bool]]) -> bool:
+    """Shield and hold the program again. With CRIU gone, it is all that runs here besides us."""
+    while True:
+        found = set()
+        for pid in set(filter(str.isdigit, os.listdir("/proc"))) - {"1"}:
+            with suppress(OSError):
+                found |= set(map(int, os.listdir(f"/proc/{pid}/task")))
+        if not [each for each in found - host.shield.threads if host.shield.cover(each)]:
+            break
+    host.hold()
+    return host.shield.take_back(threads)
+
+
+def _entries(file: BinaryIO) -> Iterator[dict[int, int]]:
+    """The messages in one of CRIU's files, if their fields are all protobuf's varints."""
+    file.seek(8)  # past the magic numbers
+    while size := int.from_bytes(file.read(4), "little"):
+        numbers, number, shift = [], 0, 0
+        for byte in file.read(size):
+            number, shift = number | (byte & 0x7F) << shift, shift + 7
+            if byte < 0x80:
+                numbers.append(number)
+                number = shift = 0
+        yield {tag >> 3: value for tag, value in zip(numbers[::2], numbers[1::2], strict=False)}
+
+
+def _windows(page_map: Iterator[dict[int, int]]) -> Iterator[tuple[int, int]]:
+    """Each stretch of addresses that has pages, with the offset of its first one."""
+    offset, last = 0, -1
+    for entry in page_map:
+        if entry.get(4, _PRESENT) & _PRESENT:
+            # From CRIU 4.2 on, the count has a wider field.
+            start, size = entry[1], entry.get(5, entry.get(2, 0)) * resource.getpagesize()
+            for window in range(start - start % PIECE_BYTES, start + size, PIECE_BYTES):
+                if window > last:
+                    last = window
+                    yield window, offset + max(window - start, 0)
+            offset += size

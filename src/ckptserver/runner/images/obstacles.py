@@ -1,0 +1,77 @@
+"""What a program has open that a later run, perhaps on another host, could not give back to it."""
+
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from ...model import paths
+from ..processes.tree import read_proc
+from ..workdir.folder import Folder
+from .engine import Engine
+from .namespaces import SHARED_MEMORY
+
+SOCKET, DEVICE = "network socket", "device"
+_WRITTEN, _READ = "written", "read"
+_PLAIN_DEVICES = re.compile(r"/dev/(null|zero|full|u?random|tty|ptmx|pts/.*)")
+_SHARED_MAPPING = re.compile(rb"^\S+ .w.s \S+ \S+ \d+ +(/.*)$", re.MULTILINE)
+
+
+class Thing(NamedTuple):
+    program: str
+    kind: str
+    path: str
+
+
+def open_things(processes: list[int]) -> set[Thing]:
+    tables = (read_proc(os.getpid(), f"net/{each}") for each in ("tcp", "tcp6", "udp", "udp6"))
+    rows = (line.split() for table in tables for line in table.splitlines()[1:])
+    sockets = {f"socket:[{int(row[9])}]" for row in rows}
+    return {
+        Thing(os.fsdecode(read_proc(pid, "comm").strip()), kind, path)
+        for pid in processes
+        for kind, path in _opened_by(pid, sockets)
+    }
+
+
+def _opened_by(pid: int, sockets: set[str]) -> Iterator[tuple[str, str]]:
+    with suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                target, status = os.readlink(link := f"/proc/{pid}/fd/{fd}"), os.stat(link)
+                if target in sockets:
+                    yield SOCKET, ""
+                elif stat.S_ISCHR(status.st_mode) and not _PLAIN_DEVICES.fullmatch(target):
+                    yield DEVICE, target
+                elif stat.S_ISREG(status.st_mode) and status.st_nlink and target.startswith("/"):
+                    if os.lstat(link).st_mode & stat.S_IWUSR:
+                        yield _WRITTEN, target
+                    elif fd != "0":
+                        yield _READ, target
+    for path in _SHARED_MAPPING.findall(read_proc(pid, "maps")):
+        if os.path.isfile(path):
+            yield _WRITTEN, os.fsdecode(path)
+
+
+def warning(thing: Thing, engine: Engine, folder: Folder, seen_as: str) -> str | None:
+    """`seen_as` is the folder's path for the program."""
+    program, kind, path = thing
+    if kind in (SOCKET, DEVICE):
+        why = engine.obstacle(kind)
+        what = f"the device {path}" if path else f"a {kind}"
+        return why and f"{program} has {what} open; {why}"
+    if path.startswith(seen_as + "/"):
+        if not folder.leaves_alone(inside := os.fsencode(path.removeprefix(seen_as + "/"))):
+            return None
+        cause = f"has {paths.shown(inside)} open, which is not stored"
+        cure = "take it out of --exclude, and keep the job's own log out of the program's hands"
+    elif folder.holds(os.fsencode(path)):
+        cause = f"has opened {path} by a path that holds only in this run"
+        cure = f"give it a relative path, or one below {seen_as}"
+    elif kind == _WRITTEN and os.path.dirname(path) != SHARED_MEMORY:
+        cause, cure = f"writes to {path}, which is outside {folder.name}", "have it write there"
+    else:
+        return None
+    return f"{program} {cause}, so a restart may fail or find that file out of step; {cure}"
