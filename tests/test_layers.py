@@ -103,7 +103,8 @@ def undescribed_packages(root):
 
 def back_ends_in_the_service(root):
     for name in imported_by("service", root):
-        if name[:2] == [root.name, "storage"] and name[2:3] not in (["interface"], ["usage"]):
+        shared = ["interface"], ["usage"], ["arrivals"]
+        if name[:2] == [root.name, "storage"] and name[2:3] not in shared:
             yield ".".join(name)
 
 

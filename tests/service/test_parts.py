@@ -86,8 +86,8 @@ def test_a_key_that_is_used_again_after_a_checkpoint_draws_a_warning(server):
 
 def test_parts_join_only_on_the_same_label_and_count(client):
     assert step(client, "a", [0]) + step(client, "b", [1]) + step(client, "a", [1], 3) == [None] * 3
-    assert step(client, "b", [0]) + step(client, "a", [1]) == [1, 2]
-    assert get(client, part=0) == b"a 0"
+    assert step(client, "a", [1]) + step(client, "b", [0]) == [1, 2]
+    assert get(client, part=0, number=1) == b"a 0"
 
 
 def test_of_ranks_that_store_at_once_exactly_one_gets_the_number(client):

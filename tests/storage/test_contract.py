@@ -200,30 +200,3 @@ def test_a_tombstone_is_listed_until_it_is_forgotten(storage):
     storage.update(JOB, partial(rules.forget, removed_before=2.0))
     assert (list(storage.jobs("alice")), storage.history(JOB)) == ([], [])
     assert store(storage, {b"a": b"x"}) == 1
-
-
-def test_an_upload_that_is_pending_waits_through_a_restart(place):
-    place.storage.update(JOB, partial(rules.revive, now=1.0))
-    for content in (b"replaced", b"kept"):
-        summary = fill(upload := open_upload(place.storage, JOB, content.decode()), {b"a": content})
-        place.storage.add_pending(JOB, "tmp", None, upload)
-        upload.close(keep=False)
-    storage = place.restart()
-    assert storage.list_pending(JOB) == [("tmp", None, summary)]
-    assert contents(storage.open_pending(JOB, "tmp")) == {b"a": b"kept"}
-    assert storage.commit_pending(JOB, "tmp", lambda same: same, None).checkpoints == {}
-    storage.commit_pending(JOB, "tmp", partial(rules.commit, summary=summary, keep=2), None)
-    assert storage.list_pending(JOB) == []
-    assert contents(place.elsewhere().open_checkpoint(JOB, 1)) == {b"a": b"kept"}
-
-
-def test_a_group_that_is_dropped_is_gone(storage):
-    storage.update(JOB, partial(rules.revive, now=1.0))
-    fill(upload := open_upload(storage, JOB, "id"), {b"a": b"x"}, parts=2)
-    storage.add_pending(JOB, "group", 1, upload)
-    upload.close(keep=False)
-    for _ in range(2):
-        storage.drop_pending(JOB, "group")
-    assert storage.list_pending(JOB) == []
-    with pytest.raises(NotFound):
-        storage.open_pending(JOB, "group", 1)

@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import closing
+from itertools import groupby
 
 from ..config.units import format_size, format_time
 from ..model.blocks import BLOCK_SIZE
@@ -10,6 +11,7 @@ from ..model.errors import CheckpointError, Denied, NoSpace, Unavailable
 from ..model.fields import Fields
 from ..model.limits import MAX_PROBE_BLOCKS
 from ..model.names import plural
+from ..model.parts import JOINING_ADVICE
 from ..protocol import frames
 from ..protocol.frames import expect
 from ..protocol.requests import Diagnose, Probe, Status
@@ -33,6 +35,7 @@ class Doctor:
         self.suspects: list[Fields] = []
         self.stuck: dict[str, Fields] = {}
         self.overdue: dict[str, Fields] = {}
+        self.pending: dict[str, list[Fields]] = {}
         self.error: CheckpointError | None = None
         self._since = since
         self._server = ""
@@ -119,6 +122,10 @@ class Doctor:
                 self._note("job", _WARNING, _describe_overdue(job, status["time"]))
         if (more := report.get("stuck_count", 0) - len(report["stuck"])) > 0:
             self._note("job", _WARNING, f"the same goes for {plural(more, 'other job')}")
+        for job, steps in groupby(report.get("pending", ()), lambda step: step["job"]):
+            # Servers that share no store have different parts, but that is a failure already.
+            if self.pending.setdefault(job, own := [*steps]) is own:
+                self._note("parts", _WARNING, _describe_pending(own, status["time"]))
 
     def _check_space(self, status: Fields, report: Fields) -> None:
         room, used, quota = report["room_bytes"], report["used_bytes"], status["quota"]
@@ -188,6 +195,15 @@ def _describe_overdue(job: Fields, now: float) -> str:
     return (
         f"{job['job']} had gone {format_time(job['seconds'])} without a new checkpoint, "
         f"{format_time(max(now - job['time'], 0))} ago: {job['detail']}"
+    )
+
+
+def _describe_pending(steps: list[Fields], now: float) -> str:
+    quiet = format_time(max(now - steps[0]["time"], 0))
+    later = f"; later steps wait too, such as {steps[-1]['label']}" * (len(steps) > 1)
+    return (
+        f"{steps[0]['detail']}, and its latest part came {quiet} ago{later}; "
+        f"unless those are on their way, {JOINING_ADVICE}"
     )
 
 

@@ -65,7 +65,8 @@ class CheckpointInfo(_Result):
 class JobInfo(_Result):
     """One job. `state` is "open", "finished" or "damaged"; `bytes` is the data of its checkpoints.
 
-    The other sizes count toward the quota too. An older server leaves them None.
+    The other sizes count toward the quota too. `pending` has the oldest steps whose parts wait, or
+    from `finish` those that it dropped. An older server leaves all of these None.
     """
 
     job: str
@@ -79,6 +80,7 @@ class JobInfo(_Result):
     under_way_bytes: int | None
     reserved_bytes: int | None
     overhead_bytes: int | None
+    pending: list[dict[str, Any]] | None
 
 
 class Run(_Result):

@@ -6,7 +6,7 @@ import socket
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, suppress
-from itertools import repeat
+from itertools import chain, repeat
 
 import structlog
 import trio
@@ -33,6 +33,7 @@ log = structlog.get_logger()
 _LOOK_SECONDS = 1.0
 _RELOAD_SECONDS = 10.0
 _SECONDS_TO_END = 5.0
+_ADOPT_SECONDS = 20.0
 
 
 class Daemon:
@@ -134,6 +135,22 @@ class Daemon:
         for part in before.keys() - self._troubles.keys():
             log.info("trouble-over", part=part)
 
+    async def _adopt_pending(self) -> None:
+        """The other parts may come at once, but a large group must not hold up the start."""
+        if not os.path.lexists(self.spool.layout.pending):
+            return
+        tried = threading.Event()
+
+        def adopt() -> None:
+            try:
+                self.service.adopt_pending()
+            finally:
+                tried.set()
+
+        pauses = chain([0], repeat(_ADOPT_SECONDS))
+        self._opened.tasks.start("adopting pending parts", pauses, adopt)
+        await trio.to_thread.run_sync(tried.wait, _ADOPT_SECONDS)
+
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         settings, metrics, periodic = self._settings, self._opened.metrics, self._opened.tasks
 
@@ -141,6 +158,7 @@ class Daemon:
             return "stopping" if self._stop.is_set() else "\n".join(metrics.health.failures())
 
         self._watch_health()
+        await self._adopt_pending()
         self.service.expiry.start()
         self.service.scrub.start(self.spool.layout.scrub_position)
         async with trio.open_nursery() as nursery:

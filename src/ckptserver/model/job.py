@@ -12,7 +12,7 @@ from attrs import evolve, field, frozen
 from .errors import Damaged, Finished, Invalid, NotFound, Superseded
 from .limits import KEYS_REMEMBERED
 from .names import Job, plural
-from .parts import Part
+from .parts import Group, Part
 from .summary import Summary
 
 
@@ -49,6 +49,8 @@ class JobState:
     """Whether there is a record, be it a tombstone."""
     unreadable: str | None = None
     """Why the record cannot be read. `record` is then a cautious guess."""
+    groups: tuple[Group, ...] = ()
+    """What is pending, in the order in which it began, if the storage lists it with the record."""
 
     @property
     def exists(self) -> bool:
@@ -83,6 +85,10 @@ class JobState:
     @cached_property
     def good(self) -> list[int]:
         return [number for number in self.checkpoints if self.condition(number) == "good"]
+
+    def is_live(self, group: Group) -> bool:
+        """Whether the group's run may still commit it."""
+        return self.exists and group.run == self.record.run and self.record.finished is None
 
     def number_of(self, upload: str) -> int | None:
         return next((n for n, each in self.summaries.items() if each.upload == upload), None)
@@ -268,6 +274,16 @@ def revive(state: JobState, now: float) -> JobState:
     return _recorded(state, evolve(state.record, tombstone=None, changed=now))
 
 
+def admit(state: JobState, summary: Summary) -> JobState:
+    """Let a sealed upload wait for its commit, if its run may write."""
+    writing_run(state, summary.run)
+    return revive(state, summary.time)
+
+
+def nothing_pending(job: Job) -> NotFound:
+    return NotFound(f"{job} has no upload that waits for its commit")
+
+
 def reused_id(what: str, first_use: str) -> Invalid:
     return Invalid(f"this {what} was used for another request ({first_use}); choose a new one")
 
@@ -280,8 +296,7 @@ def commit(state: JobState, summary: Summary, keep: int, spare_labels: bool = Fa
         if first.label != summary.label or first.content not in (None, summary.content):
             raise reused_id("upload id", f"checkpoint {number} of {state.job}")
         return state
-    writing_run(state, summary.run)
-    state = revive(state, summary.time)
+    state = admit(state, summary)
     state = evolve(state, checkpoints={**state.checkpoints, state.highest + 1: summary})
     doomed = surplus(state, keep)
     if spare_labels:

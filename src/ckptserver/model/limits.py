@@ -17,6 +17,7 @@ MAX_COMPONENT_BYTES = 255
 MAX_PATH_DEPTH = 256
 MAX_READ_RANGES = 1024
 MAX_PARTS = 65536
+MAX_PENDING_STEPS = 1000
 MAX_PROBE_BLOCKS = 64
 # Zeros take no disk, so nothing else would bound the time and the manifest that they cost.
 MAX_ZERO_BYTES = 4 << 40

@@ -1,11 +1,17 @@
-"""Which part of a checkpoint is meant."""
+"""Which part of a checkpoint is meant, and the groups in which parts wait for each other."""
 
+from collections.abc import Iterable, Sequence
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
+from .blocks import digest_of
 from .errors import Invalid, failure
 from .limits import MAX_PARTS
 
 PartName = int | str | tuple[int, int]
+
+JOINING_ADVICE = "check that every rank is running, with the same job, label, count and servers"
+_SPANS_SHOWN = 12
 
 
 class Part(NamedTuple):
@@ -38,3 +44,42 @@ def check_storable(part: Part, label: str | None) -> None:
         raise Invalid(f"a store needs the count of parts too; write --part {part.rank}/N")
     if label is None:
         raise Invalid("a part needs a --label that all ranks share and that is unique to the step")
+
+
+class Group(NamedTuple):
+    """A checkpoint that has no number yet: the parts of one step, or one whole upload."""
+
+    name: str
+    run: int
+    label: str | None
+    parts: int | None
+    since: float
+    id: str = ""
+    """Tells it from earlier groups of its name, where a storage needs that."""
+
+
+def group_name(run: int, label: str | None, parts: int | None) -> str:
+    """Parts join on these."""
+    return digest_of(f"{run}/{parts}/{label}".encode()).hex()
+
+
+def named(groups: Iterable[Group], name: str) -> Group | None:
+    return next((each for each in groups if each.name == name), None)
+
+
+def overtaken(groups: Iterable[Group], group: Group) -> list[Group]:
+    """The steps that began before this one. Once it is whole, every rank has passed them."""
+    earlier = takewhile(lambda each: each.name != group.name, groups)
+    return [each for each in earlier if each.parts and group.parts and each.run == group.run]
+
+
+def show_ranks(ranks: Sequence[int]) -> str:
+    """As in "parts 1, 4-7". They are in ascending order."""
+    spans = [[rank for _, rank in span] for _, span in groupby(enumerate(ranks), _offset)]
+    shown = [f"{span[0]}-{span[-1]}" if span[1:] else f"{span[0]}" for span in spans[:_SPANS_SHOWN]]
+    more = sum(map(len, spans[_SPANS_SHOWN:]))
+    return f"part{'s' * (len(ranks) > 1)} {', '.join(shown)}" + f" and {more:,} more" * bool(more)
+
+
+def _offset(placed: tuple[int, int]) -> int:
+    return placed[1] - placed[0]

@@ -63,11 +63,12 @@ class Service:
         self.clock, self.flush_logs = recorder.clock, recorder.flush
         # A quota has credited what a repeat replaces, so under one that cannot be spared.
         commit = partial(rules.commit, keep=settings.keep, spare_labels=settings.quota is None)
-        pending = PendingUploads(storage, commit)
+        pending = PendingUploads(settings, storage, recorder, commit)
+        self.adopt_pending = pending.adopt
         self._space = space = SpaceAccounts(storage, settings, pending.usage)
         metrics.reserved_bytes.set_function(lambda: space.outstanding)
         states = JobStates(storage, pending, space, recorder, commit)
-        retries = Retries(storage, states, lanes.control)
+        retries = Retries(storage, states, pending, lanes.control)
 
         self.transfers = active = ActiveTransfers(settings, metrics, recorder, lanes)
         self.jobs = jobs = Jobs(settings, storage, states, space, active, recorder)
@@ -143,4 +144,5 @@ class Service:
             "quota": self._settings.quota,
             **self.transfers.counts(),
             "troubles": self._troubles(caller),
+            **(self.jobs.pending_steps(caller, request.job) if request.pending else {}),
         }

@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 from attrs import define
 
 from ..config.settings import Settings
 from ..model import job as rules
-from ..model.errors import Damaged, Invalid, NotFound
+from ..model.errors import CheckpointError, Damaged, Invalid, NotFound
 from ..model.fields import Fields
 from ..model.job import JobState
 from ..model.names import Job
@@ -17,6 +17,7 @@ from ..model.summary import Summary
 from ..protocol import requests
 from ..storage.interface import ReadFault, Storage, every_job
 from ..storage.usage import Usage
+from ..system.stalls import within
 from .access import Caller, Identity
 from .active import ActiveTransfers
 from .reporting.recorder import Recorder
@@ -30,6 +31,8 @@ from .transfer.reservations import Reservation
 from .transfer.verify import verify_checkpoint
 
 _LOOK_AGAIN_SECONDS = 1.0
+_STATUS_SECONDS = 2.0
+_MOST_STEPS = 30
 
 Listing = Generator[Fields | int | None, None, None]
 """Yields items. Whatever else it yields only shows that the work goes on."""
@@ -58,10 +61,11 @@ class Jobs:
     def finish(self, caller: Caller, request: requests.Finish) -> Fields:
         job, run = caller.job(request.job), request.run
         self._space.check_room_for(job)
-        before, after = self._states.update(job, partial(rules.finish, run=run, now=time.time()))
+        finish = partial(rules.finish, run=run, now=time.time())
+        before, after, dropped = self._states.update_and_tidy(job, finish)
         if before.record.finished is None:
             self._record(caller, job, "finish", run=after.record.run)
-        return self._view(after)
+        return self._view(after) | dropped
 
     def leave(self, caller: Caller, request: requests.Leave) -> Fields:
         """Only for the history: the run may still write."""
@@ -123,13 +127,13 @@ class Jobs:
 
     def commit_pending(self, caller: Caller, job: Job, group: str) -> int | None:
         with self._states.pending(caller.job(job)) as pending:
-            number, summary = pending.commit(job, group)
+            number, summary, _ = pending.commit(self._states.load(job), group)
         self._record(caller, job, "commit", run=summary.run, number=number)
         return number
 
     def drop_pending(self, caller: Caller, job: Job, group: str) -> bool:
         with self._states.pending(caller.job(job)) as pending:
-            return pending.drop(job, group)
+            return pending.drop(self._states.load(job), group)
 
     def record_import(self, transfer: Transfer) -> None:
         facts = {"run": transfer.run, "number": transfer.number}
@@ -164,7 +168,29 @@ class Jobs:
         yield from map(self._view, self.visible(caller.identity))
 
     def _view(self, state: JobState) -> Fields:
-        return job_view(state) | usage_view(account_of(self._space, state))
+        steps = {"pending": self.steps_of(state)}  # first, since that brings its size up to date
+        return job_view(state) | usage_view(account_of(self._space, state)) | steps
+
+    def steps_of(self, state: JobState) -> list[Fields]:
+        """The oldest of those whose parts wait."""
+        return self._states.pending_steps(state)
+
+    def pending_steps(self, caller: Caller, name: str | None) -> Fields:
+        """For a status, which must come at once however many jobs there are, and in an outage."""
+        job, until = name and caller.job(name), time.monotonic() + _STATUS_SECONDS
+        steps: list[Fields] = []
+
+        def look() -> bool:
+            for state in [self._states.load(job)] if job else self.visible(caller.identity):
+                if len(steps) >= _MOST_STEPS or time.monotonic() > until:
+                    return False
+                steps.extend(self.steps_of(state))
+            return True
+
+        complete = False
+        with suppress(OSError, CheckpointError):
+            complete = within(_STATUS_SECONDS, look)
+        return {"pending": steps.copy(), "pending_complete": complete}
 
     def owners(self, caller: Caller, request: requests.Owners) -> Listing:
         """Each owner's totals."""

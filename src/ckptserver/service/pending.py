@@ -1,31 +1,37 @@
 """Sealed uploads that wait for their commit: for the other parts, or for a word from the client.
 
-A group is a checkpoint that has no number yet. Its members are read from the storage once, and
-then followed here, so that the thousandth part costs no more than the first.
+The storage keeps the groups. Decided here are when one commits, when one goes, and who is told.
 """
 
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from attrs import define, field
 
+from ..config.settings import Settings
 from ..model import job as rules
-from ..model.blocks import digest_of
-from ..model.errors import Finished, NotFound, Superseded
+from ..model.errors import Damaged, Finished, NotFound, Superseded
+from ..model.fields import Fields
 from ..model.job import JobState
+from ..model.limits import MAX_PENDING_STEPS
 from ..model.names import Job
-from ..model.summary import Summary, encode_summary
-from ..storage.interface import Storage, Upload
-from ..storage.usage import FOLDER_COST, NOTHING, Usage, checkpoint_overhead, checkpoint_usage
-from ..system.locks import KeyedLocks
+from ..model.parts import Group, group_name, named, overtaken
+from ..model.summary import Summary
+from ..protocol.requests import Store
+from ..storage.arrivals import Arrivals
+from ..storage.interface import CommitRule, Storage, Upload
+from ..storage.usage import NOTHING, Usage
 from .recent import Recent
+from .reporting.recorder import Recorder
+from .reporting.views import dropped_warning, step_view, waiting_warning
 
-_FIRST_READ_SECONDS = 3.0
-
-CommitRule = Callable[[JobState, Summary], JobState]
+SHARED_USAGE_SECONDS = 60.0
+"""Other servers change a bucket too, so what was read of an owner's use goes out of date."""
+_STEPS_SHOWN = 10
+# Ranks need no barrier, so one may well be a step ahead of another for a while.
+_PATIENCE_SECONDS = 60.0
 
 
 class StoreResult(NamedTuple):
@@ -33,182 +39,172 @@ class StoreResult(NamedTuple):
 
     number: int | None
     summary: Summary
-
-
-def group_of(run: int, label: str | None, parts: int | None) -> str:
-    """Parts join on these."""
-    return digest_of(f"{run}/{parts}/{label}".encode()).hex()
-
-
-_GROUP_FOLDERS = Usage(0, 2 * FOLDER_COST)
+    warnings: Sequence[str] = ()
 
 
 @define
-class _Group:
-    run: int
-    members: dict[int | None, Summary] = field(factory=dict)
-    usage: Usage = _GROUP_FOLDERS
-    changed: float = 0.0
-
-    @property
-    def content(self) -> str:
-        parts = (self.members[part] for part in range(len(self.members)))
-        return digest_of(" ".join(each.content or each.upload for each in parts).encode()).hex()
-
-    def add(self, part: int | None, summary: Summary) -> None:
-        # `parts` would count the estimate for a part of the first release that many times.
-        usage = checkpoint_usage(summary._replace(parts=None))
-        if replaced := self.members.get(part):
-            self.usage -= checkpoint_usage(replaced)
-        # Thousands of parts' metadata would fill the memory, and the storage has it.
-        lean = summary._replace(meta={}, platform={}, require={}, overhead=usage.overhead)
-        self.members[part] = summary if part is None else lean
-        self.run = summary.run
-        self.usage += usage
-        self.changed = max(self.changed, summary.time)
-
-
-def _usage(groups: dict[str, _Group]) -> Usage:
-    return sum((group.usage for group in groups.values()), NOTHING)
-
-
 class PendingUploads:
     """Its methods block."""
 
-    def __init__(self, storage: Storage, commit_rule: CommitRule) -> None:
-        self._storage = storage
-        self._commit_rule = commit_rule
-        self._known: dict[Job, dict[str, _Group]] = {}
-        self._without: Recent[Job, bool] = Recent(4096)
-        """Finding out that a job has none costs as much as the job has checkpoints."""
-        self._last_usage: Recent[Job, Usage] = Recent(16384)
-        self.locks = KeyedLocks(threading.RLock)
+    _settings: Settings
+    _storage: Storage
+    _recorder: Recorder
+    _commit_rule: CommitRule
+    _looked_at: Recent[tuple[Job, Group, Group], bool] = field(factory=lambda: Recent(1024))
 
-    @contextmanager
-    def _groups(self, job: Job) -> Iterator[dict[str, _Group]]:
-        """Holds the job's lock. After a failure its groups are read afresh."""
-        with self.locks[job]:
-            if (groups := self._known.pop(job, None)) is None:
-                groups = {} if self._without.pop(job, False) else self._read(job)
-                self._last_usage.put(job, _usage(groups))
-            try:
-                yield groups
-            except (NotFound, Superseded, Finished):
-                self._remember(job, groups)
-                raise
-            self._remember(job, groups)
+    def _live(self, state: JobState) -> list[Group]:
+        return [*filter(state.is_live, self._storage.pending.groups(state))]
 
-    def _read(self, job: Job) -> dict[str, _Group]:
-        groups: dict[str, _Group] = {}
-        for name, part, summary in self._storage.list_pending(job):
-            groups.setdefault(name, _Group(summary.run)).add(part, summary)
-        return groups
+    def usage(self, state: JobState) -> dict[Group, Usage]:
+        arrivals, groups = self._storage.pending.arrivals, self._storage.pending.groups(state)
+        return {each: arrivals(state.job, each, SHARED_USAGE_SECONDS).usage for each in groups}
 
-    def _remember(self, job: Job, groups: dict[str, _Group]) -> None:
-        self._last_usage.put(job, _usage(groups))
-        if groups:
-            self._known[job] = groups
-        else:
-            self._without.put(job, True)
-
-    def usage(self, job: Job) -> Usage:
-        """It does not wait for a change that is under way, which may be stuck on the disk."""
-        lock, last = self.locks[job], self._last_usage.get(job)
-        if not lock.acquire(timeout=_FIRST_READ_SECONDS if last is None else 0):
-            return self._last_usage.get(job, NOTHING)
-        try:
-            with self._groups(job) as groups:
-                return _usage(groups)
-        finally:
-            lock.release()
+    def views(self, state: JobState) -> list[Fields]:
+        """Of the oldest steps whose parts wait."""
+        steps = [each for each in self._live(state) if each.parts][:_STEPS_SHOWN]
+        found = (self._storage.pending.arrivals(state.job, each, 0) for each in steps)
+        return [step_view(state.job, each) for each in found if each]
 
     def put(
-        self, job: Job, name: str, part: int | None, summary: Summary, upload: Upload
+        self, job: Job, name: str | None, part: int | None, summary: Summary, upload: Upload
     ) -> StoreResult:
-        """Keep a sealed upload, if its run may write. The last part commits them all."""
-
-        def admit(state: JobState) -> JobState:
+        """Keep a part, or a whole upload under a `name`. The last part commits them all."""
+        # Its retry may have come first, through another server.
+        if part is not None and (done := self.committed(self._storage.load(job), summary, part)):
+            return done
+        name = name or group_name(summary.run, summary.label, summary.parts)
+        group = Group(name, summary.run, summary.label, summary.parts, summary.time)
+        state = self._storage.pending.add(job, group, part or 0, summary, upload)
+        if part is None:
             rules.writing_run(state, summary.run)
-            return rules.revive(state, summary.time)
+            return StoreResult(None, summary)
+        return self.complete(state, name, part, summary)
 
-        with self._groups(job) as groups:
-            self._storage.update(job, admit)
-            self._storage.add_pending(job, name, part, upload)
-            groups.setdefault(name, _Group(summary.run)).add(part, summary)
-            return StoreResult(self._commit_if_whole(job, groups, name, summary), summary)
-
-    def complete(self, job: Job, name: str, last: Summary) -> StoreResult:
-        """Do what a daemon that died just after `put` has left undone."""
-        with self._groups(job) as groups:
-            return StoreResult(self._commit_if_whole(job, groups, name, last), last)
+    def complete(self, state: JobState, name: str, part: int, summary: Summary) -> StoreResult:
+        """What follows once a part is durable. Its retry repeats this, in case its server died."""
+        warnings: list[str] = []
+        if group := named(self._live(state), name):
+            state, warnings = self._commit_if_whole(state, group, summary.upload)
+        if (number := state.number_of(summary.upload)) is None:
+            try:
+                rules.writing_run(state, summary.run)
+            except (Superseded, Finished):
+                if not self.committed(state, summary, part):
+                    raise
+        if group and named(self._live(state), name):
+            with self._recorder.tolerating("looking at a job's pending parts"):
+                warnings += self._keep_in_bounds(state, group) + self._stragglers(state, group)
+        return StoreResult(number, summary, warnings)
 
     def _commit_if_whole(
-        self, job: Job, groups: dict[str, _Group], name: str, last: Summary
-    ) -> int | None:
-        group = groups[name]
-        if len(group.members) != last.parts:
-            return None
-        with closing(self._storage.open_pending(job, name, 0)) as first:
-            whole = first.summary._replace(
-                upload=last.upload,
-                time=time.time(),
-                files=sum(each.files for each in group.members.values()),
-                bytes=sum(each.bytes for each in group.members.values()),
-                stored_bytes=group.usage.data,
-                overhead=group.usage.overhead + checkpoint_overhead(0),
-                entries_bytes=0,
-                entries_digest=digest_of(b"").hex(),
-                content=group.content,
-            )
-        return self._commit(job, groups, name, whole, encode_summary(whole))
+        self, state: JobState, group: Group, last: str
+    ) -> tuple[JobState, list[str]]:
+        job, pending = state.job, self._storage.pending
+        if not pending.is_whole(job, group):
+            return state, []
+        passed = [pending.arrivals(job, each, 0) for each in overtaken(self._live(state), group)]
+        state = pending.commit(job, group, last, self._commit_rule)
+        if (number := state.number_of(last)) is None:
+            return state, []
+        return state, self._report(job, passed, f"a later step has become checkpoint {number}")
 
-    def _commit(
-        self, job: Job, groups: dict[str, _Group], name: str, whole: Summary, top: bytes | None
-    ) -> int:
-        def commit(state: JobState) -> JobState:
-            return self._commit_rule(state, whole)
+    def _keep_in_bounds(self, state: JobState, group: Group) -> list[str]:
+        """No store is refused for its job's other steps, so they may take only a quota's worth."""
+        others = [each for each in self._live(state) if each.parts and each.name != group.name]
+        quota, doomed = self._settings.quota, []
+        usage = {} if quota is None else self.usage(state)
+        total = sum((usage.get(each, NOTHING) for each in others), NOTHING)
+        while others and (len(others) >= MAX_PENDING_STEPS or total.counted > (quota or 0)):
+            doomed.append(others.pop(0))
+            total -= usage.get(doomed[-1], NOTHING)
+        why = "later steps need the room"
+        return self._report(state.job, self._drop(state.job, doomed), why)
 
-        number = self._storage.commit_pending(job, name, commit, top).number_of(whole.upload)
-        assert number is not None
-        self._drop(job, groups, name)  # it is still there if that upload had been committed before
-        return number
+    def _stragglers(self, state: JobState, group: Group) -> list[str]:
+        job, earlier = state.job, overtaken(self._live(state), group)
+        if not earlier or not (earlier[1:] or time.time() - earlier[0].since > _PATIENCE_SECONDS):
+            return []
+        # One look for each step, however many of its parts come.
+        max_age = (
+            SHARED_USAGE_SECONDS if (key := (job, earlier[0], group)) in self._looked_at else 0
+        )
+        self._looked_at.put(key, True)
+        oldest = self._storage.pending.arrivals(job, earlier[0], max_age)
+        if oldest and (earlier[1:] or time.time() - oldest.changed > _PATIENCE_SECONDS):
+            return [waiting_warning(job, oldest, len(earlier))]
+        return []
 
-    def find(self, job: Job, name: str, part: int | None = None) -> Summary | None:
-        """The whole upload that is pending under this name, or a part without its metadata."""
-        with self._groups(job) as groups:
-            return groups[name].members.get(part) if name in groups else None
+    def committed(self, state: JobState, store: Store | Summary, part: int) -> StoreResult | None:
+        """The answer to a part that is in a checkpoint."""
+        for number, whole in state.summaries.items():
+            if (whole.label, whole.parts) == (store.label, store.parts):
+                with (
+                    suppress(NotFound, Damaged),
+                    closing(self._storage.open_checkpoint(state.job, number, part)) as reader,
+                ):
+                    if reader.summary.upload == store.upload:
+                        was_last = whole.upload == store.upload
+                        return StoreResult(number if was_last else None, reader.summary)
+        return None
 
-    def commit(self, job: Job, name: str) -> StoreResult:
+    def commit(self, state: JobState, name: str) -> StoreResult:
         """Make a checkpoint of the whole upload that is pending under this name."""
-        with self._groups(job) as groups:
-            if (summary := groups[name].members.get(None) if name in groups else None) is None:
-                raise NotFound(f"{job} has no upload that waits for its commit")
-            return StoreResult(self._commit(job, groups, name, summary, None), summary)
+        pending = self._storage.pending
+        if (group := named(self._live(state), name)) and (summary := pending.find(state, name)):
+            after = pending.commit(state.job, group, summary.upload, self._commit_rule)
+            if (number := after.number_of(summary.upload)) is not None:
+                return StoreResult(number, summary)
+        raise rules.nothing_pending(state.job)
 
-    def drop(self, job: Job, name: str) -> bool:
-        with self._groups(job) as groups:
-            if found := name in groups:
-                self._drop(job, groups, name)
-            return found
+    def drop(self, state: JobState, name: str) -> bool:
+        group = named(self._storage.pending.groups(state), name)
+        return group is not None and self._storage.pending.drop(state.job, group)
 
-    def _drop(self, job: Job, groups: dict[str, _Group], name: str) -> None:
-        self._storage.drop_pending(job, name)
-        del groups[name]
+    def _drop(self, job: Job, groups: list[Group]) -> list[Arrivals]:
+        pending = self._storage.pending
+        found = [pending.arrivals(job, each, 0) for each in groups]
+        return [
+            arrivals
+            for each, arrivals in zip(groups, found, strict=True)
+            if pending.drop(job, each)
+        ]
 
-    def tidy(self, state: JobState, expire_before: float = 0.0) -> int:
-        """Drop the groups that can never commit, or have waited too long. Returns how many.
+    def tidy(self, before: JobState, after: JobState) -> tuple[list[Fields], list[str]]:
+        """Drop the groups whose run is over. Gives views of the oldest steps, and a warning."""
+        job, pending = after.job, self._storage.pending
+        if after.unreadable:
+            return [], []
+        # `after` may be out of date, but a run that it shows as over stays over.
+        oldest_live_run = after.record.run + (after.record.finished is not None)
+        ended = [each for each in pending.groups(before) if each.run < oldest_live_run]
+        found = [pending.arrivals(job, each, 0) for each in ended]
+        for each in set(ended).intersection(pending.groups(after)):
+            pending.drop(job, each)
+        views = [step_view(job, each) for each in found if each and each.group.parts]
+        return views[:_STEPS_SHOWN], self._report(job, found, "the run has ended")
 
-        `state` may be out of date: a run that it shows as over stays over.
-        """
-        if state.unreadable:
-            return 0
-        oldest_live_run = state.record.run + (state.record.finished is not None)
-        with self._groups(state.job) as groups:
-            doomed = [
-                name
-                for name, group in groups.items()
-                if group.run < oldest_live_run or group.changed < expire_before
-            ]
-            for name in doomed:
-                self._drop(state.job, groups, name)
-        return len(doomed)
+    def expire(self, state: JobState, before: float) -> int:
+        """Drop the groups that have had no part since then. Returns how many."""
+        job, arrivals = state.job, self._storage.pending.arrivals
+        self.tidy(state, state)
+        old = [each for each in self._live(state) if each.since < before]
+        stale = [each for each in old if arrivals(job, each, 0, exact=True).changed < before]
+        self._report(job, dropped := self._drop(job, stale), "no more parts have come")
+        return len(dropped)
+
+    def adopt(self) -> None:
+        for state, group, summary in self._storage.pending.adopt():
+            if group.parts and (begun := named(self._live(state), group.name)):
+                after, _ = self._commit_if_whole(state, begun, summary.upload)
+                if (number := after.number_of(summary.upload)) is not None:
+                    self._recorder.event(state.job, "commit", {"run": group.run, "number": number})
+
+    def _report(self, job: Job, dropped: list[Arrivals], why: str) -> list[str]:
+        """Puts dropped steps on record, and gives a warning of them."""
+        if not (steps := [each for each in dropped if each and each.group.parts]):
+            return []
+        group, warning = steps[0].group, dropped_warning(job, steps, why)
+        facts = {"run": group.run, "label": group.label, "parts": group.parts}
+        facts |= {"arrived": len(steps[0]), "steps": len(steps), "detail": warning}
+        self._recorder.event(job, "parts-dropped", facts)
+        return [warning]

@@ -59,7 +59,7 @@ class Restores:
             if transfer.run is None and state.exists:
                 transfer.run = state.record.run
             if group is not None:
-                return RestoreGrant(None, state, []), self._storage.open_pending(job, group)
+                return RestoreGrant(None, state, []), self._storage.pending.open(state, group)
             number = rules.choose(state, request.number, request.label)
             if part is not None and request.number is None:
                 rules.check_no_fall_back(state, number, request.label)

@@ -7,19 +7,20 @@ same id and asks for something else is refused, since that answer would be false
 """
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 
 import trio
 from attrs import define, field
 
 from ..model import job as rules
-from ..model.errors import Damaged, NotFound, Superseded
+from ..model.errors import Superseded
 from ..model.job import JobState
 from ..model.names import Job
+from ..model.parts import group_name
 from ..model.summary import Summary
 from ..protocol.requests import Store
 from ..storage.interface import Storage
-from .pending import PendingUploads, StoreResult, group_of
+from .pending import PendingUploads, StoreResult
 from .recent import Recent
 from .states import JobStates
 from .threads import Lane
@@ -62,6 +63,7 @@ class Writer:
 class Retries:
     _storage: Storage
     _states: JobStates
+    _pending: PendingUploads
     _lane: Lane
     _writers: dict[tuple[Job, str], Writer] = field(factory=dict)
     _broken_runs: Recent[tuple[Job, str], int | None] = field(factory=lambda: Recent(16384))
@@ -75,7 +77,7 @@ class Retries:
         if request.part is not None:
             if (run := request.run) is None:
                 run = (await self._lane.run(self._states.load, transfer.job)).record.run
-            key = transfer.job, f"{group_of(run, request.label, request.parts)}/{request.part}"
+            key = transfer.job, f"{group_name(run, request.label, request.parts)}/{request.part}"
         while earlier := self._writers.get(key):
             first = earlier.request
             same = (_terms(first), first.size) == (_terms(request), request.size)
@@ -108,14 +110,10 @@ class Retries:
             _check_same(request, remembered[0].summary, remembered[1])
             return remembered[0]
         if request.part is not None:
-            with self._states.pending(state.job) as pending, pending.locks[state.job]:
-                state = self._states.load(state.job)
-                # Committed first: a group whose commit lost its reply is still pending too.
-                result = self._committed_part(state, request, request.part)
-                if result is None:
-                    if (number := state.number_of(request.upload)) is not None:
-                        raise rules.reused_id("upload id", f"checkpoint {number} of {state.job}")
-                    return self._pending_part(pending, state, run, request, request.part)
+            if (result := self._pending.committed(state, request, request.part)) is None:
+                if (number := state.number_of(request.upload)) is not None:
+                    raise rules.reused_id("upload id", f"checkpoint {number} of {state.job}")
+                return self._pending_part(state, run, request, request.part)
         elif (number := state.number_of(request.upload)) is not None:
             result = StoreResult(number, state.summaries[number])
         else:
@@ -125,23 +123,12 @@ class Retries:
         return result
 
     def _pending_part(
-        self, pending: PendingUploads, state: JobState, run: int | None, request: Store, part: int
+        self, state: JobState, run: int | None, request: Store, part: int
     ) -> StoreResult | None:
-        group = group_of(rules.writing_run(state, run), request.label, request.parts)
-        if (lean := pending.find(state.job, group, part)) is None or lean.upload != request.upload:
+        name = group_name(rules.writing_run(state, run), request.label, request.parts)
+        first = self._storage.pending.find(state, name, part)
+        if first is None or first.upload != request.upload:
             return None
-        with closing(self._storage.open_pending(state.job, group, part)) as reader:
-            _check_same(request, reader.summary, _terms(reader.summary))
-        return pending.complete(state.job, group, lean)
-
-    def _committed_part(self, state: JobState, request: Store, part: int) -> StoreResult | None:
-        for number, whole in state.summaries.items():
-            if (whole.label, whole.parts) == (request.label, request.parts):
-                with (
-                    suppress(NotFound, Damaged),
-                    closing(self._storage.open_checkpoint(state.job, number, part)) as reader,
-                ):
-                    if reader.summary.upload == request.upload:
-                        was_last = whole.upload == request.upload
-                        return StoreResult(number if was_last else None, reader.summary)
-        return None
+        _check_same(request, first, _terms(first))
+        with self._states.pending(state.job) as pending:
+            return pending.complete(self._states.load(state.job), name, part, first)

@@ -3,8 +3,9 @@
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import structlog
@@ -17,8 +18,11 @@ from ..model.errors import CheckpointError, NoSpace
 from ..model.job import JobState
 from ..model.limits import FREE_OVERHEAD
 from ..model.names import Job
+from ..model.parts import Group
 from ..storage.interface import Space, Storage
 from ..storage.usage import NOTHING, Usage, checkpoints_usage, job_overhead, job_usage
+from .pending import SHARED_USAGE_SECONDS
+from .transfer.record import Transfer
 from .transfer.reservations import Holdings, Ledger, Reservation, Standing
 
 log = structlog.get_logger()
@@ -26,8 +30,6 @@ log = structlog.get_logger()
 _DEFAULT_MIN_FREE = 1 << 30
 # What outgrows its reservation reserves as much again as it has, up to this, where there is room.
 _LONGEST_STEP = 64 << 20
-# Other servers change a bucket too, so what was read of an owner's use goes out of date.
-_SHARED_USAGE_SECONDS = 60.0
 _HOLDERS_NAMED = 5
 _HOLDERS_PAUSE = 1.0
 
@@ -45,7 +47,7 @@ class SpaceAccounts:
 
     _storage: Storage
     _settings: Settings
-    _pending: Callable[[Job], Usage]
+    _pending: Callable[[JobState], Mapping[Group, Usage]]
     ledger: Ledger = field(factory=Ledger)
     _readings: Iterator[int] = field(factory=lambda: itertools.count(1))
     _scanned: dict[str, float] = field(factory=dict)
@@ -59,8 +61,10 @@ class SpaceAccounts:
         # Damage is the server's fault, and must not keep a job from storing again.
         doomed = {*rules.surplus(state, self._settings.keep - 1), *state.record.damaged}
         credit = checkpoints_usage([each for n, each in state.summaries.items() if n in doomed])
-        pending = self._pending(state.job) if state.known and not state.unreadable else NOTHING
-        return Holdings(job_usage(state), pending, credit, state.exists)
+        groups = self._pending(state)
+        steps = tuple(each for each in groups.items() if each[0].parts)
+        pending = sum(groups.values(), NOTHING)
+        return Holdings(job_usage(state), pending, credit, state.exists, steps)
 
     def refresh(self, job: Job) -> None:
         """Call after each update. It reads the job itself, since callers may come in any order."""
@@ -74,7 +78,7 @@ class SpaceAccounts:
         """Call before making a job with no checkpoint, which takes disk all the same."""
         if (quota := self._settings.quota) is None or self._storage.load(job).exists:
             return
-        for max_age in (_SHARED_USAGE_SECONDS, 0):
+        for max_age in (SHARED_USAGE_SECONDS, 0):
             self._scan(job.owner, max_age)
             used = self.ledger.used(job.owner)
             if (used + job_overhead()).counted <= max(quota, used.counted):
@@ -83,7 +87,7 @@ class SpaceAccounts:
 
     def reserve(self, reservation: Reservation, size: Usage, earlier: Usage = NOTHING) -> None:
         reservation.written = earlier
-        self._scan(reservation.job.owner, _SHARED_USAGE_SECONDS)
+        self._scan(reservation.job.owner, SHARED_USAGE_SECONDS)
         self.refresh(reservation.job)
         self._resize(reservation, size.at_least(earlier), Usage(0, size.overhead))
 
@@ -113,8 +117,9 @@ class SpaceAccounts:
         keeps_its_word = has != NOTHING and size.data <= has.data
 
         def objection(standing: Standing) -> _Shortage | None:
-            if error := self._over_quota(owner, size, standing, kept):
-                return _Shortage(error, bool(self._over_quota(owner, size, standing, NOTHING)))
+            over_quota = partial(self._over_quota, reservation.transfer, size, standing)
+            if error := over_quota(kept):
+                return _Shortage(error, bool(over_quota(NOTHING)))
             covered, promised = reservation.written, standing.promised
             if keeps_its_word:
                 covered, promised = has, NOTHING
@@ -186,18 +191,24 @@ class SpaceAccounts:
             self._scanned[owner] = now
 
     def _over_quota(
-        self, owner: str, size: Usage, standing: Standing, kept: Usage
+        self, transfer: Transfer, size: Usage, standing: Standing, kept: Usage
     ) -> NoSpace | None:
         quota, account = self._settings.quota, standing.account
-        after = standing.others + kept + account.settled + account.growth
+        # Steps that may never complete must not stand in the way of one that can.
+        own = transfer.run, transfer.label, transfer.parts
+        others = (
+            has for step, has in account.holdings.steps if (step.run, step.label, step.parts) != own
+        )
+        spared = sum(others, NOTHING)
+        after = standing.others + kept + account.settled + account.growth - spared
         # Histories grow unasked, so overhead never stops a job that only replaces a checkpoint.
-        grows = (account.growth + account.holdings.pending).total > 0
+        grows = (account.growth + account.holdings.pending - spared).total > 0
         if quota is None or (after.counted if grows else after.data) <= quota:
             return None
         used = standing.used + kept
         size += NOTHING if account.holdings.exists else job_overhead()
         more = (used + size).counted - used.counted
-        return _quota_error(owner, quota, f"{format_size(more)} more", used, size)
+        return _quota_error(transfer.job.owner, quota, f"{format_size(more)} more", used, size)
 
     def _over_disk(
         self, size: Usage, covered: Usage, promised: Usage, space: Space

@@ -8,12 +8,13 @@ from attrs import define, field
 
 from ..model import job as rules
 from ..model.errors import CheckpointError, Damaged
+from ..model.fields import Fields
 from ..model.job import JobState
 from ..model.names import Job
 from ..model.summary import Summary
-from ..storage.interface import Storage, Transition, Upload
+from ..storage.interface import CommitRule, Storage, Transition, Upload
 from ..system.stalls import within
-from .pending import CommitRule, PendingUploads, StoreResult, group_of
+from .pending import PendingUploads, StoreResult
 from .reporting.recorder import Recorder
 from .space import SpaceAccounts
 
@@ -38,6 +39,12 @@ class JobStates:
         self, job: Job, transition: Transition, upload: Upload | None = None
     ) -> tuple[JobState, JobState]:
         """Gives the state before and after."""
+        return self.update_and_tidy(job, transition, upload)[:2]
+
+    def update_and_tidy(
+        self, job: Job, transition: Transition, upload: Upload | None = None
+    ) -> tuple[JobState, JobState, Fields]:
+        """Also tells of the pending steps that were dropped, since their run has ended."""
         seen: list[JobState] = []
 
         def watched(state: JobState) -> JobState:
@@ -45,10 +52,11 @@ class JobStates:
             return transition(seen[-1])
 
         after = self._storage.update(job, watched, upload)
+        dropped: Fields = {}
         with self._recorder.tolerating("dropping the parts of an earlier run"):
-            self._pending.tidy(after)
+            dropped["pending"], dropped["warnings"] = self._pending.tidy(seen[-1], after)
         self._space.refresh(job)
-        return seen[-1], after
+        return seen[-1], after, dropped
 
     @contextmanager
     def pending(self, job: Job) -> Iterator[PendingUploads]:
@@ -59,10 +67,13 @@ class JobStates:
             self._space.refresh(job)
 
     def find_pending(self, job: Job, group: str) -> Summary | None:
-        return self._pending.find(job, group)
+        return self._storage.pending.find(self.load(job), group)
+
+    def pending_steps(self, state: JobState) -> list[Fields]:
+        return self._pending.views(state)
 
     def expire_pending(self, state: JobState, before: float) -> int:
-        if dropped := self._pending.tidy(state, before):
+        if dropped := self._pending.expire(state, before):
             self._space.refresh(state.job)
         return dropped
 
@@ -70,9 +81,7 @@ class JobStates:
         self, job: Job, summary: Summary, upload: Upload, part: int | None, group: str | None
     ) -> StoreResult:
         """Make a sealed upload a checkpoint. A part, or one with a `group`, is pending first."""
-        if part is not None:
-            group = group_of(summary.run, summary.label, summary.parts)
-        if group is not None:
+        if part is not None or group is not None:
             with self.pending(job) as pending:
                 return pending.put(job, group, part, summary, upload)
         _, state = self.update(job, lambda old: self._commit_rule(old, summary), upload)

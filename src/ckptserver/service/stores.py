@@ -1,9 +1,10 @@
 """The decisions of a store, in their order: check, reserve, wait, open, and at the end commit."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
 from functools import partial
 
+import trio
 from attrs import define, field
 
 from ..config.settings import Settings
@@ -12,10 +13,12 @@ from ..model.errors import Damaged, NotFound, Unavailable
 from ..model.job import JobState
 from ..model.manifest import too_many_entries
 from ..model.names import Job
+from ..model.summary import Summary
 from ..protocol.requests import Store
 from ..storage.interface import Reader, Storage, Upload
 from ..storage.usage import Usage
 from ..system.disk.buffers import BufferPool
+from ..system.locks import KeyedLocks
 from .active import ActiveTransfers
 from .pending import StoreResult
 from .recent import Recent
@@ -23,7 +26,7 @@ from .reporting.recorder import Recorder
 from .retries import Retries
 from .space import SpaceAccounts
 from .states import JobStates
-from .threads import Lanes
+from .threads import Lane, Lanes
 from .transfer.incoming import Incoming, StoreGrant, least_usage
 from .transfer.record import Transfer
 from .transfer.reservations import Reservation
@@ -35,6 +38,7 @@ Receive = Callable[[Incoming], Awaitable[None]]
 _WORTH_A_DELTA = 64 << 10
 # A store that has waited longer is checked again, to spare it work that its commit would refuse.
 _FRESH_SECONDS = 0.001
+_THREADS_FOR_A_JOBS_PARTS = 8
 
 
 @define
@@ -55,6 +59,9 @@ class Stores:
     _pool: BufferPool
     _unreachable_bases: Recent[tuple[Job, int], bool] = field(factory=lambda: Recent(4096))
     """They are not offered for a delta again, so the client's next try sends every block."""
+    _gates: KeyedLocks[trio.CapacityLimiter] = field(
+        factory=lambda: KeyedLocks(partial(trio.CapacityLimiter, _THREADS_FOR_A_JOBS_PARTS))
+    )
 
     async def store(
         self, transfer: Transfer, request: Store, receive: Receive, group: str | None = None
@@ -69,12 +76,14 @@ class Stores:
         ):
             with writer.until_displaced():
                 try:
-                    state, upload, reservation = await control.run(
-                        self._admit, transfer, request, held
-                    )
+                    async with self._gate(transfer, control):
+                        state, upload, reservation = await control.run(
+                            self._admit, transfer, request, held
+                        )
                     await active.wait_for_turn(transfer)
                     if transfer.waited > _FRESH_SECONDS:
-                        state = await control.run(self._check, transfer, request)
+                        async with self._gate(transfer, control):
+                            state = await control.run(self._check, transfer, request)
                 except _Repeated as repeated:
                     transfer.on_record = False  # the first try was the transfer
                     return repeated.first_answer
@@ -95,7 +104,13 @@ class Stores:
                 await receive(incoming)
                 # The link is free from here on, so the next store need not wait for our fsyncs.
                 active.release_slot(transfer)
-                return await bulk.run(self._commit, incoming, reservation, group, held)
+                sealed = None if request.part is None else await bulk.run(incoming.seal)
+                async with self._gate(transfer, bulk):
+                    return await bulk.run(self._commit, incoming, sealed, reservation, group, held)
+
+    def _gate(self, transfer: Transfer, lane: Lane) -> AbstractAsyncContextManager[object]:
+        """A job's parts wait for each other's commit, and must not take every thread to do so."""
+        return nullcontext() if transfer.part is None else self._gates[transfer.job, lane]
 
     def _check(self, transfer: Transfer, request: Store) -> JobState:
         if (request.entries or 0) > self._settings.max_files:
@@ -146,11 +161,19 @@ class Stores:
             await self._lanes.control.run(self._space.grow, reservation, size)
 
     def _commit(
-        self, incoming: Incoming, reservation: Reservation, group: str | None, held: ExitStack
+        self,
+        incoming: Incoming,
+        sealed: Summary | None,
+        reservation: Reservation,
+        group: str | None,
+        held: ExitStack,
     ) -> StoreResult:
-        transfer, summary = incoming.transfer, incoming.seal()
+        transfer, summary = incoming.transfer, sealed or incoming.seal()
         if not summary.bytes:
             self._space.check_empty(reservation)
+        if transfer.part is not None:
+            # Or its room would count twice against the other ranks, once it is pending.
+            self._space.release(reservation)
         result = self._states.commit(transfer.job, summary, incoming.upload, transfer.part, group)
         if summary.parts is None and group is None:
             self._retries.remember(transfer.job, result)

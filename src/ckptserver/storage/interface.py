@@ -5,7 +5,7 @@ An Upload or a Reader is used by one thread at a time.
 """
 
 import errno
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
@@ -14,11 +14,14 @@ from ..model.errors import Damaged, reason
 from ..model.fields import Fields
 from ..model.job import JobState
 from ..model.names import Job
+from ..model.parts import Group
 from ..model.summary import Summary
 from ..model.tree import Entry
+from .arrivals import Arrivals
 from .usage import Usage
 
 Transition = Callable[[JobState], JobState]
+CommitRule = Callable[[JobState, Summary], JobState]
 Steps = Generator[int, None, None]
 """Work that yields the bytes of each step, so that it can be paced and stopped."""
 
@@ -53,14 +56,6 @@ def as_damage(what: str) -> Iterator[None]:
 class Space(NamedTuple):
     free: int
     total: int
-
-
-class Pending(NamedTuple):
-    """A sealed upload that waits for its commit: the whole of its group, or one part of it."""
-
-    group: str
-    part: int | None
-    summary: Summary
 
 
 class Reader(Protocol):
@@ -128,8 +123,48 @@ class Upload(Protocol):
         """Let go of it. Unless committed, it is kept for a later connection or deleted."""
 
 
+class PendingGroups(Protocol):
+    """Sealed uploads that wait for their commit. A whole upload is a group with one member."""
+
+    def groups(self, state: JobState) -> Sequence[Group]:
+        """In the order in which they began. It is cheap, and waits for no change under way."""
+
+    def arrivals(self, job: Job, group: Group, max_age: float, exact: bool = False) -> Arrivals:
+        """What the group has. Unless `exact`, a large group's size and time may be estimates."""
+
+    def add(self, job: Job, group: Group, rank: int, summary: Summary, upload: Upload) -> JobState:
+        """Keep an upload durably, if its run may write, and only then let go of one it replaces.
+
+        The group is begun unless one of its name waits.
+        """
+
+    def find(self, state: JobState, name: str, rank: int = 0) -> Summary | None:
+        """A member that is as safe as `add` leaves it."""
+
+    def open(self, state: JobState, name: str) -> Reader:
+        """Reads a whole upload. Raises NotFound if there is none."""
+
+    def is_whole(self, job: Job, group: Group) -> bool:
+        """Of several that ask after adding the last members, at least one is told so."""
+
+    def commit(self, job: Job, group: Group, last: str, rule: CommitRule) -> JobState:
+        """Make a checkpoint of a group that still waits and is whole, and drop what it overtakes.
+
+        The checkpoint gets the upload id `last`.
+        """
+
+    def drop(self, job: Job, group: Group) -> bool:
+        """Whether it was still there."""
+
+    def adopt(self) -> Iterator[tuple[JobState, Group, Summary]]:
+        """Take in the groups that an earlier format kept elsewhere. Yields each, and a member."""
+
+
 class Storage(Protocol):
     store_id: str
+
+    @property
+    def pending(self) -> PendingGroups: ...
 
     @property
     def outage(self) -> str | None:
@@ -164,34 +199,13 @@ class Storage(Protocol):
     def open_checkpoint(self, job: Job, number: int, part: int | None = None) -> Reader:
         """Raises NotFound if it has gone."""
 
-    def add_pending(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
-        """Keep a sealed upload of a known job durably, in place of any earlier one of that name.
-
-        A group is a checkpoint with no number yet, named by up to 32 of `a-z0-9`. It is no part of
-        the job's state, and only this server sees it. A job's groups have one caller at a time.
-        """
-
-    def list_pending(self, job: Job) -> list[Pending]:
-        """It follows every update, so it must cost little when there is nothing."""
-
-    def open_pending(self, job: Job, group: str, part: int | None = None) -> Reader:
-        """Raises NotFound if there is no such group."""
-
-    def commit_pending(
-        self, job: Job, group: str, transition: Transition, manifest: bytes | None
-    ) -> JobState:
-        """Like `update`, where the checkpoint that the transition adds is the group.
-
-        Parts come with the `manifest` that goes above their own.
-        """
-
-    def drop_pending(self, job: Job, group: str) -> None:
-        """Delete a group, if it is there."""
-
     def append_history(self, job: Job, event: Fields) -> None:
         """Add to the bounded history of a job that is known. It need not be durable."""
 
     def history(self, job: Job) -> list[Fields]: ...
+
+    def takes_turn(self, chore: str, seconds: float) -> bool:
+        """Whether this server should do a chore that one server in each such period could do."""
 
     def space(self) -> Space: ...
 

@@ -143,7 +143,7 @@ def test_a_failing_disk_never_reads_as_none_or_as_a_commit(server, shadow, monke
     shadow.checkpoint(b"good")
     shadow.store(TMP, b"new")
     with monkeypatch.context() as patch:
-        for method in ("load", "update", "commit_pending"):
+        for method in ("load", "_update"):
             patch.setattr(Spool, method, fail)
         assert [shadow.exists(), shadow.rename(), shadow.delete()] == [0, None, 44]
         assert shadow.ask_restore(NAME).status == shadow.ask_store(TMP, 1).status == 212

@@ -68,7 +68,7 @@ def test_a_move_that_broke_off_leaves_a_working_spool_and_can_be_repeated(
     server.start()
     client.store("a", [tree({"f": "2"})])
     assert moved() == moved() == 0
-    assert len(bucket.data_ids()) == 3
+    assert len({key.split("/")[3] for key in bucket.names("data/alice/a")}) == 2
     assert join().client().restore("a", to=target).number == 2
 
 

@@ -9,9 +9,7 @@ from attrs import evolve
 
 from ckptserver.config.settings import Settings
 from ckptserver.model import job as rules
-from ckptserver.model.blocks import digest_of
 from ckptserver.model.errors import Unavailable
-from ckptserver.model.summary import encode_summary
 from ckptserver.storage.bucket.backend import Transient
 from ckptserver.storage.bucket.opening import open_bucket
 from ckptserver.storage.bucket.storage import BucketStorage
@@ -199,22 +197,3 @@ def test_the_data_of_an_unreadable_record_is_never_collected(storages, bucket):
     bucket.store.put(f"jobs/{JOB_KEY}", b"rubbish")
     collect(b)
     assert len(bucket.data_ids()) == 1
-
-
-def test_a_part_that_was_collected_while_it_waited_is_sent_again(storages, bucket):
-    a, b = storages
-    a.update(JOB, partial(rules.revive, now=1.0))
-    for part in range(2):
-        summary = fill(upload := open_upload(a, JOB, f"p{part}"), {b"f": b"%d" % part}, parts=2)
-        a.add_pending(JOB, "g", part, upload)
-        upload.close(keep=False)
-        if part == 0:
-            collect(b)
-            assert bucket.names("data") == []
-    whole = summary._replace(entries_bytes=0, entries_digest=digest_of(b"").hex())
-    a.commit_pending(JOB, "g", partial(rules.commit, summary=whole, keep=2), encode_summary(whole))
-    collect(b)
-    assert [contents(b.open_checkpoint(JOB, 1, p)) for p in range(2)] == [
-        {b"f": b"0"},
-        {b"f": b"1"},
-    ]

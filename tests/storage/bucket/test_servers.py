@@ -167,7 +167,7 @@ def test_a_quota_counts_what_other_servers_stored_and_removed(join, tree, monkey
         b.store("two", [tree({"f": noise(2 * MIB)})])
     a.remove("one")
     b.store("two", [tree({"f": noise(2 * MIB)})])
-    monkeypatch.setattr("ckptserver.service.space._SHARED_USAGE_SECONDS", 0)
+    monkeypatch.setattr("ckptserver.service.space.SHARED_USAGE_SECONDS", 0)
     with pytest.raises(NoSpace):
         a.store("three", [tree({"f": noise(2 * MIB)})])
 
@@ -188,7 +188,7 @@ def test_parts_wait_through_a_restart_and_are_restored_elsewhere(join, tree, tmp
     assert [each.state for each in b.client().verify("sim")] == ["good"]
 
 
-def test_parts_meet_on_one_server_whatever_the_order_of_each_list(join, tree):
+def test_parts_join_whatever_the_order_of_each_list(join, tree):
     servers = [join() for _ in range(3)]
     addresses, token = [each.address for each in servers], servers[0].token()
 
@@ -199,8 +199,8 @@ def test_parts_meet_on_one_server_whatever_the_order_of_each_list(join, tree):
                 yield client.store("sim", [tree({"f": label})], label=label, part=(rank, 3)).number
 
     assert list(step("a")) == [None, None, 1]
-    [chosen] = [each for each in servers if each.transfers()]
-    chosen.stop()
+    assert [len(each.transfers()) for each in servers] == [1, 1, 1]
+    servers[0].stop()
     assert list(step("b")) == [None, None, 2]
 
 
@@ -262,7 +262,7 @@ def test_no_create_refuses_a_prefix_until_init_has_made_a_store(serve, bucket):
 @pytest.mark.parametrize(
     ("key", "content", "words"),
     [
-        ("FORMAT", b'{"format":2}', "has format 2.*upgrade"),
+        ("FORMAT", b'{"format":3}', "has format 3.*upgrade"),
         ("FORMAT", b"someone else's", "not a ckptserver FORMAT"),
         ("jobs/alice/sim", b"", "no FORMAT object"),
     ],

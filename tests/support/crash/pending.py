@@ -4,6 +4,7 @@ import shutil
 from contextlib import closing
 
 from ckptserver.service.transfer.verify import verify_all, verify_checkpoint
+from ckptserver.storage.local.pending import PendingFolders
 from ckptserver.storage.spool.storage import Spool
 from ckptserver.system.disk.buffers import BufferPool
 from tests.support.crash.calls import SYNCING, intercepted
@@ -54,10 +55,12 @@ class Rig:
 
 def whole_members(spool):
     found = set()
-    for group, part, _ in spool.list_pending(JOB):
-        with closing(spool.open_pending(JOB, group, part)) as reader:
-            assert sum(verify_all(reader)) == len(b"state")
-        found.add(part)
+    folders = PendingFolders(spool.layout.job(JOB), spool.trash)
+    for arrivals in folders.read():
+        for rank in arrivals.members:
+            with closing(folders.open(arrivals.group, rank)) as reader:
+                assert sum(verify_all(reader)) == len(b"state")
+            found.add(rank if arrivals.group.parts else None)
     for number, summary in spool.load(JOB).checkpoints.items():
         assert sum(verify_checkpoint(spool, JOB, number)) == summary.bytes > 0
         found |= {"commit", *(range(summary.parts) if summary.parts else [None])}

@@ -29,6 +29,7 @@ def doctor(arguments: list[str]) -> None:
         "suspects": found.suspects,
         "stuck": [*found.stuck.values()],
         "overdue": [*found.overdue.values()],
+        "pending": [step for steps in found.pending.values() for step in steps],
     }
     lines = (f"{each['state']:<9}{each['check']:<12}{each['detail']}" for each in found.checks)
     show(flags, result, lines, is_data=True)

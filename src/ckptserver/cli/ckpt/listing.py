@@ -36,6 +36,14 @@ def table_with_sizes(
     )
 
 
+def pending_lines(steps: Iterable[Fields]) -> list[str]:
+    return [
+        f"pending   {step['detail']} "
+        f"({format_size(step['bytes'])}, since {local_time(step['since'])})"
+        for step in steps
+    ]
+
+
 def job_table(jobs: list[JobInfo]) -> list[str]:
     columns = ("JOB", "STATE", ">RUN", ">NEWEST", ">KEPT", ">SIZE", "CHANGED")
     return table_with_sizes(columns, map(_job_row, jobs), [vars(job) for job in jobs])
@@ -64,11 +72,14 @@ def ls(arguments: list[str]) -> None:
     with options.connect(flags) as client:
         if flags.job is None:
             jobs = client.jobs()
-            return show(flags, jobs, job_table(jobs), is_data=True)
+            pending = pending_lines(step for job in jobs for step in job.pending or ())
+            return show(flags, jobs, job_table(jobs) + pending, is_data=True)
         found = client.list(flags.job)
+        # In JSON this is a list of checkpoints, and a step that waits is none.
+        status = {} if flags.json else client.status(pending=True, job=flags.job)
     columns = (">NUMBER", "STATE", "STORED", ">RUN", "HOST", ">FILES", ">SIZE", "LABEL")
     lines = table_with_sizes(columns, map(_checkpoint_row, found), [vars(each) for each in found])
-    return show(flags, found, lines, is_data=True)
+    return show(flags, found, lines + pending_lines(status.get("pending", ())), is_data=True)
 
 
 def verify(arguments: list[str]) -> None:

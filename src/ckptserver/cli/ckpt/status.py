@@ -5,7 +5,7 @@ from ...model.fields import Fields
 from ...model.names import plural
 from . import options
 from .display import show
-from .listing import table_with_sizes
+from .listing import pending_lines, table_with_sizes
 
 
 def status(arguments: list[str]) -> None:
@@ -18,7 +18,7 @@ def status(arguments: list[str]) -> None:
     parser.add_argument("--owners", action="store_true", help="add what each owner uses")
     flags = parser.parse_args(arguments)
     with options.connect(flags) as client:
-        facts = client.status(owners=flags.owners)
+        facts = client.status(owners=flags.owners, pending=True)
     lines = _overview(facts)
     if flags.owners:
         columns = ("OWNER", ">JOBS", ">CHECKPOINTS", ">SIZE", ">OF QUOTA")
@@ -28,6 +28,7 @@ def status(arguments: list[str]) -> None:
 
 def _overview(facts: Fields) -> list[str]:
     quota = "no quota" if facts["quota"] is None else f"{format_size(facts['quota'])} an owner"
+    incomplete = facts.get("pending_complete") is False
     return [
         f"server    ckptserver {facts['version']}, up {format_time(facts['uptime'])}",
         f"you       {facts['owner']}{' (admin)' if facts['admin'] else ''}",
@@ -35,6 +36,8 @@ def _overview(facts: Fields) -> list[str]:
         f"keeps     {plural(facts['keep'], 'checkpoint')} a job, {quota}",
         f"stores    {facts['stores_active']} active, {facts['stores_queued']} queued",
         f"restores  {facts['restores_active']} active, {facts['restores_queued']} queued",
+        *pending_lines(facts.get("pending", ())),
+        *(["pending   not every job was looked at; see `ckpt ls`"] * incomplete),
         *(f"trouble   {trouble['detail']}" for trouble in facts.get("troubles", ())),
     ]
 

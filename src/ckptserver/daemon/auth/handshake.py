@@ -68,13 +68,16 @@ class Greeter:
         return Handshake(self, peer, (client_hello, server_hello, tls.certificate if tls else b""))
 
     def _hello(self, peer: Peer) -> Fields:
+        features = [*FEATURES]
+        features += ["munge"] if self.munge and peer.uid is None else []
+        features += [frames.SPREAD_PARTS] if self.settings.remote is not None else []
         hello = {
             "type": "hello",
             "version": frames.VERSION,
             "server": __version__,
             "store": self.store_id,
             "shared": self.settings.remote is not None,
-            "features": (*FEATURES, "munge") if self.munge and peer.uid is None else FEATURES,
+            "features": features,
             "idle_timeout": self.settings.idle_timeout,
             "nonce": os.urandom(16).hex(),
         }

@@ -16,7 +16,7 @@ from .session import Session, aborted
 async def serve_store(session: Session, message: Fields) -> Fields:
     async with session.transfer(message) as transfer:
         request, receive = Store.from_message(message), partial(_receive, session)
-        number, summary = await session.service.store(transfer, request, receive)
+        number, summary, warnings = await session.service.store(transfer, request, receive)
     return {
         "job": str(transfer.job),
         "number": number,
@@ -24,6 +24,7 @@ async def serve_store(session: Session, message: Fields) -> Fields:
         "label": summary.label,
         "files": summary.files,
         "bytes": summary.bytes,
+        **({"warnings": warnings} if warnings else {}),
     }
 
 

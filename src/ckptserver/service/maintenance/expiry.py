@@ -40,7 +40,12 @@ class Expiry:
         periods += [settings.expire_parts]
         pause = min(_LONGEST_PAUSE, *(period / 2 for period in periods if period))
         # The first sweep comes early, or a daemon that is restarted often would never make one.
-        self._tasks.start("expiring jobs", chain([min(pause, 60)], repeat(pause)), self.sweep)
+        sweeps = chain([min(pause, 60)], repeat(pause))
+        self._tasks.start("expiring jobs", sweeps, partial(self._sweep_in_turn, pause))
+
+    def _sweep_in_turn(self, period: float) -> None:
+        if self._storage.takes_turn("expiring", period):
+            self.sweep()
 
     def _expire_uploads(self) -> None:
         dropped = self._storage.drop_uploads(self._settings.expire_uploads)

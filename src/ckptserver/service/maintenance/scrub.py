@@ -60,6 +60,9 @@ class Scrub:
             yield min(interval, max(due_in, _FIRST_PAUSE))
 
     def _pass(self) -> None:
+        interval = self._settings.scrub_interval or 0
+        if self._reached is None and not self._storage.takes_turn("scrubbing", interval):
+            return
         skip_to, saved_at = self._reached, time.monotonic()
         for state in every_job(self._storage):
             if skip_to is not None:

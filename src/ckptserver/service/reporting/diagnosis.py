@@ -31,6 +31,7 @@ _MOST_TRIALS = 20_000
 _LINES_PER_STEP = 100
 _MOST_STUCK_JOBS = 100
 _MOST_UPLOADING = 20
+_MOST_STEPS = 30
 # The current run may yet store something, so this is two that were in vain.
 _FRUITLESS_STARTS = 3
 # Right answers, a user's own doing, and the daemon's restart: no fault, and no sign of health.
@@ -61,7 +62,10 @@ def diagnose(
     stuck: Counter[str] = Counter()
     tally = Tally(storage, accounts, identity)
     overdue: list[Fields] = []
+    pending: list[Fields] = []
     for state in jobs.visible(identity):
+        if len(pending) < _MOST_STEPS:
+            pending += jobs.steps_of(state)
         tally.add(state)
         if (
             state.record.changed >= oldest
@@ -85,6 +89,7 @@ def diagnose(
         "suspects": list(find_suspects(trials)),
         "stuck": [{"job": job, "starts": n} for job, n in stuck.most_common(_MOST_STUCK_JOBS)],
         "overdue": overdue,
+        "pending": pending,
     }
 
 

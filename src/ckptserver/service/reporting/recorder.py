@@ -68,7 +68,8 @@ class Recorder:
     def event(self, job: Job, event: str, facts: Fields) -> None:
         facts = {key: value for key, value in facts.items() if value is not None}
         self._metrics.damage.inc(event == "damage")
-        (log.error if event == "damage" else log.info)(event, job=str(job), **facts)
+        levels = {"damage": log.error, "parts-dropped": log.warning}
+        levels.get(event, log.info)(event, job=str(job), **facts)
         self._append_history(job, event, facts)
 
     def _append_history(self, job: Job, event: str, facts: Fields) -> None:

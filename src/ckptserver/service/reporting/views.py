@@ -1,9 +1,17 @@
 """Jobs and checkpoints as clients are shown them."""
 
+from collections.abc import Sequence
+
 from ...model.fields import Fields
 from ...model.job import JobState
+from ...model.names import Job, plural
+from ...model.parts import JOINING_ADVICE, show_ranks
 from ...model.summary import Summary
+from ...storage.arrivals import Arrivals
 from ...storage.usage import checkpoint_usage
+
+_MISSING_LISTED = 1000
+_STEPS_NAMED = 4
 
 
 def checkpoint_view(state: JobState, number: int, summary: Summary | None = None) -> Fields:
@@ -41,3 +49,43 @@ def job_view(state: JobState) -> Fields:
         "bytes": state.stored_bytes,
         "time": state.changed,
     }
+
+
+def _lack(arrivals: Arrivals) -> str:
+    missing = arrivals.missing()
+    has = f"{len(arrivals):,} of {plural(arrivals.group.parts or 1, 'part')}"
+    return f"{has} and lacks {show_ranks(missing)}" if missing else f"{has} but is not committed"
+
+
+def step_view(job: Job, arrivals: Arrivals) -> Fields:
+    """A step whose parts wait."""
+    group = arrivals.group
+    return {
+        "job": str(job),
+        "run": group.run,
+        "label": group.label,
+        "parts": group.parts,
+        "arrived": len(arrivals),
+        "missing": arrivals.missing()[:_MISSING_LISTED],
+        "bytes": arrivals.usage.data,
+        "since": group.since,
+        "time": arrivals.changed,
+        "detail": f"{group.label} of {job} has {_lack(arrivals)}",
+    }
+
+
+def waiting_warning(job: Job, oldest: Arrivals, steps: int) -> str:
+    later = f", and {plural(steps - 1, 'later step')} {'waits' if steps == 2 else 'wait'} too"
+    return (
+        f"{oldest.group.label} of {job} is no checkpoint yet: it has {_lack(oldest)}"
+        f"{later * (steps > 1)}; {JOINING_ADVICE}"
+    )
+
+
+def dropped_warning(job: Job, steps: Sequence[Arrivals], why: str) -> str:
+    named = [f"{each.group.label} has {_lack(each)}" for each in steps[:_STEPS_NAMED]]
+    more = f"; and {len(steps) - len(named):,} more" * (len(steps) > len(named))
+    return (
+        f"dropped {plural(len(steps), 'step')} of {job} that never became a checkpoint, since "
+        f"{why} ({'; '.join(named)}{more}); {JOINING_ADVICE}"
+    )

@@ -11,6 +11,7 @@ from attrs import define, evolve, field
 
 from ...model.blocks import BLOCK_SIZE
 from ...model.names import Job
+from ...model.parts import Group
 from ...storage.usage import NOTHING, Usage, job_overhead
 from .record import Transfer
 
@@ -42,6 +43,8 @@ class Holdings(NamedTuple):
     credit: Usage = NOTHING
     """What its next commit will free by pruning."""
     exists: bool = False
+    steps: tuple[tuple[Group, Usage], ...] = ()
+    """What each step in parts has of `pending`."""
 
 
 @define

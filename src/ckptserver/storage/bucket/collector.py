@@ -3,20 +3,26 @@
 The collector marks the data as doomed in the job's record, deletes it, and takes the mark away.
 A commit reads the record, then sees that its objects are there, and then writes the record on the
 condition that it is unchanged. So it meets the mark, or misses an object, or loses its write.
+
+A pending part is named by an object of its own, and adding one does not write the record. So in a
+job that has groups, the collector first marks the data as suspected, and only then looks for parts.
+A part's server writes its object, and only then reads the record. One of the two sees the other.
 """
 
 import random
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from attrs import evolve
 
-from ...model.errors import CheckpointError
-from .jobs import receipts
+from ...model.errors import CheckpointError, Damaged
+from .jobs import index, receipts
 from .jobs.records import JobObject, Records, Version
 from .layout import DATA, data_folder, is_id
 from .leases import Leases
+from .parts.members import Members
 from .watch import WatchedBucket
 
 _LEASES_FRESH_FOR = 1 / 8
@@ -24,9 +30,12 @@ _GRACES_PER_SWEEP = 6
 
 
 class Collector:
-    def __init__(self, bucket: WatchedBucket, records: Records, leases: Leases) -> None:
+    def __init__(
+        self, bucket: WatchedBucket, records: Records, members: Members, leases: Leases
+    ) -> None:
         self._bucket = bucket
         self._records = records
+        self._members = members
         self._leases = leases
         self._grace = grace = leases.lifetime
         self._lock = threading.Lock()
@@ -50,9 +59,11 @@ class Collector:
         now = time.monotonic()
         with self._lock:
             job_keys = [job_key for job_key, when in self._due.items() if when <= now]
+        period, sweeping = _GRACES_PER_SWEEP * self._grace, False
         if now >= self._next_sweep:
-            job_keys += self._all_job_keys()
-            self._next_sweep = time.monotonic() + _GRACES_PER_SWEEP * self._grace
+            if sweeping := self._bucket.takes_turn("collecting", period):
+                job_keys += self._all_job_keys()
+            self._next_sweep = time.monotonic() + period
         for job_key in dict.fromkeys(job_keys):
             self._distrust_silence()
             if self._bucket.outage is not None:
@@ -62,6 +73,8 @@ class Collector:
             except (OSError, CheckpointError) as error:
                 self.notice(job_key)
                 report(f"collecting {job_key}", error)
+        if sweeping:
+            self._bucket.tidy(self._grace)
 
     def _all_job_keys(self) -> Iterator[str]:
         """For what dead servers have left."""
@@ -83,18 +96,30 @@ class Collector:
         earlier, now = self._unnamed_since.pop(job_key, {}), time.monotonic()
         if version.unreadable:
             return
-        unnamed = present - version.stored.referenced
+        unnamed = present - self._named(job_key, version.stored)
         since = {each: earlier.get(each, now) for each in unnamed if self._keys(job_key, each)}
         ripe = {each for each, first in since.items() if now - first >= self._grace}
         if ripe and now - self._held_read >= self._grace * _LEASES_FRESH_FOR:
             self._read_leases()
-        if doomed := (ripe - self._held) | version.stored.doomed:
+        for held in self._held & unnamed if ripe else ():
+            with suppress(Damaged):  # only a checkpoint in parts has an index
+                ripe.difference_update(index.read(self._bucket, job_key, held))
+        if doomed := (ripe - self._held) | version.stored.doomed | version.stored.suspected:
             self._delete(job_key, doomed)
         if waiting := {each: first for each, first in since.items() if each not in doomed}:
             self._unnamed_since[job_key] = waiting
             with self._lock:
                 self._due.setdefault(job_key, now + self._grace)
         receipts.write_missing(self._bucket, version.stored, version.stored.data)
+
+    def _named(self, job_key: str, stored: JobObject) -> set[str]:
+        """Raises Damaged if an index is lost, since nothing then says which data may go."""
+        named = stored.referenced
+        for data_id in stored.indexed:
+            named.update(index.read(self._bucket, job_key, data_id))
+        for group in stored.groups:
+            named.update(each.data_id for each in self._members.read_all(job_key, group).values())
+        return named
 
     def _read_leases(self) -> None:
         began = time.monotonic()
@@ -105,16 +130,28 @@ class Collector:
         return [f"{folder}/{each.name}" for each in self._bucket.objects(folder)]
 
     def _delete(self, job_key: str, ids: set[str]) -> None:
+        def suspect(version: Version) -> JobObject:
+            stored = version.stored
+            return evolve(stored, suspected=stored.suspected | ids) if stored.groups else stored
+
         def mark(version: Version) -> JobObject:
             stored = version.stored
             if version.unreadable:  # nothing says which data is named, so all of it stays
                 return stored
-            return evolve(stored, doomed=stored.doomed | (ids - stored.referenced))
+            ripe = ids & stored.suspected if stored.groups else ids
+            doomed = stored.doomed | (ripe - self._named(job_key, stored))
+            collections = stored.collections + bool(stored.groups and doomed != stored.doomed)
+            return evolve(
+                stored, suspected=stored.suspected - ids, doomed=doomed, collections=collections
+            )
 
         def unmark(version: Version) -> JobObject:
             return evolve(version.stored, doomed=version.stored.doomed - marked)
 
+        self._records.change(job_key, suspect)
         marked = self._records.change(job_key, mark).doomed & ids
+        if ids - marked:  # a group has begun between the two marks
+            self.notice(job_key)
         for data_id in marked:
             self._bucket.delete(self._keys(job_key, data_id))
         self._records.change(job_key, unmark)

@@ -5,24 +5,26 @@ import re
 from contextlib import suppress
 
 from ...model.errors import CheckpointError, Unavailable
-from ...model.fields import dump
+from ...model.fields import count, dump, load
 from ...model.names import Job
 from ..local.layout import component, new_format, read_format
 from .backend import Object
 from .bucket import Bucket, Pauses
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 FORMAT = "FORMAT"
 JOBS, HISTORY, DATA, SERVERS = "jobs", "history", "data", "servers"
-RECEIPT = "committed"
+RECEIPT, INDEX = "committed", "parts"
+ID_LENGTH = 24
 
 _TEST_SECONDS = 600
+_MEMBER = re.compile(r"part-([0-9]{5})")
 _ID = re.compile(r"[0-9a-f]{24}")
 
 
 def new_id() -> str:
-    return os.urandom(12).hex()
+    return os.urandom(ID_LENGTH // 2).hex()
 
 
 def is_id(name: str) -> bool:
@@ -44,6 +46,14 @@ def pack_name(index: int) -> str:
 
 def manifest_name(index: int) -> str:
     return f"manifest-{index:04d}"
+
+
+def member_name(rank: int) -> str:
+    return f"part-{rank:05d}"
+
+
+def rank_in(name: str) -> int | None:
+    return int(found[1]) if (found := _MEMBER.fullmatch(name)) else None
 
 
 def claim(bucket: Bucket, create: bool) -> str:
@@ -70,6 +80,19 @@ def claim(bucket: Bucket, create: bool) -> str:
         if (found := bucket.peek(FORMAT)) is None and not pauses.wait():
             raise Unavailable(f"the bucket {bucket.url} does not keep what is written to it")
     return store_in(bucket, found)
+
+
+def raise_format(bucket: Bucket) -> bool:
+    """Whether it was lower. Servers that do not know the new format stop within seconds."""
+    pauses, was_lower = Pauses(), False
+    while found := bucket.get(FORMAT):
+        store_in(bucket, found)
+        if count(fields := load(found.content), "format") == FORMAT_VERSION:
+            return was_lower
+        raised, was_lower = dump(fields | {"format": FORMAT_VERSION}) + b"\n", True
+        if not bucket.swap(FORMAT, raised, found.etag) and not pauses.wait():
+            break
+    raise Unavailable(f"the format of the bucket {bucket.url} could not be raised")
 
 
 def store_in(bucket: Bucket, found: Object) -> str:

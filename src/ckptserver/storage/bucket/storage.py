@@ -1,6 +1,6 @@
 """The storage interface on a bucket. The spool holds only uploads and a cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import repeat
@@ -16,11 +16,15 @@ from .collector import Collector
 from .data.cache import Cache
 from .data.reader import BucketData, BucketReader
 from .data.upload import BucketUpload
-from .data.uploader import UploadedData, Uploader
+from .data.uploader import Uploader
+from .jobs import index
 from .jobs.catalog import Catalog
+from .jobs.records import JobObject
 from .layout import data_folder, key_of
 from .leases import Leases
-from .pending import PendingGroups
+from .parts.cached import CachedParts
+from .parts.groups import BucketGroups
+from .parts.members import Members
 from .watch import WatchedBucket
 
 _PROBE_PAUSE = 1.0
@@ -36,12 +40,12 @@ class BucketStorage(Catalog):
         self.drop_uploads = disk.drop_uploads
         self.kept_uploads = disk.kept_uploads
         self.upload_owners = disk.upload_owners
+        self.takes_turn = bucket.takes_turn
         self._disk = disk
-        self._pending = PendingGroups(disk, bucket, self.cache, self.leases)
-        self.add_pending = self._pending.add
-        self.list_pending = self._pending.members
-        self.open_pending = self._pending.open
-        self.collector = Collector(bucket, self.records, self.leases)
+        members = Members(bucket)
+        self.collector = Collector(bucket, self.records, members, self.leases)
+        self.cached_parts = CachedParts(self.cache)
+        self.pending = BucketGroups(self, bucket, members, disk)
 
     def start(self, tasks: PeriodicTasks, collecting: bool) -> None:
         """Begin the work in the background. Only with `collecting` does that delete any data."""
@@ -58,25 +62,23 @@ class BucketStorage(Catalog):
 
     def update(self, job: Job, transition: Transition, upload: Upload | None = None) -> JobState:
         if upload is None:
-            return self._update(job, transition, ())[0]
+            return self.change(job, transition)[1].state_of(job)
         assert isinstance(upload, BucketUpload)
-        state, taken = self._update(job, transition, [upload.uploaded])
-        if taken:
-            # If this fails, a restore reads the bucket.
-            with suppress(OSError), upload.handing_over() as folder:
-                self.cache.adopt(folder, upload.uploaded.data_id)
-        return state
+        _, after = self.change(job, transition, [upload.uploaded])
+        if upload.uploaded.data_id in after.referenced:
+            self.keep_copy(upload)
+        return after.state_of(job)
 
-    def _update(
-        self, job: Job, transition: Transition, data: Sequence[UploadedData]
-    ) -> tuple[JobState, bool]:
-        """The new state, and whether it names `data`."""
-        before, after = self.change(job, transition, data)
-        named = after.referenced
-        for data_id in before.referenced - named:
+    def keep_copy(self, upload: BucketUpload) -> None:
+        # If this fails, a restore reads the bucket.
+        with suppress(OSError), upload.handing_over() as folder:
+            self.cache.adopt(folder, upload.uploaded.data_id)
+
+    def _follow(self, job: Job, before: JobObject, after: JobObject) -> None:
+        for data_id in before.referenced - after.referenced:
             self.cache.drop(data_id)
             self.collector.notice(key_of(job))
-        return after.state_of(job), bool(data) and data[0].data_id in named
+        self.cached_parts.drop_stale(after.state_of(job))
 
     def claim_upload(self, job: Job, upload_id: str) -> BucketUpload:
         claim = self._disk.claim_folder(job, upload_id)
@@ -91,33 +93,38 @@ class BucketStorage(Catalog):
 
         return BucketUpload(claim._replace(release=release), uploader)
 
-    def commit_pending(
-        self, job: Job, group: str, transition: Transition, manifest: bytes | None
-    ) -> JobState:
-        return self._pending.commit(job, group, manifest, partial(self._update, job, transition))
-
-    def drop_pending(self, job: Job, group: str) -> None:
-        if self._pending.drop(job, group):
-            self.collector.notice(key_of(job))
-
     def open_checkpoint(self, job: Job, number: int, part: int | None = None) -> BucketReader:
-        ids = self.read(job).data.get(number)
-        if ids is None:
+        stored = self.read(job)
+        if (ids := stored.data.get(number)) is None:
             raise NotFound(f"{job} no longer has checkpoint {number}")
-        return self._open_data(job, ids, part)
+        reader = self.open_data(job, ids, lambda: ids[0] in self.read(job).referenced, part)
+        if part is not None:
+            self.cached_parts.note(stored.state_of(job), reader.summary, part, reader.data_id)
+        return reader
 
-    def _open_data(self, job: Job, ids: tuple[str, ...], part: int | None) -> BucketReader:
-        if (index := 0 if part is None else part + 1) >= len(ids):
+    def open_data(
+        self, job: Job, ids: tuple[str, ...], is_kept: Callable[[], bool], part: int | None = None
+    ) -> BucketReader:
+        """A lease on the checkpoint's `ids` also covers the parts that its index names."""
+        if not ids:
             raise Damaged("the bucket has no data for it")
-        data_id = ids[index]
-
-        def is_kept() -> bool:
-            return data_id in self.read(job).referenced
-
+        data_id = ids[0] if part is None else self._part_id(job, ids, is_kept, part)
         source = BucketData(self._bucket, data_id, data_folder(key_of(job), data_id), is_kept)
-        return BucketReader(
-            source, self.cache, self.leases, ids, partial(self._open_data, job, ids)
-        )
+        open_part = partial(self.open_data, job, ids, is_kept)
+        return BucketReader(source, self.cache, self.leases, ids, open_part)
+
+    def _part_id(
+        self, job: Job, ids: tuple[str, ...], is_kept: Callable[[], bool], part: int
+    ) -> str:
+        try:
+            parts = ids[1:] or index.remembered(self._bucket, key_of(job), ids[0])
+        except Damaged:
+            if is_kept():
+                raise
+            raise NotFound(f"the checkpoint of {job} has just been removed") from None
+        if part >= len(parts):
+            raise Damaged("the bucket has no data for it")
+        return parts[part]
 
     def reclaim(self) -> None:
         """The cache gives way to uploads."""

@@ -2,13 +2,16 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from ...model.errors import Damaged, NotFound
+from ...model.errors import Damaged
 from ...model.names import Job
+from ...model.parts import Group
+from ...model.summary import Summary
 from ...system.disk import durable
-from ..interface import Pending, Upload
+from ..arrivals import Arrivals
+from ..interface import Upload
 from .layout import PARTS, part_folder
 from .reader import SpoolReader, read_summary
 from .trash import Trash
@@ -16,63 +19,84 @@ from .upload import SpoolUpload
 
 _GROUP = re.compile(r"aside-([a-z0-9]{1,32})")
 _PART = re.compile(r"0|[1-9][0-9]{0,8}")
+_REPLACED = ".replaced"
 
 
 class PendingFolders:
-    def __init__(self, job_folder: Callable[[Job], str], trash: Trash) -> None:
-        self._job_folder = job_folder
+    """The groups in one folder. It has one caller at a time."""
+
+    def __init__(self, folder: str, trash: Trash) -> None:
+        self._folder = folder
         self._trash = trash
 
-    def folder(self, job: Job, group: str) -> str:
-        assert _GROUP.fullmatch(f"aside-{group}")
-        return f"{self._job_folder(job)}/aside-{group}"
+    def folder(self, name: str) -> str:
+        assert _GROUP.fullmatch(f"aside-{name}")
+        return f"{self._folder}/aside-{name}"
 
-    def add(self, job: Job, group: str, part: int | None, upload: Upload) -> None:
-        """Make a sealed upload a member of the group, durably."""
+    def member(self, group: Group, rank: int) -> str:
+        return part_folder(self.folder(group.name), rank if group.parts else None)
+
+    def open(self, group: Group, rank: int = 0) -> SpoolReader:
+        return SpoolReader(self.folder(group.name), rank if group.parts else None, self._trash)
+
+    def add(self, group: Group, rank: int, upload: Upload) -> None:
+        """Make a sealed upload a member, durably. After a failure, call `read` before all else."""
         assert isinstance(upload, SpoolUpload)
-        target = part_folder(folder := self.folder(job, group), part)
-        if part is not None:
+        target = self.member(group, rank)
+        if group.parts:
             os.makedirs(os.path.dirname(target), 0o700, exist_ok=True)
-        if os.path.lexists(target):
-            self._trash.add(target)
+        if replacing := os.path.lexists(target):
+            os.rename(target, target + _REPLACED)
         with upload.handing_over() as source:
             os.rename(source, target)
             with self._trash.on_failure(target):
-                _sync_names(folder, in_parts=part is not None)
+                _sync_names(self.folder(group.name), bool(group.parts))
+        if replacing:
+            self._trash.add(target + _REPLACED)
 
-    def members(self, job: Job) -> list[Pending]:
-        """All that is whole and durable. A group with nothing of that kind goes into the trash."""
-        found: list[Pending] = []
-        for group in filter(None, map(_GROUP.fullmatch, _names(self._job_folder(job)))):
-            folder, before = self.folder(job, group[1]), len(found)
-            parts = [int(name) for name in _names(f"{folder}/{PARTS}") if _PART.fullmatch(name)]
-            for part in parts if os.path.lexists(f"{folder}/{PARTS}") else (None,):
-                with suppress(Damaged):
-                    found.append(Pending(group[1], part, read_summary(part_folder(folder, part))))
-            if len(found) == before:
+    def read(self) -> list[Arrivals]:
+        """All that is whole and durable, oldest first. A group with nothing of that kind goes."""
+        found = []
+        for name in [each[1] for each in self._settled(self._folder, _GROUP)]:
+            arrivals, since = None, float("inf")
+            for rank, summary in self._members(folder := self.folder(name)):
+                since = min(since, summary.time)
+                group = Group(name, summary.run, summary.label, summary.parts, since)
+                arrivals = arrivals or Arrivals(group)
+                arrivals.group = group
+                arrivals.add(rank, summary)
+            if arrivals is None:
                 self._trash.add(folder)
             else:
-                _sync_names(folder, in_parts=bool(parts))  # a killed daemon may not have
-        return found
+                _sync_names(folder, bool(arrivals.group.parts))  # a killed daemon may not have
+                found.append(arrivals)
+        return sorted(found, key=lambda each: each.group.since)
 
-    def open(self, job: Job, group: str, part: int | None = None) -> SpoolReader:
-        require(job, folder := self.folder(job, group))
-        return SpoolReader(folder, part, self._trash)
+    def _members(self, folder: str) -> Iterator[tuple[int, Summary]]:
+        ranks = [int(each[0]) for each in self._settled(f"{folder}/{PARTS}", _PART)]
+        for part in ranks if os.path.lexists(f"{folder}/{PARTS}") else (None,):
+            with suppress(Damaged):
+                yield part or 0, read_summary(part_folder(folder, part))
+
+    def _settled(self, folder: str, pattern: re.Pattern[str]) -> list[re.Match[str]]:
+        """The names that match, once each replacement that was cut short is ended or undone."""
+        try:
+            names = set(os.listdir(folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        for name in [each.removesuffix(_REPLACED) for each in names if each.endswith(_REPLACED)]:
+            if pattern.fullmatch(name) and name in names:
+                self._trash.add(f"{folder}/{name}{_REPLACED}")
+            elif pattern.fullmatch(name):
+                os.rename(f"{folder}/{name}{_REPLACED}", f"{folder}/{name}")
+                names.add(name)
+        return [*filter(None, map(pattern.fullmatch, names))]
 
 
-def require(job: Job, folder: str) -> None:
-    if not os.path.lexists(folder):
-        raise NotFound(f"{job} has no upload that waits for its commit")
+Folders = Callable[[Job], PendingFolders]
 
 
 def _sync_names(folder: str, in_parts: bool) -> None:
     for each in [f"{folder}/{PARTS}", folder] if in_parts else []:
         durable.sync_folder(each)
     durable.sync_folder(os.path.dirname(folder))
-
-
-def _names(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        return []

@@ -24,12 +24,13 @@ from ...system.stalls import within
 from .. import history
 from ..interface import Transition, Upload
 from ..local.disk import LocalDisk
-from ..local.layout import HISTORY, MANIFEST, RECORD, component, is_component, number_name
+from ..local.layout import HISTORY, RECORD, component, is_component, number_name
 from ..local.pending import PendingFolders
 from ..local.reader import SpoolReader
 from ..local.upload import SpoolUpload
 from .jobfolder import StateReader, name_within
 from .joblocks import READ_SECONDS, JobLocks
+from .pending import SpoolGroups
 
 _SYNCED_REMEMBERED = 10_000
 _INODES_PER_JOB = 3
@@ -48,10 +49,11 @@ class Spool(LocalDisk):
         self.stopwatch = self._locks.stopwatch
         self._history_locks = KeyedLocks(threading.Lock)
         self._synced: set[Job] = set()
-        self._pending = PendingFolders(self.layout.job, self.trash)
-        self.add_pending = self._pending.add
-        self.list_pending = self._pending.members
-        self.open_pending = self._pending.open
+        self.pending = SpoolGroups(
+            lambda job: PendingFolders(self.layout.job(job), self.trash),
+            self._commit_folder,
+            self._discard_urgently,
+        )
 
     def load(self, job: Job) -> JobState:
         return self._locks.read(job)
@@ -100,8 +102,7 @@ class Spool(LocalDisk):
         # The next update finds the same work again.
         with suppress(OSError):
             for number in old.checkpoints.keys() - new.checkpoints.keys() | new.record.removed:
-                discard = partial(self.trash.add, f"{folder}/{number_name(number)}")
-                self.ballast.with_room(discard, urgent=True)
+                self._discard_urgently(f"{folder}/{number_name(number)}")
             if frees_space:
                 # The record forgets a removal once the folder is gone, so it must stay gone.
                 self._synced.discard(new.job)
@@ -145,6 +146,9 @@ class Spool(LocalDisk):
         os.unlink(f"{folder}/{RECORD}")
         with suppress(OSError):  # someone's own files may be in it
             os.rmdir(folder)
+
+    def takes_turn(self, chore: str, seconds: float) -> bool:
+        return True
 
     def owners(self) -> list[str]:
         owners = set()
@@ -216,17 +220,11 @@ class Spool(LocalDisk):
             return reader
         raise NotFound(f"{job} no longer has checkpoint {number}")
 
-    def commit_pending(
-        self, job: Job, group: str, transition: Transition, manifest: bytes | None
-    ) -> JobState:
-        folder = self._pending.folder(job, group)
-        if manifest is not None:
-            durable.replace_file(f"{folder}/{MANIFEST}", manifest)
+    def _commit_folder(self, job: Job, transition: Transition, folder: str) -> JobState:
         return self._update(job, transition, partial(self._publish, folder))
 
-    def drop_pending(self, job: Job, group: str) -> None:
-        if os.path.lexists(folder := self._pending.folder(job, group)):
-            self.ballast.with_room(partial(self.trash.add, folder), urgent=True)
+    def _discard_urgently(self, folder: str) -> None:
+        self.ballast.with_room(partial(self.trash.add, folder), urgent=True)
 
     def append_history(self, job: Job, event: Fields) -> None:
         folder = self.layout.job(job)

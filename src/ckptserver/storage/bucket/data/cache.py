@@ -71,11 +71,6 @@ class Cache:
         os.rename(folder, f"{self._folder}/{data_id}")
         self._take_in(data_id)
 
-    def take_over(self, folder: str) -> str:
-        """Move a folder to where the next start deletes it. Returns its new path."""
-        os.rename(folder, target := f"{self._folder}/{new_id()}{_TEMPORARY}")
-        return target
-
     def _take_in(self, data_id: str) -> None:
         folder = f"{self._folder}/{data_id}"
         try:

@@ -73,6 +73,7 @@ class BucketReader:
         open_part: Callable[[int], "BucketReader"],
     ) -> None:
         """`data_ids` are those of the whole checkpoint, with all its parts."""
+        self.data_id = source.data_id
         self._open_part = open_part
         self._source = source
         self._cache = cache

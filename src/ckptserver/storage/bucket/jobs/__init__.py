@@ -1,1 +1,1 @@
-"""The small objects that describe a job: its record, its history and its receipts."""
+"""The small objects that describe a job: its record, history, receipts and indexes of parts."""

@@ -1,6 +1,6 @@
 """Jobs in the bucket: their states, their histories, and the commits that name data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
@@ -21,6 +21,8 @@ from .records import JobObject, Records, Version
 
 _READ_AT_ONCE = 8
 _STATES_REMEMBERED = 20_000
+
+Amend = Callable[[JobObject], JobObject]
 
 
 class Collected(Unavailable):
@@ -52,9 +54,16 @@ class Catalog:
         return receipts.guess(self._bucket, job, self.history(job), version.unreadable)
 
     def change(
-        self, job: Job, transition: Transition, data: Sequence[UploadedData] = ()
+        self,
+        job: Job,
+        transition: Transition,
+        data: Sequence[UploadedData] = (),
+        amend: Amend = lambda stored: stored,
     ) -> tuple[JobObject, JobObject]:
-        """The job before and after. If the transition adds a checkpoint, that is `data`."""
+        """The job before and after. If the transition adds a checkpoint, that is `data`.
+
+        `amend` may then refuse it, or change what the record holds beside the job's state.
+        """
         before, ids = JobObject(), tuple(each.data_id for each in data)
 
         def edit(version: Version) -> JobObject:
@@ -64,13 +73,15 @@ class Catalog:
             if state.unreadable:
                 return version.stored
             added = dict.fromkeys(state.checkpoints.keys() - before.data.keys(), ids)
-            if added:
-                self.check_present(key_of(job), data, version)
-            return before.with_state(state, added)
+            if not added:
+                return before.with_state(state, added)
+            self.check_present(key_of(job), data, version)
+            return amend(before).with_state(state, added)
 
         after = self.records.change(key_of(job), edit)
         if after == JobObject() and before.state_of(job).unreadable:
             return before, before
+        self._follow(job, before, after)
         # The change is durable by now, so a failure from here on must not be called its failure.
         with suppress(CheckpointError):
             receipts.write(self._bucket, before, after, after.data.keys() - before.data.keys())
@@ -79,6 +90,9 @@ class Catalog:
             if before.state is not None and after.state is None:
                 self.histories.delete(key_of(job))
         return before, after
+
+    def _follow(self, job: Job, before: JobObject, after: JobObject) -> None:
+        """A storage lets go here of what a change has left unnamed."""
 
     def check_present(self, job_key: str, data: Sequence[UploadedData], version: Version) -> None:
         """Call after reading `version`, and before writing over it. See the collector."""

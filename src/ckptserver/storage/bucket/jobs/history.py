@@ -10,6 +10,8 @@ from ... import history
 from ..bucket import RACE_PAUSE, Bucket, Pauses
 from ..layout import HISTORY
 
+_FAILURES_REMEMBERED = 1024
+
 
 class Histories:
     def __init__(self, bucket: Bucket) -> None:
@@ -17,20 +19,34 @@ class Histories:
         self._locks = KeyedLocks(threading.Lock)
         self._waiting: dict[str, list[Fields]] = {}
         self._waiting_lock = threading.Lock()
+        self._failures: set[tuple[object, ...]] = set()
 
     def read(self, job_key: str) -> list[Fields]:
         found = self._bucket.get(f"{HISTORY}/{job_key}")
         return history.parse(found.content) if found else []
 
     def append(self, job_key: str, event: Fields, is_known: Callable[[], bool]) -> None:
-        """One write takes all events that wait, so a crowd of parts does not need one each."""
+        """One write takes all events that wait."""
         with self._waiting_lock:
+            if "part" in event and not self._stands_for_its_step(job_key, event):
+                return
             self._waiting.setdefault(job_key, []).append(event)
         with self._locks[job_key]:
             with self._waiting_lock:
                 events = self._waiting.pop(job_key, [])
             if events:
                 self._add(f"{HISTORY}/{job_key}", _lines(events), is_known)
+
+    def _stands_for_its_step(self, job_key: str, event: Fields) -> bool:
+        """Thousands of ranks must not race for the history, so few of their transfers enter it."""
+        if event.get("outcome") == "ok":
+            return "number" in event if event["event"] == "store" else event["part"] == 0
+        kind = (job_key, *map(event.get, ("event", "outcome", "run", "label", "number")))
+        if len(self._failures) >= _FAILURES_REMEMBERED:
+            self._failures.clear()
+        is_new = kind not in self._failures
+        self._failures.add(kind)
+        return is_new
 
     def _add(self, key: str, lines: bytes, is_known: Callable[[], bool]) -> None:
         found, pauses = self._bucket.peek(key), Pauses(RACE_PAUSE)

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from ....model.errors import CheckpointError
+from ....model.errors import CheckpointError, Damaged
 from ....model.fields import Fields, count, required
 from ....model.names import Job, plural
 from ....model.record import guess_state
 from ....model.summary import Summary, checksummed, load_checksummed, parse_summary
 from ..bucket import Bucket
 from ..layout import DATA, RECEIPT, data_folder, is_id, key_of, manifest_name
+from . import index
 from .records import JobObject, parse_ids
 
 
@@ -67,7 +68,11 @@ def _count_unclaimed(bucket: Bucket, job_key: str, receipts: list[_Receipt]) -> 
     """Uploads that arrived whole, and so may have been given a number, but have no receipt."""
     keys = (each.name.partition("/") for each in bucket.objects(f"{DATA}/{job_key}"))
     whole = {data_id for data_id, _, name in keys if name == manifest_name(0)}
-    return len(whole.difference(*(each.ids for each in receipts)))
+    for each in receipts:
+        whole.difference_update(each.ids)
+        with suppress(Damaged):
+            whole.difference_update(index.read(bucket, job_key, each.ids[0]))
+    return len(whole)
 
 
 def job_at(bucket: Bucket, job_key: str) -> Job | None:

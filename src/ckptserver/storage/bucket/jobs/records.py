@@ -7,9 +7,10 @@ from functools import lru_cache
 from attrs import evolve, field, frozen
 
 from ....model.errors import CheckpointError, Damaged, failure
-from ....model.fields import Fields, count, optional, required
+from ....model.fields import Fields, count, optional, optional_count, read_annotated, required
 from ....model.job import JobState
 from ....model.names import Job
+from ....model.parts import Group
 from ....model.record import parse_record, record_fields
 from ....model.summary import checksummed, load_checksummed, parse_summary
 from ....system.locks import KeyedLocks
@@ -26,15 +27,36 @@ class JobObject:
     state: JobState | None = None
     """None for a job that is not known."""
     data: Mapping[int, tuple[str, ...]] = field(factory=dict)
-    """Each checkpoint's data id, and then those of its parts."""
+    """Each checkpoint's data id, and then those of its parts unless it has an index of them."""
+    suspected: frozenset[str] = frozenset()
+    """Data that a collector will doom unless it then finds a pending part that names it."""
     doomed: frozenset[str] = frozenset()
     """Data that a collector is deleting, and that no commit may name."""
     moved_from: str | None = None
     """The spool that the job was moved from, until the job next changes."""
+    collections: int = 0
+    """How often data has been doomed since the job last had nothing pending."""
+    joined: tuple[str, ...] = ()
+    """The upload id of part 0 in the run's latest steps, so that none of them commits again."""
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        return self.state.groups if self.state else ()
+
+    @property
+    def indexed(self) -> list[str]:
+        """The data ids of the checkpoints whose parts are named in an index."""
+        summaries = self.state.summaries if self.state else {}
+        return [
+            ids[0]
+            for number, ids in self.data.items()
+            if len(ids) == 1 and number in summaries and summaries[number].parts
+        ]
 
     @property
     def referenced(self) -> set[str]:
-        return {data_id for ids in self.data.values() for data_id in ids}
+        """The ids that stand in the record. Indexes and groups name more."""
+        return {each.id for each in self.groups}.union(*self.data.values())
 
     def state_of(self, job: Job) -> JobState:
         return self.state or JobState(job)
@@ -52,10 +74,14 @@ class JobObject:
             removed=frozenset(),
         )
         data = {**self.data, **added}
+        groups = tuple(filter(state.is_live, state.groups))
         return JobObject(
-            state=evolve(state, record=record) if state.known else None,
+            state=evolve(state, record=record, groups=groups) if state.known else None,
             data={number: data[number] for number in numbers},
+            suspected=self.suspected,
             doomed=self.doomed,
+            collections=self.collections if groups else 0,
+            joined=self.joined if record.run == self.state_of(state.job).record.run else (),
         )
 
 
@@ -119,23 +145,33 @@ def _encode(stored: JobObject, old: Version, write: str) -> bytes:
             {"number": number, "data": stored.data[number], "summary": each and each._asdict()}
             for number, each in state.checkpoints.items()
         ]
-    if stored.doomed:
-        fields["doomed"] = sorted(stored.doomed)
-    if stored.moved_from:
-        fields["moved_from"] = stored.moved_from
-    return checksummed(fields)
+    others = {
+        "groups": [each._asdict() for each in stored.groups],
+        "suspected": sorted(stored.suspected),
+        "doomed": sorted(stored.doomed),
+        "collections": stored.collections,
+        "joined": stored.joined,
+        "moved_from": stored.moved_from,
+    }
+    fields |= {name: value for name, value in others.items() if value}
+    # A server of format 1 that has not stopped yet cannot read this, so it leaves the job alone.
+    return checksummed({"format": 2, "job": fields} if stored.groups or stored.indexed else fields)
 
 
 @lru_cache(32)
 def _decode(content: bytes, etag: str) -> Version:
     """One store reads its job several times, and the object holds every checkpoint's summary."""
-    return _parse(load_checksummed(content), etag)
+    fields = load_checksummed(content)
+    return _parse(optional(fields, "job", dict) or fields, etag)
 
 
 def _parse(fields: Fields, etag: str) -> Version:
     stored = JobObject(
         doomed=frozenset(parse_ids(optional(fields, "doomed", list) or [])),
+        suspected=frozenset(parse_ids(optional(fields, "suspected", list) or [])),
         moved_from=optional(fields, "moved_from", str),
+        collections=optional_count(fields, "collections") or 0,
+        joined=tuple(map(str, optional(fields, "joined", list) or [])),
     )
     if (record_part := optional(fields, "record", dict)) is not None:
         job, record = parse_record(record_part)
@@ -145,7 +181,11 @@ def _parse(fields: Fields, etag: str) -> Version:
             for number, each in listed.items()
         }
         data = {number: parse_ids(required(each, "data", list)) for number, each in listed.items()}
-        stored = evolve(stored, state=JobState(job, record, checkpoints, known=True), data=data)
+        pending = optional(fields, "groups", list) or []
+        groups = tuple(Group(**read_annotated(Group, each)) for each in pending)
+        parse_ids([each.id for each in groups])
+        state = JobState(job, record, checkpoints, known=True, groups=groups)
+        stored = evolve(stored, state=state, data=data)
     writes = parse_ids(required(fields, "writes", list))
     return Version(stored, etag, count(fields, "revision"), writes)
 
