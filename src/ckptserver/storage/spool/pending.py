@@ -106,7 +106,8 @@ class SpoolGroups:
         with self._locked(state.job) as groups:
             if name not in groups:
                 raise rules.nothing_pending(state.job)
-            return self._folders(state.job).open(groups[name].group)
+            group = groups[name].group
+        return self._folders(state.job).open(group)
 
     def is_whole(self, job: Job, group: Group) -> bool:
         return len(self.arrivals(job, group, 0)) == (group.parts or 1)
