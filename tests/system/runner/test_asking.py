@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from tests.support.carrying import family
 from tests.support.programs import ends_with, hear_line
 from tests.support.servers import eventually
+from tests.support.warning import warn_all
 
 pytestmark = pytest.mark.slow
 
@@ -33,15 +33,6 @@ def count(runs):
     return int((runs.root / "n").read_text())
 
 
-def warn_all(process, number):
-    """As Slurm does, and with the program first."""
-    for pid in reversed(family(process.pid)):
-        try:
-            os.kill(pid, number)
-        except ProcessLookupError:
-            continue
-
-
 @pytest.mark.parametrize("flags", [BY_SIGNAL, BY_FILE])
 @pytest.mark.parametrize("warning", [signal.SIGTERM, signal.SIGUSR2])
 def test_a_warning_to_every_process_loses_no_work_and_does_not_wait_out_the_deadline(
@@ -50,7 +41,7 @@ def test_a_warning_to_every_process_loses_no_work_and_does_not_wait_out_the_dead
     process = runs.start(COUNT + "trap save USR1; count", *flags, *LONG)
     runs.hear("began")
     reached = count(runs)
-    warn_all(process, warning)
+    warn_all(process.pid, warning)
     assert "warning:" not in ends_with(process, 99)
     assert int(runs.stored()["state"]) >= reached
     assert runs.said() == ["began", "saved"]
@@ -81,7 +72,7 @@ def test_a_warning_that_is_the_save_signal_is_not_sent_again(runs):
     script = COUNT + "trap 'say asked; sleep 1; save' USR1; say began; while :; do :; done"
     process = runs.start(script, *BY_SIGNAL, *LONG)
     runs.hear("began")
-    warn_all(process, signal.SIGUSR1)
+    warn_all(process.pid, signal.SIGUSR1)
     ends_with(process, 99)
     assert runs.said() == ["began", "asked", "saved"]
 
@@ -114,7 +105,7 @@ time.sleep(600)
 """
     process = runs.start(python(program), "--save-signal", "USR1")
     runs.hear("began")
-    warn_all(process, signal.SIGTERM)
+    warn_all(process.pid, signal.SIGTERM)
     ends_with(process, 99)
     assert runs.stored() == {"state": "saved"}
 
@@ -204,7 +195,7 @@ def test_with_no_folder_a_run_is_evicted_resumed_and_finished(runs):
 def test_with_no_folder_a_program_is_asked_and_stopped_once_it_has_stored(runs):
     process = alone(runs, "trap 'store asked' USR1; idle", "--save-signal", "USR1", *LONG)
     runs.hear("idle")
-    warn_all(process, signal.SIGTERM)
+    warn_all(process.pid, signal.SIGTERM)
     assert "from checkpoint 1" in ends_with(process, 99)
     assert runs.stored() == {"state": "asked\n"}
 
