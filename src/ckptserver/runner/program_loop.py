@@ -84,7 +84,7 @@ class ProgramLoop:
                 self._watcher = Watcher(self._folder, options.watch, self._warn_once, self._paused)
                 stack.callback(self._watcher.close)
                 stack.callback(setattr, self, "_watcher", None)
-            command, env = shield.command(where), shield.environment(env)
+            command, env = shield.command(where), shield.environment(env, where)
             self._child = child = Child(command, where, env, shield.actions, shield.blocked)
             stack.callback(child.kill)
             if way := ways.chosen(child, options, self._folder.path):
@@ -123,6 +123,11 @@ class ProgramLoop:
         may_save = status not in WHOLE or self.warned
         if may_save:
             rest.stop()
+        if self._restraint is not None and self._restraint.was_aborted:
+            self._options.warn(
+                "the scheduler's TERM has reached mpirun, so its ranks could save but not end; "
+                "give mpirun itself to `ckpt run`, and no script around it"
+            )
         if self.warned and status not in WHOLE and rest.has_saved:
             status = RESTART_STATUS
         elif self.warned and status not in WHOLE and rest.answered:
@@ -273,12 +278,10 @@ class ProgramLoop:
         child, asker, shield = self._child, self._asker, self._shield
         if child is None or shield is None or child.is_paused:
             return math.inf
-        moments = [math.inf]
-        if self._signals.first is None:
-            shield.sweep(child.members)
-            moments.append(shield.sweep_at)
+        shield.sweep(child.members, self._signals)
+        moments = [shield.sweep_at]
         if self._restraint:
-            self._restraint.look()
+            self._restraint.look(passes_on_term=not self._options.asks)
             moments.append(time.monotonic() + _QUICK_TICK_SECONDS)
         if asker:
             answers, progress = asker.answers, self._progress

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from ckptserver.runner.processes.launchers import among
+from ckptserver.runner.processes.tree import Process
 from tests.support.carrying import carry, family, has_stored, started
 from tests.support.commands import running
 from tests.support.manual import recipe
@@ -74,10 +76,16 @@ def test_the_guides_line_carries_ranks_that_need_three_seconds(server, tmp_path,
     assert all(taken[reached[index + 1]] > warned_at[index] for index in (0, 1))
 
 
+def is_shielded(leg):
+    """An mpirun that a script has started is found only after a while."""
+    found = [Process(pid, "", 0, 0, False, 0) for pid in family(leg.process.pid)]
+    return all(each.process.blocks(signal.SIGTERM) for each in among(found).values())
+
+
 def evict(server, root, line, how, warn):
-    """Returns the run, and checks that it has stored the step at which the warning came."""
+    """Checks that the run stores the step at which the warning came."""
     with started(server, root, line, **how) as leg:
-        leg.wait_until(lambda _: steps(root))
+        leg.wait_until(lambda _: steps(root) and is_shielded(leg))
         reached = steps(root)[-1]
         warn(leg.process.pid)
         leg.ends_with(99)
@@ -86,7 +94,6 @@ def evict(server, root, line, how, warn):
             step, _ = saved.open(name).read().split()
             assert int(step) >= reached
     assert "warning:" not in leg.stderr
-    return leg
 
 
 def only_us(pid):
@@ -103,12 +110,13 @@ def everyone(pid):
     [
         "-- mpirun -n 2 {} 15 85",
         "--watch state -- sh -c 'mpirun -n 2 {} 15 0; echo done'",
+        "-- sh -c 'mpirun -n 2 {} 15 85 & trap \"kill $!\" TERM; wait; wait $!'",
         "--save-signal USR1 --watch state -- mpirun -n 2 {}",
         "--save-signal USR1 --watch state -- sh -c 'mpirun -n 2 {}; echo done'",
     ],
 )
 def test_the_ranks_get_their_whole_deadline(server, tmp_path, solver, how, rest, warn):
-    line = RUN.replace("10m", "20s" if "sh -c" in rest else "10m") + rest.format(solver)
+    line = RUN + rest.format(solver)
     evict(server, tmp_path, line, how, warn)
 
 

@@ -110,9 +110,12 @@ time.sleep(600)
     assert runs.stored() == {"state": "saved"}
 
 
-def test_a_shielded_program_can_still_end_its_own_helpers(runs):
+@pytest.mark.parametrize("ending", ["", "; true"])
+def test_a_shielded_program_can_still_end_its_own_helpers(runs, ending):
     program = """
-import multiprocessing, subprocess
+import multiprocessing, signal, subprocess, time
+while signal.SIGTERM not in signal.pthread_sigmask(0, []):
+    time.sleep(0.01)
 with multiprocessing.get_context("fork").Pool(3) as pool:
     pool.map(abs, range(9))
 helper = subprocess.Popen(["sleep", "600"])
@@ -120,7 +123,8 @@ helper.terminate()
 helper.wait()
 open("result", "w").write("done")
 """
-    runs.run(python(program), "--save-signal", "USR1")
+    script = python(program) if not ending else python(program).removeprefix("exec") + ending
+    runs.run(script, "--save-signal", "USR1")
     assert runs.stored() == {"result": "done"}
 
 

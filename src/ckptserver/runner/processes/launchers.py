@@ -25,6 +25,7 @@ def is_open_mpi(program: str) -> bool:
 class Launcher:
     """As it stands, srun."""
 
+    is_open_mpi = False
     quit_signal = signal.SIGTERM
 
     def __init__(self, process: Process, members: list[Process]) -> None:
@@ -35,7 +36,8 @@ class Launcher:
 
     def pass_on(self, number: int) -> bool:
         """Returns whether the ranks have the signal, and are left alone to answer it."""
-        if number not in _FORWARDED and self._signal_ranks(number):
+        # Directly where that can be done, since an mpirun that is aborting passes on nothing.
+        if (self.ranks or number not in _FORWARDED) and self._signal_ranks(number):
             return True
         self.process.send(self.quit_signal if number == signal.SIGTERM else number)
         return number in _FORWARDED
@@ -53,6 +55,7 @@ class Launcher:
 
 
 class OpenMpi(Launcher):
+    is_open_mpi = True
     quit_signal = signal.SIGINT  # since its TERM is blocked
 
     def __init__(self, process: Process, members: list[Process]) -> None:
@@ -102,24 +105,32 @@ class Restraint:
     """
 
     def __init__(self, members: list[Process], has_had_term: Callable[[], bool]) -> None:
-        self._ranks = {
-            launcher.process: {each.pid for each in launcher.ranks}
-            for launcher in among(members).values()
-            if launcher.ranks
-        }
+        self._mpiruns = [each for each in among(members).values() if each.is_open_mpi]
         self._has_had_term = has_had_term
+        self._passed_on: set[int] = set()
+        self.was_aborted = False
+        """Whether an mpirun has had TERM, after which it reports no status of its ranks."""
 
     def __bool__(self) -> bool:
-        return bool(self._ranks)
+        return bool(self._mpiruns)
 
-    def look(self) -> None:
-        for launcher, ranks in list(self._ranks.items()):
-            statuses = [*map(_exit_status, ranks)]
-            if None not in statuses:
-                launcher.send(signal.SIGCONT)
-                del self._ranks[launcher]
-            elif any(statuses) or (not launcher.blocks(signal.SIGTERM) and self._has_had_term()):
-                launcher.send(signal.SIGSTOP)
+    def look(self, passes_on_term: bool) -> None:
+        """With `passes_on_term`, a wrapper script's TERM to an mpirun goes on to its ranks."""
+        for mpirun in self._mpiruns[:]:
+            process, is_everywhere = mpirun.process, self._has_had_term()
+            is_told = passes_on_term and not is_everywhere and process.has_pending(signal.SIGTERM)
+            if is_told and process.pid not in self._passed_on:
+                self._passed_on.add(process.pid)
+                mpirun.pass_on(signal.SIGTERM)
+            statuses = [_exit_status(each.pid) for each in mpirun.ranks]
+            if statuses and None not in statuses:
+                process.send(signal.SIGCONT)
+                self._mpiruns.remove(mpirun)
+            elif statuses and is_everywhere and not process.blocks(signal.SIGTERM):
+                self.was_aborted = True
+                process.send(signal.SIGSTOP)
+            elif any(statuses):
+                process.send(signal.SIGSTOP)
 
 
 def _exit_status(pid: int) -> int | None:

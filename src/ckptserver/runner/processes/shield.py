@@ -2,7 +2,7 @@
 
 A shielded signal is ignored. TERM is blocked as well, since a handler of the program's would undo
 the ignoring. A blocked signal also stays visible, so the TERM with which a program ends its own
-helpers can still be carried out.
+helpers can still be carried out. Of a program that is not asked, only mpirun is kept from TERM.
 """
 
 import math
@@ -15,12 +15,13 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 
 from ..options import RunOptions
-from ..signals import AFTER_TERM
-from . import launchers
+from ..signals import AFTER_TERM, Signals
+from . import launchers, masks
 from .tree import Process
 
 _SWEEP_SECONDS = 0.25
-_SWEEP_REST = 100  # times as long as a sweep took
+_LONGEST_PAUSE = 10.0  # while it only looks out for an mpirun
+_SWEEP_REST = 50  # times as long as a sweep took
 # The options of srun that take no value, or only an attached one.
 _SRUN_SWITCHES = {
     *(f"-{letter}" for letter in "EHIKOQXklsuv"),
@@ -41,23 +42,41 @@ class Shield:
         self.actions |= dict.fromkeys(filter(None, wanted), signal.SIG_DFL)
         blocks = signal.SIGTERM in self._shielded or launchers.is_open_mpi(options.command[0])
         self.blocked = [signal.SIGTERM] if blocks else []
-        self.sweep_at = time.monotonic() if blocks else math.inf
+        self.sweep_at = time.monotonic()
+        self._pause = _SWEEP_SECONDS
+        self._blocked: set[int] = set()
         self._told_to_end: set[int] = set()
+        self._spared: set[int] | None = None
 
-    def sweep(self, members: Callable[[], list[Process]]) -> None:
-        """Call it only while there is no warning. It waits one round for that to reach us too."""
+    def sweep(self, members: Callable[[], list[Process]], signals: Signals) -> None:
         if (began := time.monotonic()) < self.sweep_at:
             return
-        found = [each for each in members() if each.has_pending(signal.SIGTERM)]
-        for each in found:
-            if each.pid in self._told_to_end:
-                launcher = launchers.among([each]).get(each.pid)
-                each.send(launcher.quit_signal if launcher else signal.SIGKILL)
-        self._told_to_end = {each.pid for each in found} - self._told_to_end
+        found, covers_all = members(), signal.SIGTERM in self._shielded
+        if signal.SIGTERM in signals.had and self._spared is None:
+            self._spared = {each.pid for each in found}  # their TERM is the scheduler's
+        mpiruns = {pid: each for pid, each in launchers.among(found).items() if each.is_open_mpi}
+        covered = [each for each in found if covers_all or each.pid in mpiruns]
+        for each in covered:
+            # dash clears the mask of what it starts. A process gets one try.
+            if each.pid not in self._blocked and not each.blocks(signal.SIGTERM):
+                self._blocked.add(each.pid)
+                masks.block(each.pid, signal.SIGTERM)
+        self._blocked &= {each.pid for each in covered}
+        # One round passes first, in which a scheduler's TERM would reach us too.
+        told = [each for each in covered if each.has_pending(signal.SIGTERM)]
+        for each in told:
+            if each.pid not in self._told_to_end or each.pid in (self._spared or ()):
+                continue
+            if each.pid not in mpiruns:
+                each.send(signal.SIGKILL)
+            elif signals.first is None:
+                each.send(mpiruns[each.pid].quit_signal)
+        self._told_to_end = {each.pid for each in told} - self._told_to_end
         now = time.monotonic()
-        self.sweep_at = now + max(_SWEEP_SECONDS, _SWEEP_REST * (now - began))
+        self._pause = _SWEEP_SECONDS if covered else min(2 * self._pause, _LONGEST_PAUSE)
+        self.sweep_at = now + max(self._pause, _SWEEP_REST * (now - began))
 
-    def environment(self, env: Mapping[str, str]) -> dict[str, str]:
+    def environment(self, env: Mapping[str, str], cwd: str) -> dict[str, str]:
         """mpirun resets the signals of its ranks, and starts daemons on their hosts."""
         settings = {}
         if self._options.asks and _env_sets_signals():
@@ -68,6 +87,11 @@ class Shield:
             settings["OMPI_MCA_orte_launch_agent"] = f"{blocking} orted"
             settings["PRTE_MCA_odls_base_exec_agent"] = agent + ignored
             settings["PRTE_MCA_prte_launch_agent"] = f"{blocking} prted"
+            command = self._options.command
+            local = (word for word in command[1:] if "/" not in word and not shutil.which(word))
+            if launchers.is_open_mpi(command[0]) and any(shutil.which(word, path=cwd) for word in local):
+                # mpirun looks for the program there too, and env does not.
+                env = {**env, "PATH": f"{env.get('PATH', os.defpath)}:{cwd}"}
         elif env.get("SLURM_JOB_NUM_NODES", "1") != "1":
             # Slurm's TERM reaches those daemons too, and this is how long they then hold off.
             seconds = math.ceil(self._options.deadline or AFTER_TERM)
