@@ -218,14 +218,20 @@ SCHEDULER_PACKAGES := gridengine-client gridengine-exec gridengine-master gromac
 	procps slurm-wlm
 TORCH_PYTHON ?= build/pytorch/bin/python
 
-.PHONY: scheduler-test pytorch-test
+.PHONY: scheduler-test recipe-test pytorch-test
+
+OWN_HOST := unshare --net --uts --mount --pid --fork --kill-child --mount-proc \
+	tests/system/schedulers/enter.sh
+
+# Needs root. OpenPBS and Kubernetes are tested where their programs are on the PATH.
+recipe-test: $(READY)
+	tests/system/schedulers/install.sh gromacs iproute2
+	$(OWN_HOST) $(BIN)/pytest --quiet -m slow --timeout 600 tests/system/recipes $(ARGS)
 
 # Needs root. The tests mostly wait for a scheduler, so many run at once.
 scheduler-test: $(READY)
 	tests/system/schedulers/install.sh $(SCHEDULER_PACKAGES)
-	unshare --net --uts --mount --pid --fork --kill-child --mount-proc \
-		tests/system/schedulers/enter.sh \
-		$(BIN)/pytest --quiet -m slow --numprocesses 6 --maxschedchunk 1 --timeout 600 \
+	$(OWN_HOST) $(BIN)/pytest --quiet -m slow --numprocesses 6 --maxschedchunk 1 --timeout 600 \
 		tests/system/schedulers $(ARGS)
 
 pytorch-test: $(READY) $(TORCH_PYTHON)

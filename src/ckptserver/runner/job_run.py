@@ -5,6 +5,7 @@ import shlex
 import signal
 import time
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from ..client.net.retry import check_cancelled
 from ..client.operations import Operations
@@ -26,6 +27,9 @@ from .resume import restore_deleted, restore_results, resumed
 from .schedulers.base import Scheduler
 from .signals import Evicted, Signals
 from .workdir.folder import Folder
+
+if TYPE_CHECKING:
+    from .images.images import Images
 
 # A warning that comes this soon after the program's exit may have been its cause.
 _DOUBT_SECONDS = 0.05
@@ -59,6 +63,7 @@ class JobRun:
         defaults = scheduler.deadlines() if options.deadline is None else {}
         self._signals = Signals(options.deadline, scheduler.more_warnings, defaults)
         self._has_computed = False
+        self._images: Images | None = None
 
     def run(self) -> int:
         """The exit status."""
@@ -71,6 +76,10 @@ class JobRun:
 
     def _run(self) -> int:
         check_cancelled.set(self._signals.check_warning)
+        if self._options.image:
+            from .images.images import Images
+
+            self._images = Images(self._options, self._folder)
         try:
             run = self._progress.start()
         except Finished:
@@ -102,6 +111,8 @@ class JobRun:
         own = self._progress if isinstance(self._progress, OwnStores) else None
         loop = ProgramLoop(self._progress, self._folder, commit_socket, self._signals)
         self._has_computed = True
+        if self._images:
+            return self._compute_with_images(loop, self._images)
         while True:
             began, advances = time.monotonic(), self._progress.advances
             status = loop.run_program(self._scheduler.fatal_warnings)
@@ -139,6 +150,15 @@ class JobRun:
             if not own:
                 loop.store_now()
         leaving = not status or self._was_warned(loop)
+        loop.drain()
+        return self._fail(status) if status and not leaving else self._leave()
+
+    def _compute_with_images(self, loop: ProgramLoop, images: "Images") -> int:
+        """Only a finished job's files are stored with no image, so exit 85 is a failure here."""
+        status = loop.run_with_images(images)
+        leaving = status is None or self._was_warned(loop)
+        if status == 0 and not leaving:
+            return self._finish(loop)
         loop.drain()
         return self._fail(status) if status and not leaving else self._leave()
 

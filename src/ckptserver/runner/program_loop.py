@@ -6,8 +6,9 @@ import select
 import signal
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from ..client.restore.checkpoint import some_names
 from ..config.units import format_time
@@ -32,6 +33,9 @@ from .workdir.held import remove_leftovers
 from .workdir.junk import is_emptied, lost_files
 from .workdir.snapshot import Snapshot
 from .workdir.watching.watcher import Watcher
+
+if TYPE_CHECKING:
+    from .images.images import Images
 
 # How long a signal to all processes of a job may take to reach them all.
 _SPREAD_SECONDS = 0.25
@@ -102,6 +106,15 @@ class ProgramLoop:
             child.kill()
             self._check_watcher(last=True)
         return status
+
+    def run_with_images(self, images: "Images") -> int | None:
+        """As `run_program`. Here the keeper shields the program, and nothing asks it to save."""
+        ours = {SOCKET_VARIABLE: self._commit_socket.address}
+        ours["CKPT_DIR"] = os.fsdecode(self._folder.path)
+        self._child = child = images.start(os.environ | ours, self._progress)
+        with closing(images):
+            images.supervise(self._wait, self._queue, self._signals, self._saves)
+            return self._see_out(child)
 
     def _is_saving(self) -> bool:
         return bool(self._watcher and getattr(self._watcher, "is_saving", False))
@@ -201,7 +214,7 @@ class ProgramLoop:
             self._saves.failed(error)
             self._options.warn(f"a checkpoint was not stored: {error}")
             return error
-        if self._is_junk(store.snapshot, final=bool(meta)):
+        if not self._options.image and self._is_junk(store.snapshot, final=bool(meta)):
             store.snapshot.close()
             self._progress.repeats += 1
             return Emptied("the folder has only lost files")
@@ -288,6 +301,7 @@ class ProgramLoop:
             if isinstance(progress, OwnStores) and asker.asked_at and progress.has_stored_more():
                 asker.answered()
             asker.serve(store_is_busy=not self._queue.tried)
+            self._saves.unanswered = asker.cause() if asker.is_waiting else None
             moments.append(asker.wake_at if asker.answers == answers else 0)
         return min(moments)
 
@@ -310,6 +324,9 @@ class ProgramLoop:
             self._saves.missed = activity.likely_cause
 
     def _commit(self, request: CommitRequest) -> None:
+        if self._options.image:
+            why = "with --image, every checkpoint is an image; use --every in place of `commit`"
+            return request.answer(Invalid(why))
         if not self._options.folder:
             why = "`ckpt run` has no --dir, so there is nothing to commit"
             return request.answer(Invalid(f"{why}; add --dir, or use `ckpt store`"))

@@ -18,6 +18,7 @@ from ..model.errors import CheckpointError, NotFound, reason
 from ..model.names import plural
 from ..model.tree import FILE, FOLDER, Entry
 from ..system.disk import folders
+from .images.mark import check_checkpoint
 from .naming.work import FINAL
 from .progress import JobProgress
 from .workdir.folder import Folder
@@ -73,6 +74,7 @@ def resumed(progress: JobProgress, folder: Folder) -> Iterator[None]:
     stamp = Stamp(folder, run.job)
     if run.resume_from is not None:
         restored = _Restore(progress, folder, f"run-{run.number}", stamp).run()
+        check_checkpoint(options.image, restored)  # it need not be the one that the start saw
         options.tell(f"{which} resumed from {_described(restored)}")
     with stamp.running(options.warn):
         yield

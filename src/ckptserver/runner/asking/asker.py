@@ -35,6 +35,10 @@ class Asker:
     def wake_at(self) -> float:
         return min(self._due, time.monotonic() + _RETRY_SECONDS) if self._wanted_at else self._due
 
+    @property
+    def is_waiting(self) -> bool:
+        return self._wanted_at is not None
+
     def ask_last(self, moment: float) -> None:
         """From now on there is no timer. A request that is under way has until `moment`."""
         self._last, self._every, self._wanted_at = True, math.inf, time.monotonic()

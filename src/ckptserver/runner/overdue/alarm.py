@@ -125,6 +125,11 @@ class Alarm:
             return causes.slow_store(saves, began) if slow else None
         if not self._options.folder:  # its work may be on other hosts
             return causes.nothing_stored(self._options)
+        if self._options.asks:
+            has_worked = causes.unsaved_changes(*where) or (
+                before and wait.activity.has_worked_since(before)
+            )
+            return causes.seldom_asked(self._options, self._progress.saves) if has_worked else None
         if cause := causes.unsaved_changes(*where):
             return Cause("watch", saves.missed) if saves.missed else cause
         return causes.outside(*where) if before and wait.activity.has_worked_since(before) else None

@@ -56,6 +56,17 @@ def nothing_stored(options: RunOptions) -> Cause:
     )
 
 
+def seldom_asked(options: RunOptions, saves: Saves) -> Cause:
+    if saves.unanswered or saves.missed:
+        return Cause("no-save", saves.unanswered or saves.missed or "")
+    what = "an image is taken" if options.image else f"{options.command[0]} is asked to save"
+    if options.every:
+        when = f"every {format_time(options.every)}; lower --every, or raise --warn-after"
+    else:
+        when = "at an eviction, and a node may die with no warning; add --every"
+    return Cause("no-save", f"{what} only {when}")
+
+
 def outside(options: RunOptions, folder: Folder, since_ns: int) -> Cause:
     advice = _elsewhere(options, folder, since_ns)
     return Cause("outside", f"nothing in {options.folder} has changed, so {advice} {_IF_RARE}")
@@ -83,19 +94,26 @@ def unsaved_changes(options: RunOptions, folder: Folder, since_ns: int) -> Cause
                 if watched:
                     return Cause(
                         "watch",
-                        f"{changed} is written in place, and --watch sees only renames; write it "
-                        f"under another name and rename it, or call `ckpt commit` {_IF_RARE}",
+                        f"{changed} is written in place, and --watch sees only renames; use "
+                        f"--watch-closed, or call `ckpt commit` {_IF_RARE}",
                     )
             if changed and not watch:
                 break
     if changed is None:
         return None
     changes = f"files in {options.folder} change, such as {changed}, but"
+    if closed := ", ".join(options.watch_closed.texts):
+        return Cause(
+            "watch",
+            f"{changes} nothing that matches --watch-closed {closed} has been written and closed; "
+            f"correct the pattern, or call `ckpt commit` {_IF_RARE}",
+        )
     if not watch:
         return Cause(
             "no-save",
             f"{changes} {options.command[0]} does not say when they are whole; have it call "
-            f"`ckpt commit` or exit 85, or name what it renames in --watch {_IF_RARE}",
+            "`ckpt commit` or exit 85, name what it saves in --watch or --watch-closed, or use "
+            f"--image {_IF_RARE}",
         )
     how = "has been renamed onto" if matched else "matches"
     return Cause(

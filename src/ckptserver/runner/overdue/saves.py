@@ -20,6 +20,8 @@ class Saves:
         """Why the latest save has not been stored."""
         self.missed: str | None = None
         """Why --watch has seen no save, if the watcher can tell."""
+        self.unanswered: str | None = None
+        """Why asking has brought no save."""
 
     def failed(self, error: CheckpointError) -> None:
         self.error = str(error)

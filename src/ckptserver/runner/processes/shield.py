@@ -89,7 +89,9 @@ class Shield:
             settings["PRTE_MCA_prte_launch_agent"] = f"{blocking} prted"
             command = self._options.command
             local = (word for word in command[1:] if "/" not in word and not shutil.which(word))
-            if launchers.is_open_mpi(command[0]) and any(shutil.which(word, path=cwd) for word in local):
+            if launchers.is_open_mpi(command[0]) and any(
+                shutil.which(word, path=cwd) for word in local
+            ):
                 # mpirun looks for the program there too, and env does not.
                 env = {**env, "PATH": f"{env.get('PATH', os.defpath)}:{cwd}"}
         elif env.get("SLURM_JOB_NUM_NODES", "1") != "1":
