@@ -32,6 +32,8 @@ class Engine(ABC):
     name: str
     version: str
     needs_namespaces: bool
+    own_descriptors = range(0)
+    """Those that it keeps open in each of the program's processes."""
 
     @abstractmethod
     def check_program(self, command: list[str], executable: str) -> None:

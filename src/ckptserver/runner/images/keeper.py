@@ -69,7 +69,7 @@ class _Keeper:
                 break
             with _answering(self._runner):
                 if (folder := self._runner.recv()) is None:
-                    self._runner.send(open_things(host.shield.processes))
+                    self._runner.send(open_things(host.shield.processes, self._engine))
                 else:
                     self._dump(Path(folder))
         os.write(report, b"%d" % host.status)

@@ -25,23 +25,26 @@ class Thing(NamedTuple):
     path: str
 
 
-def open_things(processes: list[int]) -> set[Thing]:
+def open_things(processes: list[int], engine: Engine) -> set[Thing]:
     tables = (read_proc(os.getpid(), f"net/{each}") for each in ("tcp", "tcp6", "udp", "udp6"))
     rows = (line.split() for table in tables for line in table.splitlines()[1:])
     sockets = {f"socket:[{int(row[9])}]" for row in rows}
     return {
         Thing(os.fsdecode(read_proc(pid, "comm").strip()), kind, path)
         for pid in processes
-        for kind, path in _opened_by(pid, sockets)
+        for kind, path in _opened_by(pid, sockets, engine)
     }
 
 
-def _opened_by(pid: int, sockets: set[str]) -> Iterator[tuple[str, str]]:
+def _opened_by(pid: int, sockets: set[str], engine: Engine) -> Iterator[tuple[str, str]]:
+    engines = set()
     with suppress(OSError):
         for fd in os.listdir(f"/proc/{pid}/fd"):
             with suppress(OSError):
                 target, status = os.readlink(link := f"/proc/{pid}/fd/{fd}"), os.stat(link)
-                if target in sockets:
+                if int(fd) in engine.own_descriptors:
+                    engines.add(os.fsencode(target))
+                elif target in sockets:
                     yield SOCKET, ""
                 elif stat.S_ISCHR(status.st_mode) and not _PLAIN_DEVICES.fullmatch(target):
                     yield DEVICE, target
@@ -51,7 +54,7 @@ def _opened_by(pid: int, sockets: set[str]) -> Iterator[tuple[str, str]]:
                     elif fd != "0":
                         yield _READ, target
     for path in _SHARED_MAPPING.findall(read_proc(pid, "maps")):
-        if os.path.isfile(path):
+        if path not in engines and os.path.isfile(path):
             yield _WRITTEN, os.fsdecode(path)
 
 
