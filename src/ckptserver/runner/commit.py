@@ -4,21 +4,31 @@ import json
 import os
 import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from ..client.results import Stored, read_result
-from ..model import limits
+from ..model import limits, paths
 from ..model.errors import Invalid, Unavailable, failure, reason
 from ..model.names import check_label, check_pairs
-from .commit_files import call_through, find_folder
+from .commit_files import call_through, find_folder, is_named_after
 from .naming import origin
+from .notes import SAVED
 
 SOCKET_VARIABLE = "CKPT_RUN_SOCKET"
 
 
-def commit(*, label: str | None = None, meta: Mapping[str, str] | None = None) -> Stored:
-    """Under `ckpt run`, say that the folder is whole, and return when it is durable."""
+def commit(
+    *,
+    label: str | None = None,
+    meta: Mapping[str, str] | None = None,
+    saved: str | bytes | os.PathLike[str] | os.PathLike[bytes] | None = None,
+) -> Stored:
+    """Under `ckpt run`, say that the folder is whole, and return when it is durable.
+
+    `saved` is the file or folder that a resumed program will find in CKPT_SAVED.
+    """
     meta = check_pairs("metadata", meta or {}, limits.MAX_META_BYTES)
     name, run, folder, *_ = *os.environ.get(SOCKET_VARIABLE, "").split("/"), "", ""
     request = {"type": "commit", "run": run, "label": check_label(label), "meta": meta}
@@ -32,6 +42,8 @@ def commit(*, label: str | None = None, meta: Mapping[str, str] | None = None) -
             "this job has only inherited the variables of the `ckpt run` that submitted it, so it "
             "would commit that one's folder; run it under a `ckpt run` of its own"
         )
+    if saved is not None:
+        meta[SAVED] = paths.to_text(_inside(os.fsencode(saved), name, unquote_to_bytes(folder)))
     try:
         try:
             answer = call(name, request)
@@ -48,6 +60,21 @@ def commit(*, label: str | None = None, meta: Mapping[str, str] | None = None) -
     if "error" in answer:
         raise failure(answer["code"], answer["error"])
     return read_result(Stored, answer)
+
+
+def _inside(saved: bytes, socket_name: str, folder: bytes) -> bytes:
+    """From the job's folder. A relative path starts from here, or failing that from there."""
+    for start in (b".", folder) if saved and b"\0" not in saved else ():
+        parent, name = os.path.split(os.path.join(start, saved).rstrip(b"/"))
+        location = os.path.normpath(os.path.join(os.path.realpath(parent), name))
+        for top in paths.lineage(location) if os.path.lexists(location) else ():
+            with suppress(OSError):
+                if is_named_after(os.stat(top), socket_name):
+                    return location[len(top) + 1 :]
+    raise Invalid(
+        f"cannot name {paths.shown(saved)!r} as what was saved: there is no such file or folder in "
+        f"the job's folder, {paths.shown(folder)}"
+    )
 
 
 def call(name: str, request: dict[str, Any], timeout: float | None = None) -> dict[str, Any]:

@@ -59,13 +59,16 @@ def _places(hint: bytes) -> Iterator[bytes]:
         yield re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), mount.split(b" ")[1])
 
 
+def is_named_after(folder: os.stat_result, socket_name: str) -> bool:
+    return f"-{folder.st_dev}-{folder.st_ino}-" in socket_name + "-"
+
+
 def find_folder(hint: bytes, socket_name: str, run: int) -> bytes | None:
     """Where this process sees the folder of a live run. A container may have it anywhere."""
     with suppress(OSError):
         for place in _places(hint):
             with suppress(OSError), durable.opened(place, durable.FOLDER_FLAGS) as folder:
-                status = os.fstat(folder)
-                if f"-{status.st_dev}-{status.st_ino}-" in socket_name + "-":
+                if is_named_after(os.fstat(folder), socket_name):
                     return place if _is_locked(folder, run) else None
     return None
 

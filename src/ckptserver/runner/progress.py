@@ -12,7 +12,7 @@ from ..client.restore.folder import restore_into
 from ..client.restore.install import OnReplace, OnStray
 from ..client.results import CheckpointInfo, Restored, Run, RunInfo, Stored
 from ..client.store.sources import Source
-from ..model import limits
+from ..model import limits, paths
 from ..model.errors import CheckpointError, Finished, NotFound, Superseded
 from ..model.names import check_pairs
 from ..model.progress import Content, last_progress, progress_note
@@ -21,11 +21,14 @@ from ..protocol.requests import History
 from .naming import origin
 from .naming.namer import Namer
 from .naming.work import FINAL
+from .notes import DOUBT, SAVED, saved_path, spare
 from .options import RunOptions
 from .overdue.saves import Saves
 from .workdir import links
 from .workdir.folder import Folder
-from .workdir.junk import is_repeat
+from .workdir.junk import is_repeat, looks_same
+
+_ABOUT_THE_START = ("CKPT_RESUMED", "CKPT_SAVED")
 
 
 class JobProgress:
@@ -40,6 +43,8 @@ class JobProgress:
         """Those of the newest checkpoint."""
         self._progress_run = 0
         self.newest: int | None = None
+        self._notes: dict[str, str] = {}
+        self._may_have_spares = bool(options.watch_closed)
         self.stored: Stored | None = None
         self.saves = Saves()
         self.advances = 0
@@ -116,8 +121,44 @@ class JobProgress:
         restored = restore_into(
             os.fsdecode(folder.path), opener, ops.warn, on_stray, True, on_replace
         )
-        self.newest = restored.number
+        self.newest, self._notes = restored.number, dict(restored.meta)
         return restored
+
+    def program_env(self) -> dict[str, str]:
+        """For the program's next start."""
+        env = {key: text for key, text in os.environ.items() if key not in _ABOUT_THE_START}
+        if self.newest is not None:
+            env["CKPT_RESUMED"] = str(self.newest)
+            if (saved := saved_path(self._notes)) is not None and (
+                not saved or saved in self.entries
+            ):
+                folder = os.path.realpath(self.options.folder)
+                env["CKPT_SAVED"] = os.path.normpath(os.path.join(folder, os.fsdecode(saved)))
+        return env
+
+    def _with_notes(self, meta: Mapping[str, str], sources: Sequence[Source]) -> dict[str, str]:
+        """A checkpoint that names no save inherits one, and the doubt while that is unchanged."""
+        entries, noted = {each.entry.path: each.entry for each in sources}, dict(meta)
+        saved = saved_path(meta if SAVED in meta else self._notes)
+        if saved and saved not in entries:
+            if noted.pop(SAVED, None):
+                self.options.warn(
+                    f"{paths.shown(saved)} is not in the checkpoint, so CKPT_SAVED will be unset; "
+                    "name a file that is not under --exclude"
+                )
+        elif saved is not None and SAVED not in meta:
+            noted[SAVED] = self._notes[SAVED]
+            if saved and DOUBT in self._notes and looks_same(entries[saved], self.entries):
+                noted[DOUBT] = self._notes[DOUBT]
+        return noted
+
+    def _remove_spares(self) -> None:
+        """What fails here is tried again after the next store."""
+        with suppress(CheckpointError):
+            listed = self._ops.list(self.options.job)
+            for number in spare([each for each in listed if each.number <= (self.newest or 0)]):
+                self._ops.remove(self.options.job, number)
+            self._may_have_spares = DOUBT in self._notes
 
     def stored_already(self, sources: Sequence[Source]) -> Stored | None:
         """This run's last store, if it holds just this and is still the job's newest."""
@@ -139,7 +180,8 @@ class JobProgress:
         retain: bool = False,
     ) -> Stored:
         options, before = self.options, self._content
-        meta = {**meta, **progress_note(self._progress_run, before)}
+        sources = list(sources)
+        meta = {**self._with_notes(meta, sources), **progress_note(self._progress_run, before)}
         with suppress(CheckpointError):  # the user's own metadata comes first
             meta = check_pairs("metadata", meta | self._namer.note(meta), limits.MAX_META_BYTES)
         request = store_request(
@@ -149,16 +191,15 @@ class JobProgress:
             options.require,
             label=label,
             meta=meta,
-            retain=retain,
+            retain=retain or DOUBT in meta,
         )
         # With the digests that were sent, judging progress needs no second reading.
         sent: list[Entry] = []
         with self.saves.storing(progress) as progress:
             policy = self._ops.policy(deadline, progress)
-            self.stored = self._ops.store(
-                request, list(sources), policy, options.compress, sent.append
-            )
-        self.newest = self.stored.number
+            self.stored = self._ops.store(request, sources, policy, options.compress, sent.append)
+        self._may_have_spares |= DOUBT in meta or DOUBT in self._notes
+        self.newest, self._notes = self.stored.number, meta
         self.entries = latest = {entry.path: entry for entry in sent}
         self._content = Content.of(latest.values(), options.append_only.cover)
         if self._content.is_past(before):
@@ -166,4 +207,6 @@ class JobProgress:
             self.advances += 1
         else:
             self.repeats += 1
+        if self._may_have_spares:
+            self._remove_spares()
         return self.stored

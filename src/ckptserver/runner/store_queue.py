@@ -12,6 +12,7 @@ from ..config.units import format_size, format_time
 from ..model.errors import CheckpointError, Finished, Invalid, Superseded
 from ..model.names import plural
 from ..system.backoff import pauses
+from .notes import DOUBT, SAVED, doubt_of
 from .progress import JobProgress
 from .signals import Signals
 from .workdir.held import CHANGED
@@ -38,6 +39,8 @@ class QueuedStore:
         self.snapshot = snapshot
         self.label = label
         self.meta = meta or {}
+        self.notes: dict[str, str] = {}
+        """Those of a save that this store has taken the place of."""
         self.skip_if_stored = False
         self.retain = False
         self.waiting: list[Callable[[Result], None]] = []
@@ -50,9 +53,19 @@ class QueuedStore:
         return self.pause
 
     @property
-    def can_be_overtaken(self) -> bool:
+    def all_meta(self) -> dict[str, str]:
+        return {**self.notes, **self.meta, **self.snapshot.meta}
+
+    def gives_way_to(self, later: "QueuedStore") -> bool:
         """Whoever waits with a label or metadata must get a checkpoint that has them."""
-        return not (self.waiting and (self.label is not None or self.meta))
+        is_surer = doubt_of(self.all_meta) < doubt_of(later.all_meta)
+        return not (is_surer or (self.waiting and (self.label is not None or self.meta)))
+
+    def inherit(self, earlier: "QueuedStore") -> None:
+        if SAVED not in self.all_meta:
+            self.notes = {
+                key: text for key, text in earlier.all_meta.items() if key in (SAVED, DOUBT)
+            }
 
 
 class StoreQueue:
@@ -88,7 +101,8 @@ class StoreQueue:
     def _line_up(self, stores: list[QueuedStore]) -> None:
         queued: list[QueuedStore] = []
         for store in stores:
-            if queued and queued[-1].can_be_overtaken:
+            while queued and queued[-1].gives_way_to(store):
+                store.inherit(queued[-1])
                 store.waiting.extend(queued[-1].waiting)
                 queued.pop().snapshot.close()
             queued.append(store)
@@ -134,7 +148,7 @@ class StoreQueue:
         self._moving_until = time.monotonic() + _STALLED_SECONDS
         check_cancelled.set(partial(self._check_attempt, store, self._signals.ends))
         sources, left = store.snapshot.sources, self._signals.left
-        meta = {**store.meta, **store.snapshot.meta}
+        meta = store.all_meta
         try:
             if store.skip_if_stored and (stored := self._progress.stored_already(sources)):
                 self._progress.options.tell(f"nothing has changed since checkpoint {stored.number}")
@@ -151,7 +165,7 @@ class StoreQueue:
     def _check_attempt(self, store: QueuedStore, its_deadline: float) -> None:
         """A store that is moving goes on: there may be time for it, and none for another."""
         if self._signals.ends < math.inf and time.monotonic() >= self._moving_until:
-            overtaken = self._queued and store.can_be_overtaken
+            overtaken = any(map(store.gives_way_to, self._queued[:1]))
             if overtaken or self._signals.ends < its_deadline:
                 raise _Withdrawn("it gives way to a store with the job's deadline")
 
@@ -175,14 +189,17 @@ class StoreQueue:
                 self.fatal = result
             elif isinstance(result, CheckpointError):
                 hopeless = isinstance(result, Invalid) or result.code in (CHANGED, "limit")
-                again = not (hopeless or self._draining or self._queued)
+                is_surer = any(
+                    doubt_of(store.all_meta) < doubt_of(e.all_meta) for e in self._queued
+                )
+                again = not (hopeless or self._draining or (self._queued and not is_surer))
                 pause = self._pause(store.postpone())
                 retry = f" (it is tried again in {format_time(pause)})" if again else ""
                 self._progress.options.warn(f"a checkpoint was not stored{retry}: {result}")
             while store.waiting:
                 store.waiting.pop()(result)
             if again:
-                self._queued.append(store)
+                self._queued.insert(0, store)
             else:
                 store.snapshot.close()
             self._busy = False

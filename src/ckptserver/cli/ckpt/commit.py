@@ -15,7 +15,12 @@ def commit(arguments: list[str]) -> None:
         refuses=["--server", "--timeout"],
     )
     add_notes(parser)
+    parser.add_argument(
+        "--saved", metavar="PATH", help="the file or folder that a resume names in CKPT_SAVED"
+    )
     flags = parser.parse_args(arguments)
     if flags.server is not None or flags.timeout is not None:
         parser.error("give --server and --timeout to `ckpt run`")
-    show(flags, program_side.commit(label=flags.label, meta=dict(flags.meta)), [])
+    show(
+        flags, program_side.commit(label=flags.label, meta=dict(flags.meta), saved=flags.saved), []
+    )

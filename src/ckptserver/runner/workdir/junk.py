@@ -8,7 +8,7 @@ from ...model.blocks import BLOCK_SIZE
 from ...model.tree import FILE, FOLDER, Entry
 
 
-def _looks_same(entry: Entry, stored: Mapping[bytes, Entry]) -> bool:
+def looks_same(entry: Entry, stored: Mapping[bytes, Entry]) -> bool:
     """A folder's mtime moves with every temporary file, so it does not count."""
     old = stored.get(entry.path)
     return old is not None and entry == old._replace(
@@ -18,7 +18,7 @@ def _looks_same(entry: Entry, stored: Mapping[bytes, Entry]) -> bool:
 
 def is_repeat(sources: Sequence[Source], stored: Mapping[bytes, Entry]) -> bool:
     """The files are read, since a write need not move the mtime."""
-    if len(sources) != len(stored) or not all(_looks_same(each.entry, stored) for each in sources):
+    if len(sources) != len(stored) or not all(looks_same(each.entry, stored) for each in sources):
         return False
     buffer = memoryview(bytearray(BLOCK_SIZE))
     for file in (each for each in sources if each.entry.kind == FILE):
@@ -37,7 +37,7 @@ def _is_bare(entries: Iterable[Entry]) -> bool:
 def lost_files(sources: Sequence[Source], stored: Mapping[bytes, Entry]) -> list[bytes]:
     """The stored files that are gone, if no other file has changed."""
     files = {each.entry.path: each.entry for each in sources if each.entry.kind != FOLDER}
-    if not all(_looks_same(each, stored) for each in files.values()):
+    if not all(looks_same(each, stored) for each in files.values()):
         return []
     return [path for path, each in stored.items() if each.kind != FOLDER and path not in files]
 
@@ -47,5 +47,5 @@ def is_emptied(sources: Sequence[Source], stored: Mapping[bytes, Entry], pending
     files = [each.entry for each in sources if each.entry.kind != FOLDER]
     if not files:
         return pending or any(each.kind != FOLDER for each in stored.values())
-    unchanged = all(_looks_same(each, stored) for each in files)
+    unchanged = all(looks_same(each, stored) for each in files)
     return unchanged and _is_bare(files) and not _is_bare(stored.values())

@@ -1,1 +1,1 @@
-"""--watch: following what the program does to its folder, and taking its saves."""
+"""Following what the program does to its folder, and taking its saves."""

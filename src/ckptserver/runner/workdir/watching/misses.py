@@ -1,4 +1,4 @@
-"""Telling the user of saves that --watch cannot take for saves, with the cause and the cure."""
+"""Telling the user of saves that the watch cannot take for saves, with the cause and the cure."""
 
 import math
 import os
@@ -20,27 +20,34 @@ _FIRST_LISTING = 2.0
 _LONGEST_BETWEEN_LISTINGS = 300.0
 
 _IN_PLACE = (
-    "{path} was written in place, and --watch sees only renames; "
-    "write it under another name and rename it, or call `ckpt commit`"
+    "{path} was written in place, and --watch sees only renames; name it in --watch-closed "
+    "instead, write it under another name and rename it, or call `ckpt commit`"
 )
 _FILLED = (
-    "the folder {path} was filled in place, and --watch sees only renames; fill it under "
-    "another name and rename it, watch a file in it that is renamed last, or call `ckpt commit`"
+    "the folder {path} was filled in place, and --watch sees only renames; name it in "
+    "--watch-closed instead, fill it under another name and rename it, watch a file in it that is "
+    "renamed last, or call `ckpt commit`"
 )
 _NEAR = (
-    "the program has written {path}, which --watch {patterns} does not match; if that is its "
-    "save, give --watch a pattern that does, or call `ckpt commit`"
+    "the program has written {path}, which {option} {patterns} does not match; if that is its "
+    "save, give {option} a pattern that does, or call `ckpt commit`"
 )
 _ELSEWHERE = (
-    "{path} was changed from another host, and --watch sees only renames on this one; have "
-    "a process on this host make the rename, or call `ckpt commit` here"
+    "{path} was changed from another host, and {option} sees only {event}s on this one; have "
+    "a process on this host make the {event}, or call `ckpt commit` here"
 )
 
 
 class Misses:
     def __init__(
-        self, folder: Folder, patterns: Patterns, warn: Callable[[str], None], there: list[bytes]
+        self,
+        folder: Folder,
+        patterns: Patterns,
+        warn: Callable[[str], None],
+        there: list[bytes],
+        closes: bool = False,
     ) -> None:
+        self._option, self._event = ("--watch-closed", "close") if closes else ("--watch", "rename")
         self.likely_cause: str | None = None
         self._folder = folder
         self._patterns = patterns
@@ -66,6 +73,11 @@ class Misses:
             for each, suspect in self._suspects.items()
             if suspect[0] != _NEAR and each not in paths.lineage(path)
         }
+
+    def touch(self, path: bytes) -> None:
+        """Of a change on this host that is no miss."""
+        if self._lists:
+            self._touched.update(paths.lineage(path))
 
     def note(self, change: Change) -> None:
         """Of a change that is no save."""
@@ -132,7 +144,9 @@ class Misses:
 
     def _say(self, message: str, path: bytes) -> None:
         patterns = ", ".join(self._patterns.texts)
-        self.likely_cause = message.format(path=paths.shown(path), patterns=patterns)
+        self.likely_cause = message.format(
+            path=paths.shown(path), patterns=patterns, option=self._option, event=self._event
+        )
         # Beside saves that do match, a near name is likely a backup.
         if message not in self._said and not (message == _NEAR and self._has_seen_save):
             self._said.add(message)

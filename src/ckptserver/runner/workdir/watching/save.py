@@ -34,8 +34,12 @@ def looks_renamed(folder: Folder, path: bytes, status: os.stat_result) -> bool:
 
 
 class Save:
-    def __init__(self, folder: Folder, path: bytes, moment_ns: int, observed: bool) -> None:
+    def __init__(
+        self, folder: Folder, path: bytes, watched: bytes, moment_ns: int, observed: bool
+    ) -> None:
         self.path = path
+        self.watched = watched
+        """The path that matches, which may lie in a folder that was renamed."""
         self.moment_ns = moment_ns
         self.snapshot: Snapshot | None = None
         self.care = 0

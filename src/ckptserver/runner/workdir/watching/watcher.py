@@ -54,8 +54,12 @@ class Watcher:
         patterns: Patterns,
         warn: Callable[[str], None],
         paused: Callable[[], AbstractContextManager[object]] = nullcontext,
+        in_place: Patterns | None = None,
     ) -> None:
-        """The program stands still inside `paused`."""
+        """The program stands still inside `paused`. --watch-closed sees to what is `in_place`."""
+        self.saved = b""
+        """The watched path of the last save that `look` has returned."""
+        self._in_place = in_place
         self._folder = folder
         self._patterns = patterns
         self._warn = warn
@@ -96,9 +100,11 @@ class Watcher:
         last = self._last_change or (cause and (time.monotonic(), b""))
         return Activity(*last, cause) if last else None
 
-    def forget(self) -> None:
-        """The save that waits, since a later state of the folder is being stored."""
+    def forget(self) -> bytes | None:
+        """The save that waits, since a later state is being stored. Returns its path."""
+        saved = self._latest.watched if self._latest else None
         self._replace_latest(None)
+        return saved
 
     def _replace_latest(self, save: Save | None) -> None:
         if self._latest is not None:
@@ -140,10 +146,16 @@ class Watcher:
             if status is None or (path in self._saves and status.st_mtime_ns <= self._saved_ns):
                 return
             if not looks_renamed(self._folder, path, status):
-                self._misses.note(change)
+                self._note_miss(change)
             elif status.st_ctime_ns >= self._saved_ns:
                 self._found_save(path, status.st_ctime_ns, [path], observed=False)
         elif kind is not Kind.FOUND or self._saves.keys().isdisjoint(paths.lineage(path)):
+            self._note_miss(change)
+
+    def _note_miss(self, change: Change) -> None:
+        if self._in_place and self._in_place.cover(change.path):
+            self._misses.touch(change.path)
+        else:
             self._misses.note(change)
 
     def _brought_by(self, rename: Change) -> list[bytes]:
@@ -170,7 +182,7 @@ class Watcher:
         self._remember(watched)
         self._saved_ns = moment_ns or self._saved_ns
         self._misses.saved(path)
-        self._replace_latest(Save(self._folder, path, moment_ns, observed))
+        self._replace_latest(Save(self._folder, path, watched[0], moment_ns, observed))
 
     def look(self, take: Take, hurry: bool = False) -> Snapshot | None:
         """The folder as of the latest watched rename, if that is due. It may be unsteady."""
@@ -199,6 +211,7 @@ class Watcher:
         if seconds > _LONG_SECONDS and not snapshot.unsteady and (thorough or self._latest):
             self._rest = _REST * seconds
             self._rest_ends = time.monotonic() + self._rest
+        self.saved = save.watched
         return snapshot
 
     @contextmanager
