@@ -43,7 +43,10 @@ class Watches(ExitStack):
             if each is not None:
                 self.callback(each.close)
                 self._events.register(each, select.EPOLLIN)
-        self._renamed_at = -math.inf
+        self.saved_at = -math.inf
+        """When `look` last returned a save, by `time.monotonic`."""
+        self.began_at = -math.inf
+        """When the program had begun that save."""
 
     def fileno(self) -> int:
         return self._events.fileno()
@@ -72,10 +75,6 @@ class Watches(ExitStack):
         """The watched files whose writers have failed with them."""
         return self._closes.torn if self._closes else []
 
-    def saved_since(self, moment: float) -> bool:
-        """Whether `look` has returned a save that began after this `time.monotonic`."""
-        return max(self._renamed_at, self._closes.last_began if self._closes else 0) > moment
-
     def _take(self, moment_ns: int) -> Taken:
         if self._closes:
             return self._closes.take(moment_ns)
@@ -91,12 +90,15 @@ class Watches(ExitStack):
             if closes:
                 closes.read()
             if not closes or closes.is_whole:
-                self._renamed_at = time.monotonic()
+                self.saved_at = self.began_at = time.monotonic()
                 taken.notes[SAVED] = paths.to_text(renames.saved)
                 return taken
             taken.close()
             closes.renamed(renames.saved)
-        return closes.look() if closes else None
+        if closes and (taken := closes.look()):
+            self.saved_at, self.began_at = time.monotonic(), closes.last_began
+            return taken
+        return None
 
     def forget(self) -> dict[str, str]:
         """The save that waits, since the whole folder is being stored. Returns notes for that."""

@@ -104,7 +104,9 @@ class Closes:
 
     @property
     def is_saving(self) -> bool:
-        return bool(self._awaited or self._untaken or self._current or self._followed)
+        lately = self._clock() - _PATIENCE_SECONDS
+        is_writing = any(each.written_at > lately for each in self._awaited)
+        return bool(is_writing or self._untaken or self._current or self._followed)
 
     @property
     def is_whole(self) -> bool:
