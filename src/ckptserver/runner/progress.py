@@ -18,6 +18,7 @@ from ..model.names import check_pairs
 from ..model.progress import Content, last_progress, progress_note
 from ..model.tree import Entry
 from ..protocol.requests import History
+from .images.mark import check_checkpoint
 from .naming import origin
 from .naming.namer import Namer
 from .naming.work import FINAL
@@ -100,6 +101,7 @@ class JobProgress:
             else:
                 # Before the start, which would fence a healthy run for one that cannot resume.
                 compare_platforms(newest, parse_requirements(options.require), options.force)
+                check_checkpoint(options.image, newest)
 
     def restore(
         self, folder: Folder, on_stray: OnStray | None, on_replace: OnReplace, force: bool
