@@ -56,6 +56,10 @@ class NoSpace(CheckpointError):
     code = "no-space"
 
 
+class DiskFull(NoSpace):
+    """It is one server's own disk, so another of its fleet may have room."""
+
+
 class Damaged(CheckpointError):
     """Checkpoints exist, and none is usable."""
 
@@ -122,7 +126,7 @@ def reason(error: OSError) -> str:
 def server_failure(error: OSError) -> CheckpointError:
     """What a client is told when a system call fails on the server."""
     if error.errno in FULL_ERRNOS:
-        return NoSpace(f"the server's disk is full ({reason(error)}); remove old checkpoints")
+        return DiskFull(f"the server's disk is full ({reason(error)}); remove old checkpoints")
     if error.errno in SHORTAGE_ERRNOS:
         return failure("busy", f"the server is overloaded ({reason(error)}); try again")
     if error.errno == errno.ETIMEDOUT:

@@ -4,7 +4,7 @@ import struct
 from typing import NamedTuple
 
 from ..model.blocks import BLOCK_SIZE, Buffer, digest_of
-from ..model.errors import CheckpointError, failure
+from ..model.errors import CheckpointError, DiskFull, failure
 from ..model.fields import Fields, dump, flag, load, required
 from ..model.limits import MAX_MESSAGE_BYTES
 
@@ -140,11 +140,14 @@ class Decoder:
 
 
 def error_message(error: CheckpointError) -> Fields:
-    return {"type": "error", "code": error.code, "message": str(error), "retry": error.retry}
+    message = {"type": "error", "code": error.code, "message": str(error), "retry": error.retry}
+    return message | {"own_disk": True} if isinstance(error, DiskFull) else message
 
 
 def parse_error(message: Fields) -> CheckpointError:
     code, text = required(message, "code", str), required(message, "message", str)
+    if code == DiskFull.code and flag(message, "own_disk"):
+        return DiskFull(text)
     return failure(code, text, flag(message, "retry"))
 
 

@@ -14,7 +14,7 @@ from attrs import define, field
 from ..config.settings import Settings
 from ..config.units import format_size
 from ..model import job as rules
-from ..model.errors import CheckpointError, NoSpace
+from ..model.errors import CheckpointError, DiskFull, NoSpace
 from ..model.job import JobState
 from ..model.limits import FREE_OVERHEAD
 from ..model.names import Job
@@ -217,7 +217,7 @@ class SpaceAccounts:
         if (size - covered + promised).total <= room:
             return None
         held = f", and stores under way have reserved {format_size(promised.total)}"
-        return NoSpace(
+        return DiskFull(
             f"the server's disk has no room for {format_size(size.total)} "
             f"({format_size(max(room, 0))} is free beyond its --min-free"
             f"{held * bool(promised.total)}); remove old jobs with `ckpt rm`, or tell its admin"

@@ -100,7 +100,7 @@ def test_an_object_that_cannot_be_read_stops_no_store(
 
     def failing(call, method, key, _):
         if (method, key) == ("get", lost):
-            raise Transient("HTTP 500")
+            raise Transient("it did not answer in time")
         return call()
 
     monkeypatch.setattr("ckptserver.storage.bucket.bucket._RETRY_SECONDS", 0)

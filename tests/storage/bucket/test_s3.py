@@ -1,12 +1,15 @@
 """What obstore's errors are taken to mean, for real HTTP replies."""
 
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from structlog.testing import capture_logs
 
-from ckptserver.model.errors import NoSpace, Unavailable
-from ckptserver.storage.bucket.bucket import Bucket
+from ckptserver.model.errors import Invalid, NoSpace, Unavailable
+from ckptserver.storage.bucket import s3
+from ckptserver.storage.bucket.bucket import Bucket, Undelivered
 from ckptserver.storage.bucket.s3 import connect
 from tests.support.fleet.buckets import NOWHERE
 
@@ -18,6 +21,7 @@ class Engine(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.seen.append(self.headers)
         status, code = self.server.replies.pop(0) if self.server.replies else (200, None)
         if status is None:
             self.rfile.read()
@@ -46,12 +50,18 @@ def bucket_at(monkeypatch):
 
 
 @pytest.fixture
-def replying(bucket_at):
+def seen():
+    """The headers of each request."""
+    return []
+
+
+@pytest.fixture
+def replying(bucket_at, seen):
     with HTTPServer(("127.0.0.1", 0), Engine) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
 
         def replying(*replies, **options):
-            server.replies = list(replies)
+            server.replies, server.seen = list(replies), seen
             return bucket_at(f"http://127.0.0.1:{server.server_port}", **options)
 
         yield replying
@@ -70,7 +80,7 @@ def test_only_no_such_key_means_that_there_is_no_object(replying):
     [
         (400, "InvalidRequest", Unavailable),
         (401, "Unauthorized", Unavailable),
-        (403, "AccessDenied", Unavailable),
+        (400, "XMinioAdminBucketQuotaExceeded", NoSpace),
         (403, "QuotaExceeded", NoSpace),
         (507, "InsufficientStorage", NoSpace),
     ],
@@ -99,3 +109,66 @@ def test_silence_and_a_refused_connection_are_named(replying, bucket_at):
         replying((None, None), timeout=1).peek_once("key")
     with pytest.raises(Unavailable, match="the connection was refused"):
         bucket_at(NOWHERE["AWS_ENDPOINT_URL"]).peek_once("key")
+
+
+@pytest.mark.parametrize(
+    ("refusals", "sent"), [(0, ['"0"', '"0"', '"0"']), (1, ['"0"', "0", "0", "0"])]
+)
+def test_the_first_swap_finds_out_whether_etags_are_quoted(replying, seen, refusals, sent):
+    refused = (412, "PreconditionFailed")
+    bucket = replying(*[refused] * refusals, (200, None), refused)
+    assert [bucket.swap("key", b"data", '"0"') for _ in range(3)] == [True, False, True]
+    assert [each["If-Match"] for each in seen] == sent
+
+
+def test_a_single_try_waits_out_throttling_and_nothing_else(replying):
+    assert replying((503, "SlowDown"), (429, None)).peek_once("key")
+    with pytest.raises(Unavailable, match="503"):
+        replying((503, "ServiceUnavailable")).peek_once("key")
+
+
+def test_a_refusal_names_the_rights_that_are_needed(replying):
+    with pytest.raises(Unavailable, match=r"AccessDenied; .* s3:GetObject and s3:ListBucket"):
+        replying((403, "AccessDenied")).peek("key")
+
+
+@pytest.mark.parametrize(("status", "lost"), [(500, True), (502, False), (503, False)])
+def test_only_an_engines_own_error_speaks_against_an_object(replying, status, lost):
+    with pytest.raises(Unavailable) as raised:
+        replying((status, None)).peek_once("key")
+    assert isinstance(raised.value, Undelivered) == lost
+
+
+def test_an_empty_variable_counts_as_unset(replying, seen, monkeypatch):
+    for name in ("AWS_SESSION_TOKEN", "AWS_REGION", "AWS_CA_BUNDLE", "AWS_ALLOW_HTTP"):
+        monkeypatch.setenv(name, "")
+    replying().put("key", b"data")
+    assert "/us-east-1/" in seen[0]["Authorization"]
+    assert "x-amz-security-token" not in seen[0]
+
+
+@pytest.fixture
+def no_client(monkeypatch):
+    """Without keys, the real one would ask the cloud's metadata service at its first request."""
+    monkeypatch.setattr(s3, "S3Store", lambda *_, **__: None)
+
+
+@pytest.mark.parametrize("role", [None, "AWS_WEB_IDENTITY_TOKEN_FILE"])
+def test_an_endpoint_without_keys_is_warned_of_once(no_client, monkeypatch, role):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:1/{os.urandom(4).hex()}")
+    with capture_logs() as logs:
+        connect(URL, 1)
+        assert logs == []
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "")
+        monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+        if role:
+            monkeypatch.setenv(role, os.devnull)
+        for _ in range(2):
+            connect(URL, 1)
+    assert [each["event"] for each in logs] == ([] if role else ["bucket-without-keys"])
+
+
+def test_half_a_key_is_named(no_client, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "")
+    with pytest.raises(Invalid, match="but AWS_SECRET_ACCESS_KEY is not"):
+        connect(URL, 1)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
-from ...model.errors import CheckpointError, Invalid, NotFound, Unavailable
+from ...model.errors import CheckpointError, DiskFull, Invalid, NotFound, Unavailable
 from ...model.fields import optional_seconds
 from ...protocol.requests import Request, Restore, Store
 from .connection import Connection
@@ -44,6 +44,7 @@ class RetryingCall(AbstractContextManager["RetryingCall"]):
         self._home: str | None = None
         """The server that holds what a store has sent so far."""
         self._kept_open = self._tied = False
+        self._bad_disks: set[str] = set()
 
     def run(self, action: Callable[[Connection], T]) -> T:
         """Repeats `action` on a new connection for as long as that may help."""
@@ -78,6 +79,8 @@ class RetryingCall(AbstractContextManager["RetryingCall"]):
                 error = doubt
         elif connection is not None:
             self._choose_server(connection, error)
+            if self._leaves_bad_disk(connection, error):
+                return
         self.policy.back_off(error)
 
     def _choose_server(self, failed: Connection, error: CheckpointError) -> None:
@@ -90,6 +93,18 @@ class RetryingCall(AbstractContextManager["RetryingCall"]):
         self._home = failed.server if is_store and (stays or self._tied) else None
         if not stays:
             self._servers.move_on(failed.server)
+
+    def _leaves_bad_disk(self, failed: Connection, error: CheckpointError) -> bool:
+        """A broken or full disk is one server's trouble, so the others of a fleet get a try."""
+        own_disk = isinstance(error, DiskFull) or error.code == "disk-error"
+        if not own_disk or self._tied or failed.hello.get("shared") is not True:
+            return False
+        again = failed.server in self._bad_disks
+        self._bad_disks.add(failed.server)
+        self._servers.move_on(failed.server)
+        listed = map(str, self._servers.config.endpoints)
+        self._home = next((each for each in listed if each not in self._bad_disks), None)
+        return self._home is not None and not again
 
     def drop(self, error: BaseException) -> None:
         with self._lock:

@@ -42,6 +42,10 @@ class Throttled(Transient):
     """The engine is up, and asks for fewer requests."""
 
 
+class Unreadable(Transient):
+    """The engine answers, but cannot deliver this object. If that lasts, the object is lost."""
+
+
 class Backend(Protocol):
     def get(self, key: str) -> Object | None:
         """None only if the key is known to have no object."""

@@ -10,11 +10,12 @@ from typing import NamedTuple, TypeVar
 from ...model.blocks import Buffer
 from ...model.errors import NoSpace, Unavailable, failure
 from ...system import backoff
-from .backend import Backend, Fault, Full, Listed, Object, Transient
+from .backend import Backend, Fault, Full, Listed, Object, Throttled, Transient, Unreadable
 
 T = TypeVar("T")
 
-THREADS = 12
+THREADS = 8
+"""Each holds one pack in memory while it works."""
 RACE_PAUSE = 0.01
 """The first pause after another server has won a conditional write."""
 _RETRY_SECONDS = 20.0
@@ -48,6 +49,10 @@ class Pauses:
         return True
 
 
+class Undelivered(Unavailable):
+    """Every try to read one object failed, and not for lack of an answer."""
+
+
 class Bucket:
     def __init__(self, url: str, backend: Backend, meters: Meters = UNMETERED) -> None:
         self.url = url
@@ -78,8 +83,8 @@ class Bucket:
         return self._request(lambda: self._backend.get(key))
 
     def peek_once(self, key: str) -> Object | None:
-        """One try, even during an outage."""
-        return self._once(lambda: self._backend.get(key))
+        """One try, unless the engine only asks us to slow down."""
+        return self._request(lambda: self._backend.get(key), repeated=Throttled)
 
     def put(self, key: str, content: Buffer) -> None:
         self._request(lambda: self._backend.put(key, content))
@@ -120,30 +125,27 @@ class Bucket:
             self._confirm_absence()
         return found
 
-    def _request(self, call: Callable[[], T]) -> T:
-        pauses = Pauses()
+    def _request(self, call: Callable[[], T], repeated: type[Fault] = Transient) -> T:
+        pauses, unreadable = Pauses(), True
         while True:
             if (outage := self.outage) is not None:
                 self.meters.error()
                 raise Unavailable(outage)
             try:
                 return self._once(call)
-            except _MayPass as error:
-                if not pauses.wait():
-                    raise Unavailable(str(error)) from None
+            except Fault as fault:
+                self.meters.error()
+                if isinstance(fault, Full):
+                    full = f"the bucket {self.url} is full ({fault})"
+                    raise NoSpace(
+                        f"{full}; remove jobs with `ckpt rm`, or tell its admin"
+                    ) from None
+                unreadable &= isinstance(fault, Unreadable)
+                if not (isinstance(fault, repeated) and pauses.wait()):
+                    kind = Undelivered if unreadable else Unavailable
+                    raise kind(f"the bucket {self.url} is unavailable ({fault})") from None
 
     def _once(self, call: Callable[[], T]) -> T:
-        try:
-            result = call()
-        except Fault as fault:
-            self.meters.error()
-            if isinstance(fault, Full):
-                raise NoSpace(f"the bucket {self.url} is full ({fault}); tell its admin") from None
-            kind = _MayPass if isinstance(fault, Transient) else Unavailable
-            raise kind(f"the bucket {self.url} is unavailable ({fault})") from None
+        result = call()
         self.answered = time.monotonic()
         return result
-
-
-class _MayPass(Unavailable):
-    """Another try may succeed."""

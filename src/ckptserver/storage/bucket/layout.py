@@ -2,9 +2,9 @@
 
 import os
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
-from ...model.errors import CheckpointError, Unavailable
+from ...model.errors import CheckpointError, NoSpace, Unavailable
 from ...model.fields import count, dump, load
 from ...model.names import Job
 from ..local.layout import component, new_format, read_format
@@ -73,7 +73,9 @@ def claim(bucket: Bucket, create: bool) -> str:
             f"{bucket.url} holds {JOBS}/ but no FORMAT object; "
             "put that object back, or choose another prefix"
         )
-    _test_conditional_writes(bucket)
+    # A full bucket passed this test when its store was made, and needs a server to be emptied.
+    with suppress(NoSpace) if found else nullcontext():
+        _test_engine(bucket)
     pauses = Pauses()
     while found is None:
         bucket.swap(FORMAT, new_format(FORMAT_VERSION), None)
@@ -99,7 +101,7 @@ def store_in(bucket: Bucket, found: Object) -> str:
     return read_format(found.content, FORMAT_VERSION, bucket.url, in_bucket=True)
 
 
-def _test_conditional_writes(bucket: Bucket) -> None:
+def _test_engine(bucket: Bucket) -> None:
     """Judged by what is read back, since an engine that ignores a condition reports success."""
     key = f"{SERVERS}/{new_id()}"
 
@@ -120,6 +122,11 @@ def _test_conditional_writes(bucket: Bucket) -> None:
         write(first, True, "it refused the right If-Match")
         write(first, False, "it ignored If-Match")
         write(None, False, "it ignored If-None-Match")
-    finally:
+        next(bucket.objects(SERVERS), None)
+    except CheckpointError:
         with suppress(CheckpointError):
             bucket.delete([key])
+        raise
+    bucket.delete([key])
+    if bucket.peek(key):
+        raise CheckpointError(f"the engine of {bucket.url} keeps objects that are deleted")

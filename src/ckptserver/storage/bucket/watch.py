@@ -7,6 +7,7 @@ import structlog
 from ...model.errors import CheckpointError, Unavailable
 from .backend import Backend, Object
 from .bucket import Bucket, Meters
+from .data.memory import unmap_packs_when_freed
 from .layout import FORMAT, store_in
 
 log = structlog.get_logger()
@@ -26,9 +27,10 @@ class WatchedBucket(Bucket):
         self.outages_ended = 0
         self._probe = Bucket(url, probe, meters)
         self._failures = 0
+        unmap_packs_when_freed()
 
     def close(self) -> None:
-        self.outage = _STOPPING
+        self.outage = self._probe.outage = _STOPPING
         self._threads.shutdown(wait=False)
 
     def takes_turn(self, chore: str, seconds: float) -> bool:

@@ -16,10 +16,10 @@ from ....model.manifest import read_entries
 from ....model.tree import Entry
 from ....system.disk import durable
 from ....system.disk.blockfile import BlockFile
-from ...interface import Steps, as_damage
+from ...interface import ReadFault, Steps, as_damage
 from ...local.layout import FILES, MANIFEST
 from ...local.reader import SpoolReader
-from ..bucket import Bucket
+from ..bucket import Bucket, Undelivered
 from ..layout import manifest_name, pack_name
 from ..leases import Leases
 from .cache import Cache
@@ -44,6 +44,9 @@ class BucketData(NamedTuple):
         except Unavailable as error:
             if self.bucket.outage is None:
                 log.warning("object-unreadable", key=key, error=str(error))
+            # While the job's record can be read, the fault is this object's and not the engine's.
+            if isinstance(error, Undelivered) and self.is_kept():
+                raise ReadFault(f"the bucket cannot deliver its object {name}") from None
             raise
         if found is not None:
             return found.content

@@ -1,10 +1,10 @@
 """An upload that goes to the spool as always, and on to the bucket while it arrives."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ....model.blocks import Buffer
-from ....model.errors import Damaged, failure
+from ....model.errors import CheckpointError, Damaged, NoSpace, failure
 from ...interface import Reader
 from ...local.upload import SpoolUpload, UploadClaim
 from .packs import Block
@@ -29,11 +29,11 @@ class BucketUpload(SpoolUpload):
 
     def flush(self) -> None:
         super().flush()
-        with _own_disk():
+        with self._sending():
             self._uploader.send_full_packs()
 
     def seal(self) -> None:
-        with _own_disk():
+        with self._sending():
             self._uploader.send_rest()
             super().seal()
             self._uploader.wait()
@@ -42,11 +42,16 @@ class BucketUpload(SpoolUpload):
         self._uploader.cancel()
         super().close(keep)
 
-
-@contextmanager
-def _own_disk() -> Iterator[None]:
-    """To a client, Damaged would speak of its earlier checkpoints."""
-    try:
-        yield
-    except Damaged as error:
-        raise failure("disk-error", f"the server's disk failed ({error}); tell its admin") from None
+    @contextmanager
+    def _sending(self) -> Iterator[None]:
+        try:
+            yield
+        except Damaged as error:  # to a client, that would speak of its earlier checkpoints
+            raise failure(
+                "disk-error", f"the server's disk failed ({error}); tell its admin"
+            ) from None
+        except NoSpace:
+            # The collector cannot do this, since it writes a mark before it deletes.
+            with suppress(CheckpointError):
+                self._uploader.take_back()
+            raise

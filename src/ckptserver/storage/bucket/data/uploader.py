@@ -5,7 +5,6 @@ slow it is, and a block is treated alike whether it has just arrived, was reused
 """
 
 import os
-import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,7 +13,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ....model import paths
-from ....model.blocks import BLOCK_SIZE, digest_of
+from ....model.blocks import digest_of
 from ....model.errors import Damaged
 from ....model.manifest import read_entries
 from ....model.names import Job
@@ -26,8 +25,6 @@ from ...local.layout import FILES, MANIFEST
 from ..bucket import THREADS, Bucket
 from ..layout import data_folder, key_of, manifest_name, new_id, pack_name
 from .packs import PACK_BYTES, Block, blocks_in
-
-_buffers = threading.local()
 
 
 class UploadedData(NamedTuple):
@@ -100,6 +97,13 @@ class Uploader:
         while self._running:
             self._running.pop().cancel()
 
+    def take_back(self) -> None:
+        """Delete what was sent, which no commit may name. That needs no room in the bucket."""
+        while self._running:
+            if not (sending := self._running.pop()).cancel():
+                sending.exception()
+        self._bucket.delete([f"{self._target}/{name}" for name in self.uploaded.sizes])
+
     def _begin(self, name: str, size: int, send: Callable[[str], None]) -> None:
         while self._running and (len(self._running) >= THREADS or self._running[0].done()):
             self._running.popleft().result()
@@ -111,7 +115,7 @@ class Uploader:
             self._bucket.put(key, os.pread(fd, PACK_BYTES, offset))
 
     def _send_pack(self, blocks: list[Block], key: str) -> None:
-        buffer, filled = _buffer(), 0
+        buffer, filled = aligned(sum(block.size for block in blocks)), 0
         with (
             as_damage("its folder"),
             durable.opened(f"{self._folder}/{FILES}", durable.FOLDER_FLAGS) as files,
@@ -121,12 +125,6 @@ class Uploader:
                     filled = _read_checked(files, path, list(own), buffer, filled)
         self._bucket.put(key, buffer[:filled])
         self._bucket.meters.data("store", filled)
-
-
-def _buffer() -> memoryview:
-    if not hasattr(_buffers, "own"):
-        _buffers.own = aligned(PACK_BYTES + 2 * BLOCK_SIZE)
-    return memoryview(_buffers.own)
 
 
 def _read_checked(files: int, path: bytes, blocks: list[Block], buffer: memoryview, at: int) -> int:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
 
-from ....model.errors import CheckpointError, Unavailable
+from ....model.errors import CheckpointError, Damaged, NoSpace, Unavailable
 from ....model.fields import Fields
 from ....model.job import JobState
 from ....model.names import Job
@@ -15,7 +15,7 @@ from ..backend import Listed
 from ..data.uploader import UploadedData
 from ..layout import DATA, HISTORY, JOBS, data_folder, key_of
 from ..watch import WatchedBucket
-from . import receipts
+from . import index, receipts
 from .history import Histories
 from .records import JobObject, Records, Version
 
@@ -23,6 +23,7 @@ _READ_AT_ONCE = 8
 _STATES_REMEMBERED = 20_000
 
 Amend = Callable[[JobObject], JobObject]
+Edit = Callable[[Version], JobObject]
 
 
 class Collected(Unavailable):
@@ -65,20 +66,27 @@ class Catalog:
         `amend` may then refuse it, or change what the record holds beside the job's state.
         """
         before, ids = JobObject(), tuple(each.data_id for each in data)
+        dropped: list[int] = []
 
         def edit(version: Version) -> JobObject:
-            nonlocal before
-            before = self._read_or_guess(job, version)
+            nonlocal before, dropped
+            before, dropped = self._read_or_guess(job, version), []
             state = transition(before.state_of(job))
             if state.unreadable:
                 return version.stored
             added = dict.fromkeys(state.checkpoints.keys() - before.data.keys(), ids)
             if not added:
+                dropped = [number for number in before.data if number not in state.checkpoints]
                 return before.with_state(state, added)
             self.check_present(key_of(job), data, version)
             return amend(before).with_state(state, added)
 
-        after = self.records.change(key_of(job), edit)
+        try:
+            after = self.records.change(key_of(job), edit)
+        except NoSpace:
+            if not dropped:
+                raise
+            after = self._remove_when_full(key_of(job), before, dropped, edit)
         if after == JobObject() and before.state_of(job).unreadable:
             return before, before
         self._follow(job, before, after)
@@ -90,6 +98,24 @@ class Catalog:
             if before.state is not None and after.state is None:
                 self.histories.delete(key_of(job))
         return before, after
+
+    def _remove_when_full(
+        self, job_key: str, before: JobObject, numbers: list[int], edit: Edit
+    ) -> JobObject:
+        """A full bucket refuses the record, so here alone the data goes first."""
+        for ids in (before.data[number] for number in numbers):
+            for data_id in set(ids) & set(before.indexed):
+                with suppress(Damaged):
+                    ids = (*index.read(self._bucket, job_key, data_id), data_id)
+            for folder in (data_folder(job_key, data_id) for data_id in ids):
+                self._bucket.delete([f"{folder}/{o.name}" for o in self._bucket.objects(folder)])
+        try:
+            return self.records.change(job_key, edit)
+        except NoSpace:
+            raise NoSpace(
+                f"its data is deleted, but the bucket {self._bucket.url} is still too full to "
+                "record that; remove other jobs with `ckpt rm`, and then repeat this"
+            ) from None
 
     def _follow(self, job: Job, before: JobObject, after: JobObject) -> None:
         """A storage lets go here of what a change has left unnamed."""
