@@ -80,9 +80,8 @@ def test_naming_a_run_that_never_started_invents_none(client, monkeypatch):
 
 
 def test_the_parts_of_a_step_share_a_line(server, client):
-    for label, ranks in (("a", 3), ("b", 2)):
-        for rank in range(ranks):
-            put(client, label=label, part=(rank, 3))
+    for label, rank in zip("abaab", (0, 0, 1, 2, 1), strict=True):
+        put(client, label=label, part=(rank, 3))
     lines = succeeded(server.ckpt("history", "sim")).splitlines()
     assert "stored 3 parts of checkpoint 1 (a): 15 B" in lines[1]
     assert "stored 2 parts of b: 10 B" in lines[2]
@@ -185,7 +184,7 @@ def test_a_removal_adds_no_run_and_lost_lines_hide_no_parts(server, client):
         "".join(each for each in log.read_text().splitlines(True) if '"part":0' not in each)
     )
     shown = succeeded(server.ckpt("history", "sim"))
-    assert "stored checkpoint 2 (a) in 3 parts; this line counts 2 parts: 10 B" in shown
+    assert "stored 3 parts of checkpoint 2 (a): 15 B" in shown
     assert shown.endswith("2 runs, 2 checkpoints\n")
 
 

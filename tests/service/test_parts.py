@@ -1,5 +1,6 @@
 """Checkpoints that several ranks fill."""
 
+import errno
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ import pytest
 import trio
 
 import ckptserver
-from ckptserver import Damaged, Finished, Invalid, NoSpace, NotFound, Superseded
+from ckptserver import CheckpointError, Damaged, Finished, Invalid, NoSpace, NotFound, Superseded
 from tests.support import manual
 from tests.support.commands import as_json, assert_fails, ended, running, running_ckpt, succeeded
 from tests.support.crash.calls import CHANGING, READING, intercepted
@@ -301,7 +302,7 @@ def test_the_server_checks_a_part_too(server, fields):
 def test_a_server_that_knows_no_parts_is_not_sent_any(client, monkeypatch):
     monkeypatch.setattr("ckptserver.daemon.auth.handshake.FEATURES", ("zstd",))
     for call in (lambda: step(client, "a"), lambda: get(client, part=0)):
-        with pytest.raises(ckptserver.CheckpointError, match="lacks parts"):
+        with pytest.raises(CheckpointError, match="lacks parts"):
             call()
 
 
@@ -347,3 +348,27 @@ def test_the_manuals_ranks_resume_and_go_on(
     for rank in ranks:
         succeeded(ended(rank))
     assert [each.label for each in client.list(job)] == ["step-2", "step-3"]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("failing", ["rename", "fsync"])
+def test_a_replacement_that_fails_leaves_the_acknowledged_part(server, client, failing, restart):
+    def fail_once_the_old_one_has_moved(name, call):
+        moved = any(server.job_folder("alice/sim").glob("aside-*/parts/0.replaced"))
+        if name == failing and moved:
+            raise OSError(errno.EIO, "injected")
+        return call()
+
+    step(client, "a", [0])
+    with intercepted((failing,), fail_once_the_old_one_has_moved), pytest.raises(CheckpointError):
+        put(server.client(timeout=0), content=b"newer", label="a", part=(0, 2))
+    if restart:
+        server.restart()
+    assert (step(client, "a", [1]), get(client, part=0)) == ([1], b"a 0")
+
+
+def test_finish_names_the_parts_that_never_came(server):
+    warnings = []
+    step(client := server.client(on_warning=warnings.append), "a", [0, 2, 6], 7)
+    assert client.finish("sim").pending[0]["missing"] == [1, 3, 4, 5]
+    assert ["a has 3 of 7 parts and lacks parts 1, 3-5" in each for each in warnings] == [True]

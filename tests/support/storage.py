@@ -15,7 +15,7 @@ from ckptserver.model.tree import FILE, FOLDER, Entry
 JOB = Job("alice", "sim")
 
 
-def fill(upload, files, job=JOB, reuse=False, base=None, **facts):
+def fill(upload, files, /, job=JOB, reuse=False, base=None, **facts):
     """Writes and seals. A file of None is a folder."""
     manifest = ManifestWriter(10_000)
     for path, content in files.items():

@@ -127,7 +127,7 @@ class Jobs:
 
     def commit_pending(self, caller: Caller, job: Job, group: str) -> int | None:
         with self._states.pending(caller.job(job)) as pending:
-            number, summary, _ = pending.commit(self._states.load(job), group)
+            number, summary, *_ = pending.commit(self._states.load(job), group)
         self._record(caller, job, "commit", run=summary.run, number=number)
         return number
 

@@ -3,9 +3,11 @@
 The storage keeps the groups. Decided here are when one commits, when one goes, and who is told.
 """
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from types import MappingProxyType
 from typing import NamedTuple
 
 from attrs import define, field
@@ -40,6 +42,8 @@ class StoreResult(NamedTuple):
     number: int | None
     summary: Summary
     warnings: Sequence[str] = ()
+    step: Mapping[str, int] = MappingProxyType({})
+    """How many parts of its step have `arrived`, and their `step_bytes`."""
 
 
 @define
@@ -91,10 +95,16 @@ class PendingUploads:
             except (Superseded, Finished):
                 if not self.committed(state, summary, part):
                     raise
-        if group and named(self._live(state), name):
+        step = {}
+        if number is not None:
+            whole = state.summaries[number]
+            step = {"arrived": whole.parts or 0, "step_bytes": whole.bytes}
+        elif group and named(self._live(state), name):
+            arrivals = self._storage.pending.arrivals(state.job, group, math.inf)
+            step = {"arrived": len(arrivals), "step_bytes": arrivals.bytes}
             with self._recorder.tolerating("looking at a job's pending parts"):
                 warnings += self._keep_in_bounds(state, group) + self._stragglers(state, group)
-        return StoreResult(number, summary, warnings)
+        return StoreResult(number, summary, warnings, step)
 
     def _commit_if_whole(
         self, state: JobState, group: Group, last: str

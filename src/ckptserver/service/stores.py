@@ -178,6 +178,7 @@ class Stores:
         if summary.parts is None and group is None:
             self._retries.remember(transfer.job, result)
         transfer.number, transfer.expected = result.number, summary.bytes
+        transfer.step = dict(result.step)
         transfer.end(None)
         held.close()
         return result

@@ -33,6 +33,8 @@ class Arrivals:
     unread: set[int] = field(factory=set)
     """Further ranks that are there. They are taken to be like the others."""
     changed: float = 0.0
+    bytes: int = 0
+    """Of the members, holes included."""
     _usage: Usage = NOTHING
 
     def __len__(self) -> int:
@@ -42,9 +44,11 @@ class Arrivals:
         summary, replaced = lean(summary) if self.group.parts else summary, self.members.get(rank)
         self.members[rank] = summary
         self.unread.discard(rank)
-        self._usage += checkpoint_usage(summary) - (
-            checkpoint_usage(replaced) if replaced else NOTHING
-        )
+        self._usage += checkpoint_usage(summary)
+        self.bytes += summary.bytes
+        if replaced:
+            self._usage -= checkpoint_usage(replaced)
+            self.bytes -= replaced.bytes
         self.changed = max(self.changed, summary.time)
 
     @property

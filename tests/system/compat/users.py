@@ -59,10 +59,11 @@ def make_state(root):
     return root
 
 
-def tour(user):
+def tour(user, parts=True):
     """It needs a server with no job, and a quota below 1 GiB."""
     for stage in (_files, _streams, _parts, _runs, _refusals, _runner, _htcondor, _library, _ends):
-        stage(user)
+        if parts or stage is not _parts:
+            stage(user)
     return user.facts
 
 

@@ -17,6 +17,7 @@ _SENTENCES = {
     "reject": "{user} rejected {what}",
     "unreject": "{user} took back the rejection of {what}",
     "damage": "{what} was found damaged: {detail}",
+    "parts-dropped": "{detail}",
     "finish": "finished",
     "remove": "{user} removed {what}",
     "expire": "the job expired",
@@ -45,9 +46,7 @@ def _run_lines(run: RunInfo) -> Iterator[str]:
     yield f"run {run.run} on {run.host or 'an unknown host'}{system}, {origin}"
     stores = [each for each in run.events if (each["event"], each.get("outcome")) == _STORED]
     whole = {each.get("label") for each in stores if "number" in each}
-    # The parts of one step share a line, and so do the retries of one transfer.
-    for _, alike in groupby(run.events, _likeness):
-        events = list(alike)
+    for events in _by_line(run.events):
         last, sentence = events[-1], _sentence(events, run.host)
         stored_part = (last["event"], last.get("outcome")) == _STORED and "part" in last
         if stored_part and last.get("label") not in whole:
@@ -59,10 +58,27 @@ def _run_lines(run: RunInfo) -> Iterator[str]:
         yield f"  work lost: {_span(run.lost_at_least or 0, run.lost_at_most)}"
 
 
+def _by_line(events: list[Fields]) -> list[list[Fields]]:
+    """A transfer's retries share a line, and so do a step's parts, whatever comes between."""
+    lines: list[list[Fields]] = []
+    steps: dict[object, tuple[list[Fields], set[int]]] = {}
+    for _, alike in groupby(events, _likeness):
+        first, *retries = alike
+        if first.get("outcome") != "ok" or "part" not in first:
+            lines.append([first, *retries])
+            continue
+        line, ranks = steps.get(step := (first["event"], first.get("label")), ([], set()))
+        if not line or (first["part"] in ranks and any("number" in each for each in line)):
+            line, ranks = steps[step] = [], set()
+            lines.append(line)
+        line.append(first)
+        ranks.add(first["part"])
+    places = {id(event): place for place, event in enumerate(events)}
+    return sorted(lines, key=lambda line: places[id(line[-1])])
+
+
 def _likeness(event: Fields) -> object:
     kind, outcome = event["event"], event.get("outcome")
-    if outcome == "ok" and "part" in event:
-        return kind, event.get("label")
     if outcome not in (None, "ok"):
         return kind, outcome, event.get("host"), event.get("number"), event.get("part")
     return id(event)
@@ -89,13 +105,17 @@ def _sentence(events: list[Fields], run_host: str | None) -> str:
         return _failure(event, where) + (f" ({len(events)} times)" if events[1:] else "")
     what = what if number else "an upload that waits for its commit"
     what += f" ({event['label']})" if "label" in event else ""
+    size = format_size(sum(each.get("expected") or 0 for each in events))
     if "part" in event:
-        parts = plural(len(events), "part") if events[1:] else f"part {event['part']}"
-        if number and len(events) < (event.get("parts") or 0):
+        # The history loses lines, so a store notes how far its whole step has come.
+        fullest = max(reversed(events), key=lambda each: each.get("arrived") or 0)
+        count = fullest.get("arrived") or len({each["part"] for each in events})
+        size = format_size(fullest["step_bytes"]) if "step_bytes" in fullest else size
+        parts = plural(count, "part") if count > 1 else f"part {event['part']}"
+        if number and count < (event.get("parts") or 0):
             what += f" in {event['parts']:,} parts; this line counts {parts}"
         else:
             what = f"{parts} of {what if number else event.get('label')}"
-    size = format_size(sum(each.get("expected") or 0 for each in events))
     seconds = format_time(max(each.get("seconds") or 0 for each in events))
     return f"{event['event']}d {what}{where}: {size} in {seconds}"
 

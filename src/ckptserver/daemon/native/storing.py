@@ -16,7 +16,7 @@ from .session import Session, aborted
 async def serve_store(session: Session, message: Fields) -> Fields:
     async with session.transfer(message) as transfer:
         request, receive = Store.from_message(message), partial(_receive, session)
-        number, summary, warnings = await session.service.store(transfer, request, receive)
+        number, summary, warnings, _ = await session.service.store(transfer, request, receive)
     return {
         "job": str(transfer.job),
         "number": number,

@@ -63,7 +63,7 @@ class Recorder:
         (log.info if routine else log.warning)(direction, job=str(transfer.job), **facts)
         if transfer.caller.identity.may_touch(transfer.job):
             parts = {"parts": transfer.parts} if transfer.parts else {}
-            self._append_history(transfer.job, direction, facts | parts)
+            self._append_history(transfer.job, direction, facts | parts | transfer.step)
 
     def event(self, job: Job, event: str, facts: Fields) -> None:
         facts = {key: value for key, value in facts.items() if value is not None}

@@ -11,6 +11,8 @@ from ...model.fields import Fields, optional, optional_count, optional_seconds, 
 from ..transfer.record import OK, RESTORE, STORE
 
 _PLATFORM = ("os", "kernel", "arch", "libc", "client")
+_COUNTS = ("run", "number", "resume_from", "part", "parts", "arrived")
+_SIZES = ("bytes", "expected", "step_bytes")
 
 
 @define
@@ -62,7 +64,7 @@ def _sound(events: Iterable[Fields]) -> Iterator[Fields]:
     for event in events:
         with suppress(CheckpointError):
             required(event, "event", str)
-            for name in ("run", "number", "resume_from", "part", "parts", "bytes", "expected"):
+            for name in (*_COUNTS, *_SIZES):
                 optional_count(event, name)
             for name in ("host", "peer", "label", "outcome", "ending"):
                 optional(event, name, str)

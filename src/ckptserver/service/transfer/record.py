@@ -77,6 +77,8 @@ class Transfer:
     label: str | None = None
     part: int | None = None
     parts: int | None = None
+    step: Fields = field(factory=dict)
+    """What the history says of a part's whole step, since it may lose the other parts' lines."""
     retry: bool = False
     """Whether the client says that an earlier connection began this transfer."""
     waited: float = 0.0

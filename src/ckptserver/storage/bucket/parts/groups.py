@@ -23,6 +23,7 @@ from ....system.locks import KeyedLocks
 from ...arrivals import Arrivals, join
 from ...interface import CommitRule, Reader, Upload
 from ...local.disk import LocalDisk
+from ...local.pending import PendingFolders
 from ..bucket import RACE_PAUSE, Bucket, Pauses
 from ..data.upload import BucketUpload
 from ..data.uploader import UploadedData, Uploader
@@ -233,23 +234,29 @@ class BucketGroups:
         """Format 1 kept a server's groups in its spool, and only it knew their data's ids."""
         for job, folders, arrivals in leftovers(self._disk):
             group, state = arrivals.group, self._storage.load(job)
-            rules.check_readable(state)
+            if state.unreadable:
+                continue
             with suppress(Superseded, Finished, Invalid):  # its run is over
                 for rank, summary in arrivals.members.items():
                     if _is_passed(state, group, summary):
                         break
-                    self._raise_format()
-                    self._storage.change(job, partial(_begin_earlier, group=group, summary=summary))
-                    uploader = Uploader(self._bucket, job, folders.member(group, rank))
-                    self._storage.leases.hold(data_id := uploader.uploaded.data_id)
-                    try:
-                        with suppress(Damaged), closing(folders.open(group, rank)) as reader:
-                            data = uploader.send_all(reader)
-                            state, _ = self._add(job, group, rank, reader.summary, data, False)
-                    finally:
-                        self._storage.leases.release(data_id)
+                    with suppress(Damaged):  # the part then shows as missing
+                        state = self._adopt(job, folders, group, rank)
                 else:
                     yield state, group, summary
+            self._disk.trash.add(folders.folder(group.name))
+
+    def _adopt(self, job: Job, folders: PendingFolders, group: Group, rank: int) -> JobState:
+        uploader = Uploader(self._bucket, job, folders.member(group, rank))
+        self._storage.leases.hold(data_id := uploader.uploaded.data_id)
+        try:
+            with closing(folders.open(group, rank)) as reader:
+                data, summary = uploader.send_all(reader), reader.summary
+            self._raise_format()
+            self._storage.change(job, partial(_begin_earlier, group=group, summary=summary))
+            return self._add(job, group, rank, summary, data, replace=False)[0]
+        finally:
+            self._storage.leases.release(data_id)
 
 
 def _is_passed(state: JobState, group: Group, summary: Summary) -> bool:

@@ -13,13 +13,12 @@ from ...local.reader import read_summary
 
 
 def leftovers(disk: LocalDisk) -> Iterator[tuple[Job, PendingFolders, Arrivals]]:
-    """Each is deleted when the caller comes back for the next."""
+    """The caller deletes those that it is done with."""
     root = disk.layout.pending
     for name in scratch_names(root) if os.path.isdir(root) else ():
         folders = PendingFolders(f"{root}/{name}", disk.trash)
         for arrivals in folders.read():
             member = folders.member(arrivals.group, next(iter(arrivals.members)))
             yield Job(*read_summary(member).job.split("/", 1)), folders, arrivals
-            disk.trash.add(folders.folder(arrivals.group.name))
-        with suppress(OSError):  # someone's own files may be in it
+        with suppress(OSError):  # unless something is left in it
             os.rmdir(f"{root}/{name}")

@@ -154,6 +154,6 @@ class Members:
 
     def arrivals(self, job_key: str, group: Group, max_age: float, exact: bool) -> Arrivals:
         seen = self._of(job_key, group)
-        if exact or time.monotonic() - seen.listed_at >= max_age:
+        if exact or time.monotonic() - seen.listed_at > max_age:
             self._refresh(job_key, group, None if exact else _READ_FOR_AN_ESTIMATE)
         return seen.arrivals
