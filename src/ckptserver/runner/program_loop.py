@@ -32,7 +32,7 @@ from .workdir.folder import Folder
 from .workdir.held import remove_leftovers
 from .workdir.junk import is_emptied, lost_files
 from .workdir.snapshot import Snapshot
-from .workdir.watching.watcher import Watcher
+from .workdir.watching.watches import Watches
 
 if TYPE_CHECKING:
     from .images.images import Images
@@ -66,7 +66,10 @@ class ProgramLoop:
         self._signals = signals
         self._warn_once = cache(self._options.warn)
         self._take = partial(Snapshot, folder, self._options.append_only, self._warn_once)
-        self._watcher: Watcher | None = None
+        self._watcher: Watches | None = None
+        # As the program left them: the notes of a save that was still waiting, and its torn files.
+        self._notes: dict[str, str] = {}
+        self._torn: list[bytes] = []
         self.warned = False
         """Whether the program may have ended because of a warning."""
         self._in_doubt = False
@@ -79,14 +82,19 @@ class ProgramLoop:
     def run_program(self, fatal_warnings: tuple[int, ...]) -> int | None:
         """Its status, or None if it was stopped for an eviction."""
         options, where = self._options, self._options.cwd or os.fsdecode(self._folder.path)
-        env = os.environ | {SOCKET_VARIABLE: self._commit_socket.address, "PWD": where}
+        env = self._progress.program_env() | {
+            SOCKET_VARIABLE: self._commit_socket.address,
+            "PWD": where,
+        }
         if options.folder:
             env["CKPT_DIR"] = os.fsdecode(self._folder.path)
         self._shield = shield = Shield(options, self._signals.warnings, fatal_warnings)
         with ExitStack() as stack:
-            if options.watch:
-                self._watcher = Watcher(self._folder, options.watch, self._warn_once, self._paused)
-                stack.callback(self._watcher.close)
+            if options.watch or options.watch_closed:
+                watches = Watches(
+                    self._folder, options, self._warn_once, self._paused, self._status_of
+                )
+                self._watcher = stack.enter_context(watches)
                 stack.callback(setattr, self, "_watcher", None)
             command, env = shield.command(where), shield.environment(env, where)
             self._child = child = Child(command, where, env, shield.actions, shield.blocked)
@@ -105,6 +113,8 @@ class ProgramLoop:
                 self._asker = self._shield = self._restraint = None
             child.kill()
             self._check_watcher(last=True)
+            if self._watcher:
+                self._notes, self._torn = self._watcher.forget(), self._watcher.torn
         return status
 
     def run_with_images(self, images: "Images") -> int | None:
@@ -117,7 +127,10 @@ class ProgramLoop:
             return self._see_out(child)
 
     def _is_saving(self) -> bool:
-        return bool(self._watcher and getattr(self._watcher, "is_saving", False))
+        return bool(self._watcher and self._watcher.is_saving)
+
+    def _status_of(self, pid: int) -> int | None:
+        return self._child.status_of(pid) if self._child else None
 
     def _paused(self) -> AbstractContextManager[None]:
         return self._child.paused() if self._child else nullcontext()
@@ -186,6 +199,13 @@ class ProgramLoop:
             self._wait(ended, signals.first_at + min(_SPREAD_SECONDS, (signals.left or 0) / 4))
         if self._asker:
             return save_and_stop(child, self._asker, options, signals, self._wait, self._settle)
+        if (watcher := self._watcher) and watcher.is_saving:
+            # A save that is cut short, or whose writer dies with the close, is lost.
+            until = time.monotonic() + (signals.left or 0) / 3
+            self._wait(
+                lambda: ended() or not watcher.is_saving or watcher.saved_at > signals.first_at,
+                until,
+            )
         child.signal_once(evict)
         if child.hurried:
             options.warn(
@@ -218,9 +238,9 @@ class ProgramLoop:
             store.snapshot.close()
             self._progress.repeats += 1
             return Emptied("the folder has only lost files")
-        store.skip_if_stored = not meta
+        store.skip_if_stored, store.notes = not meta, self._notes
         # Finishing keeps one checkpoint besides the retained ones, and that is then the one before.
-        store.retain = bool(meta and self._in_doubt and self._progress.newest)
+        store.retain = bool(meta and (self._in_doubt or self._torn) and self._progress.newest)
         store.waiting.append(results.append)
         self._queue.submit(store)
         self._wait(lambda: bool(results))
@@ -236,6 +256,11 @@ class ProgramLoop:
                 "its state and its results there, and not clean up as it exits"
             )
             return True
+        if self._torn:
+            stands = "is kept beside its results" if final else "stands"
+            warn(f"{_some(self._torn)} may be half-written, so the last checkpoint {stands}")
+            if not final:
+                return True
         if not final and (lost := lost_files(sources, stored)):
             warn(
                 f"{program} has only deleted {_some(lost)}, so its last checkpoint stands; have it "
@@ -279,9 +304,8 @@ class ProgramLoop:
                 None, (self._signals, self._watcher, *self._commit_socket.sockets)
             ):
                 poll.register(source, select.POLLIN)
-            if not (self._watcher and self._watcher.due):
-                tick = _QUICK_TICK_SECONDS if self._commit_socket.needs_polling else _TICK_SECONDS
-                poll.poll(min(rest, tick) * 1000)
+            tick = _QUICK_TICK_SECONDS if self._commit_socket.needs_polling else _TICK_SECONDS
+            poll.poll(min(rest, tick, self._watcher.patience if self._watcher else tick) * 1000)
             self._check_watcher()
             for request in self._commit_socket.requests():
                 self._commit(request)
@@ -313,15 +337,15 @@ class ProgramLoop:
     def _check_watcher(self, last: bool = False) -> None:
         hurry = last or self._signals.first is not None
         try:
-            if self._watcher and (snapshot := self._watcher.look(self._take, hurry)):
+            if self._watcher and (snapshot := self._watcher.look(hurry)):
                 self._submit(QueuedStore(snapshot.steady()))
         except CheckpointError as error:
             self._saves.failed(error)
             self._warn_once(f"a checkpoint was not stored: {error}")
             if self._asker:
                 self._asker.answered()
-        if self._watcher and (activity := self._watcher.activity):
-            self._saves.missed = activity.likely_cause
+        if self._watcher:
+            self._saves.missed = self._watcher.likely_cause
 
     def _commit(self, request: CommitRequest) -> None:
         if self._options.image:
@@ -341,6 +365,6 @@ class ProgramLoop:
             store.snapshot.close()
             return request.caller.reply(b"")
         if self._watcher:
-            self._watcher.forget()
+            store.notes = self._watcher.forget()
         store.waiting.append(request.answer)
         return self._submit(store)
