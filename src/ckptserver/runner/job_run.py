@@ -21,7 +21,7 @@ from .naming.work import FINAL
 from .options import RunOptions
 from .overdue.alarm import Alarm
 from .processes.child import RESTART_STATUS
-from .program_loop import Emptied, ProgramLoop
+from .program.loop import Emptied, ProgramLoop
 from .progress import JobProgress
 from .resume import restore_deleted, restore_results, resumed
 from .schedulers.base import Scheduler

@@ -67,7 +67,7 @@ def test_the_guides_line_carries_ranks_that_need_three_seconds(server, tmp_path,
 
     def has_worked(leg):
         taken = steps(tmp_path)
-        warned_at[leg.index] = max(taken, default=0)
+        warned_at[leg.index] = taken[-1] if taken else 0
         return len(taken) > reached[-1] + 10
 
     legs = carry(server, tmp_path, line, evict_when=has_worked, kill_when=has_stored, **how)

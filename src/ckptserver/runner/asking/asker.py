@@ -22,7 +22,7 @@ class Asker:
         self._every = options.every or math.inf
         self._patience = _PATIENCE
         self._due = time.monotonic() + self._every
-        self._last = False
+        self._last = self._by_another = False
         self._wanted_at: float | None = None
         self._told: set[str | None] = set()
         self.asked_at: float | None = None
@@ -49,7 +49,7 @@ class Asker:
 
     def note_asked(self) -> None:
         """By someone else."""
-        self.asked_at = time.monotonic()
+        self.asked_at, self._by_another = time.monotonic(), True
 
     def serve(self, store_is_busy: bool) -> None:
         """A save that the store has no time for would only stop the program."""
@@ -64,15 +64,15 @@ class Asker:
             self._check_silence(now - self._wanted_at)
 
     def _ask(self, now: float) -> None:
-        before = self.asked_at, self._due
-        # First, since an image is taken, and so answered, inside the call.
-        self.asked_at, self._due = now, now + max(self._every, self._patience)
-        if not self._way.ask(self._last):
-            self.asked_at, self._due = before
+        if self._way.ask():
+            self.asked_at, self._due = now, now + max(self._every, self._patience)
 
-    def answered(self) -> None:
+    def answered(self, began_at: float) -> None:
         """The program has saved, be it unasked. The timer counts from here, so that it can work."""
         now = time.monotonic()
+        if self.asked_at is not None and began_at < self.asked_at and not self._by_another:
+            return
+        self._by_another = False
         if self.asked_at is not None:
             self._patience = max(_PATIENCE, 3 * (now - self.asked_at))
             self.answers, self.answered_request = self.answers + 1, self.asked_at

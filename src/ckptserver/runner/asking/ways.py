@@ -16,8 +16,8 @@ _START_SECONDS = 3.0  # for what a script starts to install its handler
 
 
 class Way(Protocol):
-    def ask(self, last: bool) -> bool:
-        """False if it cannot be done just now. `last` means that an eviction follows."""
+    def ask(self) -> bool:
+        """False if it cannot be done just now."""
 
     def trouble(self) -> str | None:
         """Why the program has not been asked, with the cure."""
@@ -33,7 +33,7 @@ class BySignal:
         self._is_unhandled = False
         self._started = time.monotonic()
 
-    def ask(self, last: bool) -> bool:
+    def ask(self) -> bool:
         members = self._child.members()
         found = launchers.among(members)
         pids = {each.pid for each in members}
@@ -85,7 +85,7 @@ class ByCommand:
         self._folder = folder
         self._process: subprocess.Popen[bytes] | None = None
 
-    def ask(self, last: bool) -> bool:
+    def ask(self) -> bool:
         if self._process and self._process.poll() is None:
             return False
         self._process = self._child.start_beside(["/bin/sh", "-c", self._text], self._folder)

@@ -200,16 +200,19 @@ class Child:
                 each.send(signal.SIGTERM)
         self._wait_for_all()
 
-    def _quit_launchers(self) -> list[int]:
+    def _quit_launchers(self) -> dict[int, launchers.Launcher]:
         found = launchers.among(self.members())
         for each in found.values():
             each.process.send(each.quit_signal)
             each.process.send(signal.SIGCONT)
-        return list(found)
+        return found
 
     def stop(self) -> None:
         """When its work is safe. Only a launcher gets to clean up, since it has remote ranks."""
         if quitting := self._quit_launchers():
+            time.sleep(0.05)  # or mpirun would report the death of its ranks as a crash
+            for rank in (rank for each in quitting.values() for rank in each.ranks):
+                rank.send(signal.SIGKILL)
             until = time.monotonic() + 2 * _GRACE_SECONDS
             while time.monotonic() < until and any(e.pid in quitting for e in self.members()):
                 time.sleep(0.02)

@@ -1,0 +1,1 @@
+"""The running program: serving its saves, seeing it through an eviction, and its last store."""
