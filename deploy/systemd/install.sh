@@ -9,10 +9,12 @@ Installs this checkout as the service ckptserver, with its spool in SPOOL (defau
 Run again, it upgrades and restarts the service, and keeps the settings and the spool.
 
   PYTHON   Python 3.11 or later, outside /home and /root (default /usr/bin/python3)
-  EXTRAS   s3, to install what --remote needs'
+  EXTRAS   s3, to install what --remote s3://... needs
+  SHARED   at the first installation, a folder that several servers keep their checkpoints in'
 
 here=$(dirname "$(realpath "$0")")
 python=${PYTHON:-/usr/bin/python3}
+shared=${SHARED-}
 venv=/opt/ckptserver
 config=/etc/ckptserver/server.toml
 units=/etc/systemd/system
@@ -34,12 +36,17 @@ check_python() {
   fi
 }
 
+check_path() {
+  [[ $2 =~ ^/[A-Za-z0-9_./-]+$ ]] ||
+    fail "$1 must be an absolute path of letters, digits and _./-"
+  if hidden_from_the_service "$2"; then
+    fail "the service cannot see $2; choose a folder such as $3"
+  fi
+}
+
 check_spool() {
-  [[ $spool =~ ^/[A-Za-z0-9_./-]+$ ]] ||
-    fail "the spool must be an absolute path of letters, digits and _./-"
-  if hidden_from_the_service "$spool"; then
-    fail "the service cannot see $spool; choose a folder such as /var/ckpt"
-  elif [[ -e $spool/FORMAT ]]; then
+  check_path "the spool" "$spool" /var/ckpt
+  if [[ -e $spool/FORMAT ]]; then
     [[ $(stat -c %U "$spool/FORMAT") == ckptserver ]] ||
       fail "the spool $spool is another user's; stop its daemon, and chown -R it to ckptserver"
   elif [[ -e $spool && ! -d $spool ]]; then
@@ -64,17 +71,19 @@ install_program() {
   install -m 644 "$here/ckptserver.service" "$units"
 }
 
-install_for_spool() {
-  sed "s|/var/ckpt|$spool|" "$here/$1" | install -D -m 644 /dev/stdin "$2"
+install_with_paths() {
+  sed -e "${shared:+s|^#\(remote = \"file:\)|\1|; s|/shared/ckpt|$shared|; t}" \
+    -e "s|/var/ckpt|$spool|" "$here/$1" | install -D -m 644 /dev/stdin "$2"
 }
 
 make_spool() {
   install -d -o ckptserver -g ckptserver -m 700 "$spool"
   runuser -u ckptserver -- env -i "$venv/bin/ckptserver" init --spool "$spool"
-  install_for_spool spool.conf "$units/ckptserver.service.d/spool.conf"
-  install_for_spool logrotate /etc/logrotate.d/ckptserver
+  install_with_paths spool.conf "$units/ckptserver.service.d/spool.conf"
+  [[ -z $shared ]] || install_with_paths shared.conf "$units/ckptserver.service.d/shared.conf"
+  install_with_paths logrotate /etc/logrotate.d/ckptserver
   # Last, since it marks the installation as whole.
-  install_for_spool server.toml "$config"
+  install_with_paths server.toml "$config"
 }
 
 if (($# > 1)) || [[ ${1-} == -* ]]; then
@@ -87,12 +96,15 @@ check_python
 if [[ -e $config ]]; then
   # An upgrade never makes a spool: its disk may just not be mounted.
   (($# == 0)) || fail "$config names the spool already; to upgrade, give no SPOOL"
+  [[ -z $shared ]] || grep -qF "$shared" "$config" ||
+    fail "$config does not name $shared; see docs/admin/shared-folder.md, or give no SHARED"
   install_program
   next="Upgraded ckptserver."
 else
   spool=${1-/var/ckpt}
   make_account
   check_spool
+  [[ -z $shared ]] || check_path SHARED "$shared" /shared/ckpt
   install_program
   make_spool
   next="Look through $config, then: systemctl enable --now ckptserver"
