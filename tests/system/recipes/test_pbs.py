@@ -26,7 +26,6 @@ def test_the_tasks_of_an_array_resume_after_qrerun_which_only_an_operator_may_ca
     pbs.assert_resumed_and_finishes("1", "2")
     assert re.fullmatch(r"(pbs-head-0-\w{8})\.task1 \1\.task2", " ".join(pbs.names()))
     assert "taken to be" not in pbs.output()
-    assert re.search(r"has 1m ?3\ds to stop", pbs.output())
 
 
 def test_a_preempted_job_resumes(pbs):
@@ -39,6 +38,7 @@ def test_a_preempted_job_resumes(pbs):
     pbs.wait_for_run(1)
     pbs.as_alice("qsub", "-q", "urgent", "-l", "ncpus=4", "--", "/bin/true")
     pbs.assert_resumed_and_finishes()
+    assert re.search(r"has 1m 3\ds to stop", pbs.output())
 
 
 def test_a_deleted_job_stays_deleted_and_a_new_one_resumes_it_by_name(pbs):
