@@ -96,6 +96,15 @@ async def test_a_slow_sender_steps_aside_and_queues_again_when_it_speeds_up(auto
     assert crowd.running == ["slow"]
 
 
+async def test_an_idle_transfer_gives_up_its_slot_and_takes_it_back(autojump_clock, crowd):
+    pausing, _ = crowd.enter("pausing"), crowd.enter("later")
+    pausing.rest()
+    assert crowd.running == ["later"]
+    crowd.queue.wake(pausing)
+    await crowd.pass_time(2)
+    assert crowd.running == ["pausing"]
+
+
 async def test_a_slow_disk_does_not_let_more_in(autojump_clock, crowd):
     crowd.enter("first", rate=100_000, peer_bound=False)
     crowd.enter("second")

@@ -12,7 +12,7 @@ from ...model.errors import CheckpointError, Unavailable, failure, reason
 from ...model.fields import Fields, optional_count
 from ...protocol import frames
 from ...protocol.frames import NOTICES, Decoder, Header, expect, parse_error
-from .retry import WAIT_SLICE, RetryPolicy
+from .retry import RetryPolicy
 
 _READ_AHEAD = 64 << 10
 _SEND_AT = 128 << 10
@@ -83,7 +83,7 @@ class Connection:
 
     def wait(self, events: int, silence: float = SILENCE_SECONDS) -> int:
         began = time.monotonic()
-        while not (ready := self._ready(events, WAIT_SLICE)):
+        while not (ready := self._ready(events, self.policy.wait_slice)):
             self.policy.check_waiting(self.server)
             if time.monotonic() - began > min(silence, self.patience):
                 raise self._lost("it does not answer", broken=False)

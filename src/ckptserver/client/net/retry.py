@@ -12,11 +12,16 @@ from ..results import Progress
 
 OnProgress = Callable[[Progress], object]
 
-check_cancelled: ContextVar[Callable[[], None]] = ContextVar("cancel", default=lambda: None)
+
+def _never_cancelled() -> None: ...
+
+
+check_cancelled: ContextVar[Callable[[], None]] = ContextVar("cancel", default=_never_cancelled)
 """Called at every step and wait. AsyncClient sets it to trio's check, which raises."""
 
 DEADLINE_PASSED = "the deadline passed before the transfer was done"
 WAIT_SLICE = 0.1
+_CALM_SLICE = 0.5
 # No wait of ours is this long between checks, so the process itself was stopped.
 _SUSPENSION = 2.0
 _LEAST_WAIT = 1.0
@@ -84,6 +89,12 @@ class RetryPolicy:
     @property
     def deadline(self) -> float | None:
         return None if self._ends == math.inf else max(self._ends - time.monotonic(), 0.0)
+
+    @property
+    def wait_slice(self) -> float:
+        """Longer when nothing is urgent, or a process with hundreds of ranks would only wake up."""
+        calm = check_cancelled.get() is _never_cancelled and self._ends == math.inf
+        return _CALM_SLICE if calm else WAIT_SLICE
 
     def active(self) -> None:
         """This attempt is getting somewhere, if only to where an earlier one had been."""
