@@ -1,4 +1,4 @@
-"""Two hosts joined by a shaped link, in network namespaces of the benchmark's own.
+"""Hosts joined by shaped links, in network namespaces of the benchmark's own.
 
 The namespaces have no names, so the kernel removes them with the last process that uses them.
 """
@@ -20,7 +20,6 @@ from .sizes import MIB
 
 CLIENT, SERVER = "10.56.0.1", "10.56.0.2"
 _DEVICE = "wire"
-_SHAPE = ["tbf", "rate", "1gbit", "burst", "256kb", "latency", "50ms"]
 _CLONE_NEWNET = 0x40000000
 _OWN = "/proc/thread-self/ns/net"
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -59,30 +58,70 @@ class Host:
             yield
 
 
+def _join(near: Host, far: Host, device: str) -> None:
+    with near.entered():
+        run(
+            [
+                "ip",
+                "link",
+                "add",
+                "name",
+                device,
+                "type",
+                "veth",
+                "peer",
+                "name",
+                device,
+                "netns",
+                far.path,
+            ]
+        )
+
+
+def _bring_up(host: Host, address: str, device: str, mbits: int) -> None:
+    with host.entered():
+        run(["ip", "address", "add", f"{address}/30", "dev", device])
+        run(["ip", "link", "set", "dev", device, "up"])
+        run(["ip", "link", "set", "dev", "lo", "up"])
+        shape = ["tbf", "rate", f"{mbits}mbit", "burst", "256kb", "latency", "50ms"]
+        run(["tc", "qdisc", "add", "dev", device, "root", *shape])
+
+
+@contextmanager
+def _making_links() -> Iterator[None]:
+    try:
+        yield
+    except (Failed, OSError) as error:
+        raise Skipped(f"this machine cannot make the link ({error})") from None
+
+
+class Star:
+    """One host for the clients, with a link of its own to each server's host."""
+
+    def __init__(self, lab: Lab, servers: int, mbits: int) -> None:
+        need("ip", "tc")
+        self.client = Host(lab)
+        self.servers = {f"10.56.{index}.2": Host(lab) for index in range(servers)}
+        with _making_links():
+            for index, (address, host) in enumerate(self.servers.items()):
+                _join(self.client, host, device := f"{_DEVICE}{index}")
+                _bring_up(self.client, f"10.56.{index}.1", device, mbits)
+                _bring_up(host, address, device, mbits)
+
+
 class Link:
     """1 Gbit/s each way. What the server's host sends to itself does not cross it."""
 
     def __init__(self, lab: Lab, round_trip: float = 0) -> None:
         need("ip", "tc")
         self.client, self.server = Host(lab), Host(lab)
-        try:
+        with _making_links():
             if round_trip:
                 self._join_with_delay(lab, round_trip)
             else:
-                self._join()
+                _join(self.client, self.server, _DEVICE)
             for host, address in ((self.client, CLIENT), (self.server, SERVER)):
-                with host.entered():
-                    run(["ip", "address", "add", f"{address}/30", "dev", _DEVICE])
-                    run(["ip", "link", "set", "dev", _DEVICE, "up"])
-                    run(["ip", "link", "set", "dev", "lo", "up"])
-                    run(["tc", "qdisc", "add", "dev", _DEVICE, "root", *_SHAPE])
-        except (Failed, OSError) as error:
-            raise Skipped(f"this machine cannot make the link ({error})") from None
-
-    def _join(self) -> None:
-        with self.client.entered():
-            far_end = ["peer", "name", _DEVICE, "netns", self.server.path]
-            run(["ip", "link", "add", "name", _DEVICE, "type", "veth", *far_end])
+                _bring_up(host, address, _DEVICE, 1000)
 
     def _join_with_delay(self, lab: Lab, round_trip: float) -> None:
         ends = []

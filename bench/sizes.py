@@ -12,6 +12,8 @@ class Sizes:
     small_files: int
     many_files: int
     many_jobs: int
+    many_parts: int
+    part_file: int
     storm_jobs: int
     storm_file: int
     rate_seconds: float
@@ -24,6 +26,8 @@ FULL = Sizes(
     small_files=3000,
     many_files=200_000,
     many_jobs=100_000,
+    many_parts=4096,
+    part_file=12 * MIB,
     storm_jobs=200,
     storm_file=8 * MIB,
     rate_seconds=2,
@@ -35,6 +39,8 @@ QUICK = Sizes(
     small_files=200,
     many_files=2000,
     many_jobs=1000,
+    many_parts=128,
+    part_file=MIB,
     storm_jobs=20,
     storm_file=4 * MIB,
     rate_seconds=0.3,

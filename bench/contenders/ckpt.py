@@ -29,13 +29,15 @@ class Ckpt(Contender):
         tls: Certificate | None = None,
         flags: tuple[str, ...] = (),
         variables: dict[str, str] | None = None,
+        key_file: Path | None = None,
     ) -> None:
         super().__init__(lab)
         self.host, self._tls = host, tls
-        self._flags, self._variables = flags, variables or {}
+        key = ("--key-file", key_file) if key_file else ()
+        self._flags, self._variables = (*flags, *key), variables or {}
         self._running = lab.enter_context(ExitStack())
         self.start()
-        self._token = run([_BIN / "ckptserver", "token", OWNER, "--spool", self.data]).strip()
+        self._token = run([_BIN / "ckptserver", "token", OWNER, "--spool", self.data, *key]).strip()
         run(self.command("status"))
 
     def start(self) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..lab import Lab
 from ..results import Row
-from . import links, loopback, pytorch, rate, remote, scale, storm
+from . import links, loopback, parts, pytorch, rate, remote, scale, storm
 
 
 class Scenario(NamedTuple):
@@ -26,6 +26,8 @@ SCENARIOS = {
     "storm": Scenario(storm.storm, 2),
     "trickle": Scenario(storm.trickle, 1),
     "remote": Scenario(remote.store, 3),
+    "parts": Scenario(parts.spread, 2),
+    "scale-parts": Scenario(parts.many, 1),
     "scale-bytes": Scenario(scale.many_bytes, 1),
     "scale-files": Scenario(scale.many_files, 1),
     "scale-jobs": Scenario(scale.many_jobs, 11),
