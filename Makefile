@@ -142,8 +142,8 @@ WITH_WEED := PATH="$$PATH:$(SEAWEEDFS)/bin"
 
 .PHONY: fleet fleet-test fleet-setup
 
-fleet: $(READY) fleet-setup
-	@$(WITH_WEED) exec $(BIN)/python -m tests.support.fleet build/fleet
+fleet: $(READY)
+	@exec $(BIN)/python -m tests.support.fleet build/fleet
 
 ENGINE ?= ceph
 CEPH_PACKAGES := ceph-fuse ceph-mds ceph-mon ceph-osd curl iproute2 radosgw

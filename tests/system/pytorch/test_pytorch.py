@@ -25,7 +25,7 @@ def test_evicted_training_ends_with_the_weights_of_undisturbed_training(server, 
         path = f"{tmp_path}:{Path(os.environ['TORCH_PYTHON']).parent}:/usr/bin:/bin"
         env = {"PATH": path, "PYTHONPATH": str(ROOT / "src"), "OMP_NUM_THREADS": "1"}
         env |= server.env() | {"SCRATCH": str(tmp_path / node)}
-        script = blocks("jobs/run", "sh")[2].replace("run train", f"run {job}")
+        script = blocks("jobs/run", "sh")[1].replace("run train", f"run {job}")
         return running(
             ["sh", "-c", script, "job", str(STEPS)], env, cwd=ROOT, stdout=subprocess.PIPE
         )
