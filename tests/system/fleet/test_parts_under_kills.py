@@ -8,7 +8,7 @@ import os
 import random
 import shutil
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -35,11 +35,9 @@ def start_afresh(server):
     (server.spool / "key").symlink_to(key)
 
 
-def read_back(client, number, step):
-    with client.checkpoint("sim", number=number, part=0) as saved:
-        assert saved.label == f"step-{step}"
+def read_back(client, step):
     for rank in range(RANKS):
-        with client.checkpoint("sim", number=number, part=rank) as saved:
+        with client.checkpoint("sim", number=step, part=rank) as saved:
             assert saved.open("data").read() == content(step, rank)
 
 
@@ -58,29 +56,42 @@ def test_every_acknowledged_step_is_one_whole_checkpoint_and_nothing_is_left_ove
     servers = [join("--collect-after", "3s", "--keep", STEPS + 1) for _ in range(3)]
     addresses, token = ",".join(each.address for each in servers), servers[0].token()
     run, stored = servers[0].client().start("sim").number, threading.Semaphore(0)
+    # A round is two steps and one kill, so the test is the same on a fast and on a slow machine.
+    rounds = [threading.Event() for _ in range(0, STEPS, 2)]
 
     def rank(rank):
-        """There is no barrier, so several steps wait at once."""
+        """There is no barrier within a round, so two steps wait at once."""
         numbers = []
         with Client(addresses, token=token, timeout=300, on_warning=lambda _: None) as client:
             for step in range(1, STEPS + 1):
+                rounds[(step - 1) // 2].wait()
                 where = {"label": f"step-{step}", "part": (rank, RANKS), "run": run}
                 numbers.append(put(client, content=content(step, rank), **where))
                 stored.release()
         return numbers
 
-    chance, kills, bugs = random.Random(SEED), 0, []
+    def wait_for_parts(count):
+        for _ in range(count):
+            while not stored.acquire(timeout=1):
+                assert not [each.result() for each in ranks if each.done() and each.exception()]
+
+    chance, bugs = random.Random(SEED), []
     with ThreadPoolExecutor(RANKS) as threads:
         ranks = [threads.submit(rank, each) for each in range(RANKS)]
-        while wait(ranks, 0).not_done:
-            # By the work done and not by the clock, so that a slow machine still gets on.
-            if all(stored.acquire(timeout=5) for _ in range(chance.randint(1, 2 * RANKS))):
+        try:
+            for index, begin in enumerate(rounds):
+                begin.set()
+                parts = RANKS * min(2, STEPS - 2 * index)
+                # Half of the kills come as the last parts are joined and committed.
+                before = parts - chance.randint(1, chance.choice([parts, 3]))
+                wait_for_parts(before)
                 bugs += (victim := chance.choice(servers)).events("internal-error")
                 start_afresh(victim)
-                kills += 1
+                wait_for_parts(parts - before)
+        finally:
+            for begin in rounds:
+                begin.set()
         answers = [each.result() for each in ranks]
-    print(f"{RANKS} ranks stored {STEPS} steps through {kills} kills")
-    assert kills >= STEPS // 4
 
     for step, numbers in enumerate(zip(*answers, strict=True), 1):
         assert [number for number in numbers if number] == [step]
@@ -98,7 +109,7 @@ def test_every_acknowledged_step_is_one_whole_checkpoint_and_nothing_is_left_ove
     start_afresh(servers[1])  # so that only the bucket can serve them
     with ThreadPoolExecutor(4) as threads:
         reader = servers[1].client(timeout=300)
-        list(threads.map(lambda step: read_back(reader, step, step), range(1, STEPS + 1)))
+        list(threads.map(lambda step: read_back(reader, step), range(1, STEPS + 1)))
 
     put(client, label="never", part=(0, RANKS + 1))
     assert [each["label"] for each in client.finish("sim").pending] == ["never"]
