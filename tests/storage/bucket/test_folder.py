@@ -5,6 +5,7 @@ import shutil
 import stat
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,7 @@ from ckptserver.model.errors import CheckpointError, Invalid, Unavailable
 from ckptserver.storage.bucket.objects import safety, tidying, versioned
 from ckptserver.storage.bucket.objects.root import Root
 from ckptserver.storage.bucket.objects.start import prepare
+from ckptserver.storage.bucket.objects.tree import Tree
 from ckptserver.system.disk import mounts
 from tests.support.fleet import calls
 from tests.support.fleet.objects import PACK, PART, RECORD, WRITES, chores_on, content, on, replace
@@ -229,6 +231,28 @@ def test_a_folder_with_somebody_elses_data_is_refused(tmp_path):
     with pytest.raises(CheckpointError, match="data/ that is not a bucket's"):
         prepare(Root(str(tmp_path)), create=True)
     assert os.listdir(tmp_path) == ["data"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"st_uid": 65534}, "root squash"),
+        ({"st_uid": 0, "st_mode": 0o100777}, "ignores a file's mode"),
+    ],
+)
+def test_a_file_system_that_gives_our_files_to_others_is_refused(
+    folder, monkeypatch, changes, words
+):
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    monkeypatch.setattr(Tree, "stat", lambda *_: SimpleNamespace(**{"st_mode": 0o600} | changes))
+    with pytest.raises(CheckpointError, match=words):
+        prepare(Root(str(folder)), create=False)
+
+
+def test_a_file_system_that_ignores_case_is_refused(folder):
+    (folder / ".CKPTSERVER").symlink_to(".ckptserver")
+    with pytest.raises(CheckpointError, match="two jobs could become one"):
+        prepare(Root(str(folder)), create=False)
 
 
 def mounted_as(monkeypatch, kind, options):

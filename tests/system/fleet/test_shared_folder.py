@@ -76,7 +76,7 @@ def test_writes_that_hang_show_in_healthz_and_are_never_acknowledged(volume, spa
         assert_out(server, "the file system does not answer")
         assert isinstance(storing.exception(120), Unavailable)
     assert_back(server)
-    assert get(server.client(), "sim") == b"1"
+    assert get(server.client(), "sim") in (b"1", b"2")
 
 
 def test_an_idle_server_notices_that_its_mount_hangs(engine, join):

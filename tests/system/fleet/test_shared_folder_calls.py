@@ -2,11 +2,14 @@
 
 import itertools
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
 from ckptserver.storage.bucket.bucket import Pauses
+from ckptserver.storage.bucket.objects import root
 from ckptserver.storage.bucket.objects.root import Root
 from ckptserver.storage.bucket.objects.start import prepare
 from tests.support.fleet import calls
@@ -42,3 +45,28 @@ def test_any_call_of_a_write_may_fail(tmp_path, monkeypatch, fault, key, old, wr
         if not strike.struck:
             break
     assert index > 3
+
+
+@pytest.mark.parametrize("stuck", ["/data/", ""], ids=["one slow pack", "every write"])
+def test_only_a_probe_that_hangs_ends_the_wait_for_a_write(tmp_path, monkeypatch, stuck):
+    prepare(Root(str(folder := tmp_path)), create=True)
+    monkeypatch.setattr(root, "_SLOW_SECONDS", 0)
+    bucket, entered, released = on(folder), threading.Event(), threading.Event()
+
+    def hang(call, name, paths, changes):
+        if name == "fsync" and stuck in paths[0]:
+            entered.set()
+            released.wait()
+        return call()
+
+    with calls.intercepted(folder, hang), ThreadPoolExecutor() as threads:
+        try:
+            writing = threads.submit(bucket.put, PACK, b"new")
+            entered.wait()
+            probing = threads.submit(bucket.get, "FORMAT")
+            assert not stuck or probing.result() is None
+            monkeypatch.setattr(root, "HUNG_SECONDS", 0)
+            assert stuck or "does not answer" in str(writing.exception())
+        finally:
+            released.set()
+    assert content(on(folder), PACK) == (b"new" if stuck else None)

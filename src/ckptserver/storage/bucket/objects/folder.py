@@ -11,7 +11,7 @@ from ..backend import Fault, Listed, Object
 from ..layout import DATA, FORMAT, HISTORY
 from . import plain, safety, versioned
 from .faults import Missing
-from .root import Root
+from .root import OWN, Root
 from .tree import TOP, Tree, parent_of
 from .versioned import SUFFIX
 
@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _SYNCS_REMEMBERED = 10_000
 _FILES_PER_CALL = 100
+_STAGING_SECONDS = 600.0
 
 
 def _checked(key: str) -> str:
@@ -37,7 +38,7 @@ def _is_plain(key: str) -> bool:
 
 
 def _in_batches(names: list[str]) -> Iterator[list[str]]:
-    """So that a long piece of work is not taken for a hung mount."""
+    """So that a long piece of work does not time out."""
     return (names[at : at + _FILES_PER_CALL] for at in range(0, len(names), _FILES_PER_CALL))
 
 
@@ -51,10 +52,12 @@ class SharedFolder:
         return self._root.call(self._timeout, work)
 
     def get(self, key: str) -> Object | None:
+        if key != FORMAT:
+            return self._call(partial(self._get, key))
         try:
-            return self._call(self._get_format if key == FORMAT else partial(self._get, key))
+            return self._root.call(self._timeout, self._get_format, probing=True)
         except Missing:
-            if key == FORMAT and not self._root.found:
+            if not self._root.found:
                 return None  # a store that has yet to be made
             raise
 
@@ -64,6 +67,9 @@ class SharedFolder:
         self._root.cached = kind.cached
         if kind.local:
             safety.check_still_alone(tree)
+        if self._root.is_slow:  # reads may come from a cache while every write hangs
+            os.utime(OWN, dir_fd=tree.fd)
+            tree.sync(OWN)
         if found := plain.read(tree, FORMAT):
             self._settle(tree, TOP, found.etag)
         return found
@@ -100,7 +106,7 @@ class SharedFolder:
 
     def _write_file(self, key: str, content: Buffer, replace: bool) -> bool:
         # Two calls, so that one which timed out installs nothing from a buffer that is used again.
-        staged = self._call(lambda tree: plain.stage(tree, key, content))
+        staged = self._root.call(_STAGING_SECONDS, lambda tree: plain.stage(tree, key, content))
         return self._call(lambda tree: plain.install(tree, staged, key, replace))
 
     def swap(self, key: str, content: bytes, etag: str | None) -> bool:

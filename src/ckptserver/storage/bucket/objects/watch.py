@@ -7,12 +7,13 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from ....model.errors import NoSpace
+from ....model.errors import CheckpointError, NoSpace
+from ...local.ballast import Ballast
 from ..backend import Backend
 from ..bucket import Meters
 from ..watch import WatchedBucket
 from . import tidying
-from .root import HUNG_SECONDS, OWN, Root
+from .root import HUNG_SECONDS, OWN, RESERVE, Root
 from .tree import TOP, Tree
 
 T = TypeVar("T")
@@ -30,7 +31,8 @@ class WatchedFolder(WatchedBucket):
 
     def probe(self) -> None:
         """Only now and then, unless the folder is in use or in doubt."""
-        if self.outage or self._failures or time.monotonic() >= self._probe_at:
+        in_doubt = self.outage or self._failures or self._root.is_slow
+        if in_doubt or time.monotonic() >= self._probe_at:
             self._probe_at = time.monotonic() + IDLE_PAUSE
             super().probe()
 
@@ -48,9 +50,14 @@ class WatchedFolder(WatchedBucket):
 
     def tidy(self, grace: float) -> None:
         before = self._in_folder(tidying.file_time) - grace
-        folders = [TOP, OWN, tidying.TURNS, *tidying.KINDS]
+        folders, failure = [TOP, OWN, tidying.TURNS, *tidying.KINDS], None
         while folders:
-            with suppress(NoSpace):
-                folders += self._in_folder(
-                    partial(tidying.tidy, folder=folders.pop(), before=before)
-                )
+            tidy = partial(tidying.tidy, folder=folders.pop(), before=before)
+            try:
+                folders += self._in_folder(tidy)
+            except CheckpointError as error:  # one bad folder must not keep us from the rest
+                failure = error
+        # Afresh, since the server that drew on it may have died.
+        self._in_folder(lambda _: Ballast(f"{self._root.path}/{RESERVE}").refill())
+        if failure is not None:
+            raise failure
