@@ -28,7 +28,7 @@ def scheduler(variables):
         ("LSB_JOBID=17 LSB_JOBINDEX=3", "lsf-17-HASH.task3"),
         (JOB, "k8s-sim-HASH"),
         ("CKPT_KUBERNETES_UID=1f JOB_COMPLETION_INDEX=0", "k8s-HASH.task0"),
-        (f"{JOB} SLURM_JOB_ID=17", "slurm-17-HASH"),
+        (f"{JOB} JOB_COMPLETION_INDEX=4 SLURM_JOB_ID=17", "slurm-17-HASH"),
         (f"{JOB} LSB_JOBID=17", "lsf-17-HASH"),
         ("SLURM_JOB_ID=17 PBS_JOBID=17", "slurm-17-HASH"),  # Slurm can imitate PBS
     ],

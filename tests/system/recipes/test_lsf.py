@@ -30,11 +30,12 @@ def bsub(server, tmp_path, stack):
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(0o755)
 
-    def start(index, **more):
+    def start(index, flags="", **more):
         env = {"LSB_JOBID": "7", "LSB_JOBINDEX": "0", "LS_JOBPID": str(100 + index)}
         env |= {"LS_SUBCWD": str(tmp_path), "LSB_EXIT_REQUEUE": "99", "TMPDIR": str(tmp_path)}
         env |= {"LSB_JOBFILENAME": "/home/alice/.lsbatch/1700000000.7", "SCRATCH": ""} | more
         script = f"PATH=$PATH:{tmp_path}\n{blocks('jobs/lsf', 'sh')[0]}"
+        script = script.replace("ckpt run", f"ckpt run {flags}")
         leg = stack.enter_context(started(server, tmp_path, script, index, env))
         leg.wait_until(lambda leg: "ready" in leg.stdout)
         return leg
@@ -88,3 +89,13 @@ def test_in_an_interactive_job_int_is_still_an_interrupt(bsub, tmp_path):
     leg.process.send_signal(signal.SIGINT)
     leg.ends_with(130)
     assert "interrupted" in leg.stderr
+
+
+def test_a_program_that_saves_when_asked_outlives_int_and_term(bsub, tmp_path):
+    solver = tmp_path / "solver"
+    solver.write_text(SOLVER.replace("exit' TERM", "' USR1"))
+    evict(
+        first := bsub(0, "--save-signal USR1 --watch-closed state"), signal.SIGINT, signal.SIGTERM
+    )
+    first.ends_with(130)
+    assert "began with work" in bsub(1).stdout
