@@ -17,8 +17,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 RANKS, HOSTS = int(os.environ.get("SOAK_RANKS", 1024)), 32
 NOISE = memoryview(noise(3 * MIB + RANKS))
-# The files that a rank has closed at the barrier, and what it has written of one more.
-WRITTEN = {"nothing": (0, 0), "little": (4, 100), "blocks": (0, 2 * MIB + 100)}
+# The small files that a rank has closed at the barrier, what it has written of its shard, and
+# the shard's size.
+WRITTEN = {
+    "nothing": (0, 0, 900_000),
+    "little": (4, 100, 1000),
+    "blocks": (0, 2 * MIB + 100, 3 * MIB),
+}
 SMALL = 100_000
 
 
@@ -80,11 +85,11 @@ def at_a_barrier(server, work, meanwhile=lambda: None, ranks=RANKS):
         return [result for _ in hosts for result in results.get()]
 
 
-def shard(rank, written):
-    return NOISE[rank : rank + written + 1000]
+def shard(rank, size):
+    return NOISE[rank : rank + size]
 
 
-def storing(label, closed, written, ranks=RANKS):
+def storing(label, closed, written, size, ranks=RANKS):
     def store(client, rank, wait):
         with client.upload("train", part=(rank, ranks), label=label) as upload:
             for index in range(closed):
@@ -93,23 +98,23 @@ def storing(label, closed, written, ranks=RANKS):
             if not written:
                 wait()
             with upload.open("shard") as file:
-                file.write(shard(rank, written)[:written])
+                file.write(shard(rank, size)[:written])
                 if written:
                     wait()
-                file.write(shard(rank, written)[written:])
+                file.write(shard(rank, size)[written:])
         return upload.result.number or 0
 
     return store
 
 
-def reading(written):
+def reading(closed, written, size):
     def read(client, rank, wait):
         other = RANKS - 1 - rank
         with client.checkpoint("train", part=rank) as saved, saved.open("shard") as file:
             first = file.read(min(written, 100))
             wait()
-            own = first + file.read() == shard(rank, written)
-            return own and saved.open("shard", part=other).read() == shard(other, written)
+            own = first + file.read() == shard(rank, size)
+            return own and saved.open("shard", part=other).read() == shard(other, size)
 
     return read
 
@@ -131,13 +136,13 @@ def failures(server):
 
 @pytest.mark.parametrize("amount", WRITTEN)
 def test_all_ranks_pass_a_barrier_inside_their_uploads_and_then_inside_their_reads(start, amount):
-    server, (closed, written) = start(), WRITTEN[amount]
+    server, amounts = start(), WRITTEN[amount]
     another_job, began = serving_another_job(server), time.monotonic()
     print()
-    numbers = at_a_barrier(server, storing("step-1", closed, written), another_job)
+    numbers = at_a_barrier(server, storing("step-1", *amounts), another_job)
     assert set(numbers) == {0, 1}
     print(f"  stored in {time.monotonic() - began:.0f} s")
-    assert set(at_a_barrier(server, reading(written), another_job)) == {True}
+    assert set(at_a_barrier(server, reading(*amounts), another_job)) == {True}
     peak = usage(server, "VmHWM") / 1024
     print(f"  stored and read in {time.monotonic() - began:.0f} s, peak {peak:.0f} MiB")
     assert failures(server) == []
@@ -145,21 +150,21 @@ def test_all_ranks_pass_a_barrier_inside_their_uploads_and_then_inside_their_rea
 
 
 def test_a_barrier_outlasts_the_idle_timeout_with_each_rank_holding_the_previous_step(start):
-    server, (closed, written) = start("--idle-timeout", "9s"), WRITTEN["little"]
-    assert set(at_a_barrier(server, storing("step-1", closed, written))) == {0, 1}
+    server, amounts = start("--idle-timeout", "9s"), WRITTEN["little"]
+    assert set(at_a_barrier(server, storing("step-1", *amounts))) == {0, 1}
 
     def linger():
         time.sleep(12)
 
-    assert set(at_a_barrier(server, storing("step-2", closed, written), linger)) == {0, 2}
-    assert set(at_a_barrier(server, reading(written), linger)) == {True}
+    assert set(at_a_barrier(server, storing("step-2", *amounts), linger)) == {0, 2}
+    assert set(at_a_barrier(server, reading(*amounts), linger)) == {True}
     assert failures(server) == []
 
 
 def test_past_the_limit_ranks_are_refused_and_the_job_beside_them_is_not(start):
     server, ranks = start(descriptors="512:512"), 230
     outcomes = at_a_barrier(
-        server, storing("step-1", 0, 0, ranks), serving_another_job(server), ranks
+        server, storing("step-1", 0, 0, 1, ranks), serving_another_job(server), ranks
     )
     refusals = [outcome for outcome in outcomes if outcome != 0]
     assert 0 < len(refusals) <= ranks - 192

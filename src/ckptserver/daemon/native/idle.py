@@ -55,7 +55,6 @@ class IdleTransfers:
         self._count += 1
         self._by_job[job := transfer.job] += 1
         try:
-            # The slot goes last, or clients could fill the memory faster than the disk empties it.
             if rest is not None:
                 await rest(self._count > self._most_with_open_files)
             self._transfers.rest(transfer)

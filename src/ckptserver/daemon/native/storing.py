@@ -38,7 +38,8 @@ async def _receive(session: Session, incoming: Incoming) -> None:
         await incoming.room()
         header, message = await session.idle.next_frame(channel, transfer, incoming.rest)
         if message.get("type") == "commit":
-            return incoming.end(count(message, "files"), count(message, "bytes"))
+            incoming.end(count(message, "files"), count(message, "bytes"))
+            return await incoming.write_out()
         if message.get("type") == "abort":
             raise aborted(message)
         await incoming.wait_for_turn()

@@ -30,6 +30,8 @@ Fill = Callable[[memoryview], Awaitable[int]]
 
 _MANIFEST_CHUNK = 256 << 10
 _ACKNOWLEDGE_EVERY = 4 << 20
+# So little can wait in memory for its commit's thread.
+_WORTH_NO_TRIP = 64 << 10
 
 
 class StoreGrant(NamedTuple):
@@ -110,7 +112,11 @@ class Incoming:
         """The sender is idle, so write all that waits in memory."""
         if close_files:
             self._put(self.upload.rest)
-        if not self._queue.empty:
+        await self.write_out(leaving=0)
+
+    async def write_out(self, leaving: int = _WORTH_NO_TRIP) -> None:
+        """Call before the slot goes, or clients could fill the memory faster than it empties."""
+        if self._queue.weight > leaving:
             await self._lane.run(self._queue.drain)
             self._on_batch()
 

@@ -51,8 +51,9 @@ class WriteQueue:
         return self._weight >= _WINDOW_WEIGHT
 
     @property
-    def empty(self) -> bool:
-        return not self._weight
+    def weight(self) -> int:
+        """The memory that the waiting steps hold."""
+        return self._weight
 
     @property
     def failed(self) -> bool:
