@@ -1,5 +1,6 @@
 """A bucket's operations in a shared folder, under the faults that such folders have."""
 
+import errno
 import os
 import shutil
 import stat
@@ -11,6 +12,7 @@ import pytest
 
 from ckptserver.config.folder_url import folder_of, folder_url
 from ckptserver.model.errors import CheckpointError, Invalid, Unavailable
+from ckptserver.storage.bucket.bucket import Pauses, Undelivered
 from ckptserver.storage.bucket.objects import safety, tidying, versioned
 from ckptserver.storage.bucket.objects.root import Root
 from ckptserver.storage.bucket.objects.start import prepare
@@ -87,6 +89,19 @@ def test_what_another_host_has_written_is_seen_through_the_caches_of_nfs(folder,
         assert seen(*ours) == (written, 1, ["alice"]) != seen(*careless)
     on(folder).delete([key])
     assert seen(*ours) == (None, 0, [])
+
+
+@pytest.mark.parametrize(("code", "kind"), [(errno.EIO, Undelivered), (errno.ESTALE, Unavailable)])
+def test_only_a_pack_that_cannot_be_read_counts_as_lost(folder, monkeypatch, code, kind):
+    def fail(call, name, paths, changes):
+        if paths[0].endswith(PACK):
+            raise OSError(code, os.strerror(code))
+        return call()
+
+    monkeypatch.setattr(Pauses, "wait", lambda _: False)
+    with calls.intercepted(folder, fail), pytest.raises(Unavailable) as raised:
+        on(folder).get(PACK)
+    assert raised.type is kind
 
 
 def test_a_host_that_goes_on_seeing_an_old_token_stops(folder):

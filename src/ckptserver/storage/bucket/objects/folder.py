@@ -1,5 +1,6 @@
 """The back end for a shared folder. See docs/reference/bucket-format.md."""
 
+import errno
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -7,7 +8,8 @@ from functools import partial
 from typing import TypeVar
 
 from ....model.blocks import Buffer
-from ..backend import Fault, Listed, Object
+from ....model.errors import reason
+from ..backend import Fault, Listed, Object, Unreadable
 from ..layout import DATA, FORMAT, HISTORY
 from . import plain, safety, versioned
 from .faults import Missing
@@ -76,7 +78,12 @@ class SharedFolder:
 
     def _get(self, key: str, tree: Tree) -> Object | None:
         if _is_plain(key):
-            return plain.read(tree, key)
+            try:
+                return plain.read(tree, key)
+            except OSError as error:
+                if error.errno != errno.EIO:
+                    raise
+                raise Unreadable(reason(error)) from None
 
         def read(version: str) -> Object:
             content, _ = tree.read(f"{key}{SUFFIX}/{version}")
