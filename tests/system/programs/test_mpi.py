@@ -147,6 +147,8 @@ def other_host(stack, tmp_path, how):
     (ssh := tmp_path / "rsh").write_text(f'#!/bin/sh\nshift; echo "$*" > {pipe}; exec sleep 600\n')
     ssh.chmod(0o755)
     how["env"] |= {"OMPI_MCA_plm_rsh_agent": str(ssh), "OMPI_MCA_orte_leave_session_attached": "1"}
+    how["env"] |= {"PRTE_MCA_plm_ssh_agent": str(ssh), "PRTE_MCA_prte_leave_session_attached": "1"}
+    how["env"] |= {"PRTE_MCA_prte_if_include": "lo"}
     server = ["unshare", "--uts", "sh", "-c", f'hostname other; sh -c "$(cat {pipe})"; true']
     return stack.enter_context(running(server, how["env"]))
 

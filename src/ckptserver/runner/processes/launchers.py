@@ -11,7 +11,7 @@ from ...model.errors import CheckpointError
 from ..schedulers.commands import call
 from .tree import Process, read_proc
 
-_OPEN_MPI = ("orterun", "prterun")
+_OPEN_MPI = ("orterun", "prterun", "prte")
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _SLURM_SECONDS = 5.0
 
