@@ -34,7 +34,7 @@ def root():
 @pytest.fixture
 def as_user():
     """Popen's options for the job."""
-    return ORDINARY
+    return dict(ORDINARY)
 
 
 @pytest.fixture
@@ -53,10 +53,10 @@ def start(server, root, engine, as_user):
     indexes = count()
 
     @contextmanager
-    def started(*command, flags=(), image=engine, **options):
+    def started(*command, flags=(), before=(), image=engine, **options):
         def line(scratch):
             own = ["--dir", scratch / "work", *(["--image", image] if image else []), *flags]
-            return ["ckpt", "run", "job", *own, "--", *command]
+            return [*before, "ckpt", "run", "job", *own, "--", *command]
 
         with carrying.started(server, root, line, next(indexes), **as_user | options) as leg:
             yield leg

@@ -16,12 +16,16 @@ STEPS_A_RUN = 20
 STEPS = 4 * STEPS_A_RUN
 
 
-@pytest.fixture(params=["c", "static", "threads", "pipeline", "fork", "spawn"])
-def program(request, engine, compile_c):
+@pytest.fixture(params=["c", "static", "threads", "pipeline", "pool"])
+def program(request, engine, compile_c, as_user):
     """Gives the command line, from the state's file and the gates."""
-    name, last = request.param, []
+    name = request.param
     if name == "static" and engine == "dmtcp":
         pytest.skip("DMTCP needs a dynamically linked program")
+    if name == "pool" and engine == "criu":
+        if not as_user:
+            pytest.skip("only as root can CRIU carry multiprocessing's locks")
+        as_user.clear()
     if name in ("c", "static"):
         first = [compile_c("ledger", *(["-static"] if name == "static" else []))]
     elif name == "pipeline":
@@ -29,8 +33,8 @@ def program(request, engine, compile_c):
     elif name == "threads":
         first = [sys.executable, SOURCES / "threads.py"]
     else:
-        first, last = [sys.executable, SOURCES / "pool.py"], [name]
-    return lambda state, gates: [*first, state, str(STEPS), gates, *last]
+        first = [sys.executable, SOURCES / "pool.py"]
+    return lambda state, gates: [*first, state, str(STEPS), gates]
 
 
 def open_gates(folder, steps):

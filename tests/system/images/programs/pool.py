@@ -13,7 +13,7 @@ def square(number):
 
 if __name__ == "__main__":
     numbers = list(range(2, 50))
-    with multiprocessing.get_context(sys.argv[4]).Pool(2) as pool:
+    with multiprocessing.Pool(2) as pool:
         for step in range(int(sys.argv[2])):
             time.sleep(0.02)
             while not Path(sys.argv[3], str(step)).exists():

@@ -1,0 +1,182 @@
+"""What a program finds when it goes on from an image, and what its user sees of it."""
+
+import os
+import signal
+import subprocess
+from contextlib import suppress
+
+import pytest
+
+from tests.support.carrying import PATIENCE, family
+from tests.support.programs import is_alive
+from tests.support.servers import eventually
+from tests.system.images.scripts import evict, python, says
+
+pytestmark = pytest.mark.slow
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "words"),
+    [
+        ("os._exit(42)", 42, "exited 42"),
+        ("os._exit(85)", 85, "exited 85"),
+        ("os.kill(os.getpid(), signal.SIGTERM)", 143, "was killed (Terminated)"),
+    ],
+)
+def test_a_failure_comes_through_and_leaves_the_image(start, root, client, ending, status, words):
+    command = python(root, f"pause('go'); say('err', 2); {ending}")
+    evict(start(*command))
+    (root / "go").touch()
+    with start(*command) as leg:
+        leg.ends_with(status)
+    assert words in leg.stderr
+    assert "err" in leg.stderr.splitlines()
+    assert leg.stdout == ""
+    assert [each.number for each in client.list("job")] == [1]
+
+
+@pytest.mark.parametrize("who", [{}, pytest.param({"user": 0, "group": 0}, marks=needs_root)])
+def test_it_keeps_its_user_and_its_folder(start, root, client, as_user, who):
+    facts = "say(os.getuid()); say(os.getcwd()); say(os.environ['CKPT_DIR'])"
+    command = python(root, f"{facts}; pause('go'); {facts}")
+    first = evict(start(*command, **who))
+    (root / "go").touch()
+    with start(*command, **who) as leg:
+        leg.ends_with(0)
+    user = str((as_user | who).get("user", os.getuid()))
+    assert leg.stdout.split() == [user, "/run/ckpt-run/dir", "/run/ckpt-run/dir"]
+    assert first.stdout == f"{leg.stdout}at go\n"
+    assert [(each.files, "ckpt-run.image" in each.meta) for each in client.list("job")] == [
+        (0, False)
+    ]
+
+
+def test_warnings_to_every_process_do_not_reach_it(start, root):
+    command = python(
+        root,
+        "for number in (signal.SIGTERM, signal.SIGUSR1):\n"
+        "    signal.signal(number, lambda *_: os._exit(70))\n"
+        "worker = subprocess.Popen(['sleep', '1000'])\n"
+        "pause('one'); pause('two')\n"
+        "say(worker.poll()); worker.terminate(); say(worker.wait())",
+    )
+    for gate in ("one", "two"):
+        with start(*command, flags=["--every", "0.1s"]) as leg:
+            leg.wait_until(says(f"at {gate}"))
+            runner, *others = family(leg.process.pid)
+            for number in (signal.SIGCONT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
+                for pid in others:
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, number)
+            count = len(leg.stored)
+            leg.wait_until(lambda leg, count=count: len(leg.stored) > count + 1)
+            os.kill(runner, signal.SIGTERM)
+            leg.ends_with(99)
+        (root / gate).touch()
+    with start(*command) as leg:
+        leg.ends_with(0)
+    assert leg.stdout.split() == ["None", "-15"]
+
+
+def test_an_orphan_is_carried_and_nothing_outlives_a_killed_run(start, root):
+    orphan = f"(setsid sh -c 'until [ -e {root}/go ]; do sleep 0.1; done; echo on; sleep 999' &)"
+    command = python(root, f"os.system({orphan!r}); pause('never')")
+    evict(start(*command))
+    (root / "go").touch()
+    with start(*command) as leg:
+        leg.wait_until(says("on"))
+        pids = family(leg.process.pid)
+        leg.process.kill()
+        eventually(lambda: not any(map(is_alive, pids)), PATIENCE)
+
+
+@pytest.mark.parametrize("kind", ["file", "pipe"])
+def test_stdin_goes_on_where_it_was(start, root, stack, kind):
+    data = b"".join(b"%d\n" % number for number in range(100_000))
+    command = python(
+        root,
+        "first = os.read(0, 1000); pause('go')\n"
+        "open('copy', 'wb').write(first + sys.stdin.buffer.read())",
+    )
+
+    def stdin(name, content):
+        (file := root / name).write_bytes(content)
+        if kind == "file":
+            return stack.enter_context(file.open())
+        return stack.enter_context(subprocess.Popen(["cat", file], stdout=subprocess.PIPE)).stdout
+
+    evict(start(*command, stdin=stdin("first", data)))
+    (root / "go").touch()
+    with start(*command, stdin=stdin("other", data[1:])) as leg:
+        leg.ends_with(10)
+    assert "this run's stdin is not the same" in leg.stderr
+    with start(*command, stdin=stdin("second", data)) as leg:
+        leg.ends_with(0)
+    assert (leg.scratch / "work/copy").read_bytes() == data
+
+
+@needs_root
+def test_its_clock_does_not_go_back_on_a_host_that_has_just_booted(start, root):
+    command = python(root, "then = time.monotonic(); pause('go'); say(time.monotonic() - then)")
+    months_up = ["unshare", "--time", "--fork", "--kill-child", "--monotonic", "9000000"]
+    as_user = ["setpriv", "--reuid", "54321", "--regid", "54321", "--groups", "54322"]
+    with start(*command, before=[*months_up, *as_user], user=0) as leg:
+        leg.wait_until(says("at go"))
+        os.kill(family(leg.process.pid)[1], signal.SIGTERM)
+        leg.ends_with(99)
+    (root / "go").touch()
+    with start(*command) as leg:
+        leg.ends_with(0)
+    assert 0 < float(leg.stdout) < PATIENCE
+
+
+def test_the_next_image_sends_little_though_memory_has_moved_in_it(start, root, server):
+    command = python(
+        root,
+        "memory = mmap.mmap(-1, 120 << 20, mmap.MAP_PRIVATE)\n"
+        "for at in range(0, len(memory), 1 << 20): memory[at : at + (1 << 20)] = noise(1 << 20)\n"
+        "pause('one'); heap = [noise(1000) for _ in range(1001)]; pause('two')",
+    )
+    evict(start(*command), "one")
+    (root / "one").touch()
+    evict(start(*command), "two")
+    first, second = (each for each in server.transfers(3) if "RECV" in each["kind"].upper())
+    assert first["bytes"] > 120 << 20
+    assert int(second["wire"]) < first["bytes"] / 4, second["line"]
+
+
+@needs_root
+def test_with_no_room_for_a_copy_it_waits_for_the_store(start, root, stack):
+    (small := root / "small").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=130m", "tmpfs", small], check=True)
+    stack.callback(subprocess.run, ["umount", "--lazy", small], check=True)
+    command = python(
+        root,
+        "file, count = os.open('big', os.O_RDWR | os.O_CREAT), 0\n"
+        "os.write(file, noise(60 << 20)); os.pwrite(file, b'%20d' % count, 50 << 20); say('full')\n"
+        "while not (gates / 'go').exists():\n"
+        "    assert int(os.pread(file, 20, 50 << 20)) == count\n"
+        "    os.pwrite(file, b'%20d' % (count := count + 1), 50 << 20); time.sleep(0.001)",
+    )
+    with start(*command, flags=["--dir", small / "work", "--every", "0.1s"]) as leg:
+        leg.wait_until(lambda leg: "has no room for a copy" in leg.stderr)
+        count = len(leg.stored)
+        leg.wait_until(lambda leg: len(leg.stored) > count + 2)
+        leg.process.terminate()
+        leg.ends_with(99)
+    assert "not stored" not in leg.stderr.partition("has no room")[2]
+    with start(*command, flags=["--every", "0.1s"]) as leg:
+        leg.wait_until(lambda leg: len(leg.stored) > 1)
+        (root / "go").touch()
+        leg.ends_with(0)
+
+
+def test_it_can_run_in_another_folder_than_its_files(start, root):
+    command = python(root, "file = open(sys.argv[2], 'w'); pause('go'); file.write(os.getcwd())")
+    evict(start(*command, f"{root}/node0/work/out", flags=["--cwd", root]))
+    (root / "go").touch()
+    with start(*command, f"{root}/node1/work/out", flags=["--cwd", root]) as leg:
+        leg.ends_with(0)
+    assert (leg.scratch / "work/out").read_text() == str(root)
+    assert "warning" not in leg.stderr
