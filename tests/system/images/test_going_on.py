@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.carrying import PATIENCE, family
 from tests.support.programs import is_alive
+from tests.support.proxy import DOWN, UP, Proxy
 from tests.support.servers import eventually
 from tests.system.images.scripts import evict, python, says
 
@@ -140,10 +141,10 @@ def test_the_next_image_sends_little_though_memory_has_moved_in_it(start, root, 
     )
     evict(start(*command), "one")
     (root / "one").touch()
-    evict(start(*command), "two")
-    first, second = (each for each in server.transfers(3) if "RECV" in each["kind"].upper())
-    assert first["bytes"] > 120 << 20
-    assert int(second["wire"]) < first["bytes"] / 4, second["line"]
+    with Proxy(server) as proxy:
+        evict(start(*command, env=server.env(via=proxy)), "two")
+    assert proxy.passed[DOWN] > 120 << 20
+    assert proxy.passed[UP] < proxy.passed[DOWN] / 4
 
 
 @needs_root
