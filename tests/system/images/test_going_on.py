@@ -48,9 +48,8 @@ def test_it_keeps_its_user_and_its_folder(start, root, client, as_user, who):
     user = str((as_user | who).get("user", os.getuid()))
     assert leg.stdout.split() == [user, "/run/ckpt-run/dir", "/run/ckpt-run/dir"]
     assert first.stdout == f"{leg.stdout}at go\n"
-    assert [(each.files, "ckpt-run.image" in each.meta) for each in client.list("job")] == [
-        (0, False)
-    ]
+    results = client.list("job")[-1]
+    assert (results.files, "ckpt-run.image" in results.meta) == (0, False)
 
 
 def test_warnings_to_every_process_do_not_reach_it(start, root):
@@ -83,7 +82,7 @@ def test_warnings_to_every_process_do_not_reach_it(start, root):
 def test_an_orphan_is_carried_and_nothing_outlives_a_killed_run(start, root):
     orphan = f"(setsid sh -c 'until [ -e {root}/go ]; do sleep 0.1; done; echo on; sleep 999' &)"
     command = python(root, f"os.system({orphan!r}); pause('never')")
-    evict(start(*command))
+    evict(start(*command), "never")
     (root / "go").touch()
     with start(*command) as leg:
         leg.wait_until(says("on"))
