@@ -1,5 +1,6 @@
 """Programs with no checkpoint code, each evicted twice and killed once."""
 
+import shlex
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.carrying import carry
+from tests.support.manual import recipe
 
 pytestmark = pytest.mark.slow
 
@@ -81,3 +83,19 @@ def test_it_ends_with_the_undisturbed_result(server, root, engine, program, as_u
     assert files_in(legs[3].scratch / "work") == files_in(plain)
     server.client().restore("job", root / "results")
     assert files_in(root / "results") == files_in(plain)
+
+
+@pytest.mark.parametrize("engine", ["criu"], indirect=True)
+def test_the_guides_line(server, root, engine, compile_c, as_user):
+    whole = [compile_c("ledger"), "state", str(STEPS)]
+    subprocess.run([*whole, open_gates(root / "open", STEPS)], cwd=root, check=True)
+    (solver := root / "solver").write_text(f"#!/bin/sh\nexec {shlex.join(whole)} {root}/gates\n")
+    solver.chmod(0o755)
+
+    def command(scratch):
+        open_gates(root / "gates", STEPS_A_RUN * (int(scratch.name[-1]) + 1))
+        shutil.copy(solver, scratch)
+        return recipe("CRIU")
+
+    last = carry(server, root, command, in_scratch=True, **as_user)[-1]
+    assert (last.scratch / "work/result").read_text() == (root / "result").read_text()

@@ -146,11 +146,16 @@ def test_the_next_image_sends_little_though_memory_has_moved_in_it(start, root, 
     assert proxy.passed[UP] < proxy.passed[DOWN] / 4
 
 
+@pytest.fixture
+def small(root):
+    (folder := root / "small").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=130m", "tmpfs", folder], check=True)
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
 @needs_root
-def test_with_no_room_for_a_copy_it_waits_for_the_store(start, root, stack):
-    (small := root / "small").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=130m", "tmpfs", small], check=True)
-    stack.callback(subprocess.run, ["umount", "--lazy", small], check=True)
+def test_with_no_room_for_a_copy_it_waits_for_the_store(start, root, small):
     command = python(
         root,
         "file, count = os.open('big', os.O_RDWR | os.O_CREAT), 0\n"
