@@ -17,6 +17,7 @@ _SYNC = re.compile(
 _UNCOVERED = re.compile(r"/bucket/|/storage/move\.py|/runner/|/daemon/disk\.py")
 _ORDER = "tests/storage/spool/test_sync_order.py"
 _TESTS = [
+    "tests/storage/spool/test_lone_syncs.py",
     _ORDER,
     "tests/storage/spool/test_pending_sync_order.py",
     "tests/storage/spool/test_full_disk.py",

@@ -1,0 +1,42 @@
+"""Fsyncs whose loss the tests of whole operations would not notice."""
+
+import os
+from types import SimpleNamespace
+
+from ckptserver.daemon.condor_wire.marks import Marks
+from tests.support.crash.calls import intercepted
+from tests.support.crash.posix import Disk, materialize
+
+
+def test_the_first_mark_outlives_a_power_cut_before_any_later_grant(tmp_path):
+    (spool := tmp_path / "spool").mkdir()
+    added = False
+    disk = Disk(spool, lambda path: True, lambda: added)
+    with disk.watching():
+        Marks(str(spool), "marks").add(("key",))
+        added = True
+        disk.look()
+    after = [image for image, moments in disk.images.items() if True in moments]
+    assert after
+    for index, image in enumerate(after):
+        assert ("key",) in Marks(str(materialize(image, tmp_path / str(index))), "marks")
+
+
+def test_a_restore_syncs_a_right_file_on_another_file_system(client, tree, target):
+    client.store("sim", tree({"mounted/f": b"right"}))
+    client.restore("sim", target)
+    file, synced = str(target / "mounted/f"), []
+
+    def elsewhere(name, call):
+        result = call()
+        if os.readlink(f"/proc/self/fd/{call.args[0]}") != file:
+            return result
+        if name == "fsync":
+            return synced.append(os.stat(file).st_ino)
+        fields = {each: getattr(result, each) for each in dir(result) if each.startswith("st_")}
+        return SimpleNamespace(**fields | {"st_dev": result.st_dev + 1})
+
+    kept = os.stat(file).st_ino
+    with intercepted(["fstat", "fsync"], elsewhere):
+        client.restore("sim", target)
+    assert synced == [kept]
