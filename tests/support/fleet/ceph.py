@@ -5,9 +5,12 @@ import socket
 import subprocess
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
+
+from tests.support.crash.volumes import Volume
 
 from .engine import BUCKET, HOST, S3Engine, free_ports
 
@@ -136,8 +139,10 @@ class Cluster:
 class Ceph(S3Engine):
     """`stop` and `start` are the gateway's alone, since the cluster is slow to come back."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, volume: Volume) -> None:
         super().__init__(free_ports(1)[0])
+        self.volume = volume
+        """The cluster's disk, whose power can be cut."""
         self.cluster = cluster
         self._gateway: subprocess.Popen | None = None
 
@@ -155,6 +160,15 @@ class Ceph(S3Engine):
         gateway, self._gateway = self._gateway, None
         if gateway is not None:
             self.cluster.end(gateway)
+
+    @contextmanager
+    def another_gateway(self) -> Iterator["Ceph"]:
+        other = Ceph(self.cluster, self.volume)
+        try:
+            other.start()
+            yield other
+        finally:
+            other.stop()
 
     def admin(self, *arguments: object) -> str:
         return self.cluster.run("radosgw-admin", *arguments)

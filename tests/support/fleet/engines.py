@@ -4,6 +4,7 @@ import os
 from contextlib import contextmanager
 
 from tests.support.commands import program
+from tests.support.crash.volumes import Volume
 
 from .ceph import Ceph, Cluster
 from .folders import CephFS, PlainFolder
@@ -15,7 +16,11 @@ CHOSEN = os.environ.get("ENGINE") or "ceph"
 @contextmanager
 def _ceph(folder):
     program("radosgw")
-    with Cluster(folder) as cluster, Ceph(cluster) as engine:
+    with (
+        Volume(folder, size=16 << 30) as volume,
+        Cluster(folder, volume.path) as cluster,
+        Ceph(cluster, volume) as engine,
+    ):
         yield engine
 
 
