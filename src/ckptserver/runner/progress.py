@@ -202,7 +202,9 @@ class JobProgress:
             self.stored = self._ops.store(request, sources, policy, options.compress, sent.append)
         self._may_have_spares |= DOUBT in meta or DOUBT in self._notes
         self.newest, self._notes = self.stored.number, meta
-        self.entries = latest = {entry.path: entry for entry in sent}
+        self.entries = latest = {
+            entry.path: entry for entry in (*(e.entry for e in sources), *sent)
+        }
         self._content = Content.of(latest.values(), options.append_only.cover)
         if self._content.is_past(before):
             self._progress_run, self.repeats = self.run.number, 0

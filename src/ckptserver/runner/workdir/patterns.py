@@ -34,19 +34,19 @@ class Patterns:
         """Whether the path matches, or lies in a folder that does."""
         return bool(self) and any(map(self.match, paths.lineage(path)))
 
-    def nearly_match(self, path: bytes) -> bool:
+    def nearly_match(self, path: bytes, to_the_end: bool = False) -> bool:
         """Whether its name is like one that would match, here or in another folder."""
         name = _VARIABLE.sub("", os.fsdecode(os.path.basename(path))).lower()
-        return any(_is_near(pattern[-1].lower(), name) for pattern in self._patterns)
+        return any(_is_near(pattern[-1].lower(), name, to_the_end) for pattern in self._patterns)
 
 
 @lru_cache(maxsize=1024)
-def _is_near(pattern: str, name: str) -> bool:
+def _is_near(pattern: str, name: str, to_the_end: bool) -> bool:
     fixed = _VARIABLE.sub("", pattern)
     if len(fixed) < 3 or set(_NO_SAVE.findall(name)) - set(_NO_SAVE.findall(fixed)):
         return False
     pieces = re.findall(r"[^\W_]+", _VARIABLE.sub(" ", pattern))
-    if pieces and re.search(".*".join(pieces), name):
+    if pieces and re.search(".*".join(pieces) + r"[\W_]*$" * to_the_end, name):
         return True
     stem, extension = os.path.splitext(name)
     # Of a pattern such as *.ckpt, only the extension can be compared.

@@ -90,7 +90,9 @@ class Misses:
                 del self._suspects[each]
         elif top is None:
             is_done = kind in (Kind.RENAMED, Kind.CLOSED, Kind.FOUND)
-            if is_done and len(self._suspects) < 8 and self._patterns.nearly_match(path):
+            # Beside its restart file, a program writes others in place, such as restart.wfn.
+            strict = self._event == "close"
+            if is_done and len(self._suspects) < 8 and self._patterns.nearly_match(path, strict):
                 self._suspect(path, _NEAR)
         elif top != path:
             if top != self._last_save:

@@ -89,7 +89,7 @@ class Closes:
         self._followed: Candidate | None = None
         self._began = self._active_at = self._spoiled_at = -math.inf
         self._waiting_since: float | None = None
-        self._next_take = self._next_refresh = 0.0
+        self._next_take = self._next_refresh = self._read_at = 0.0
         self._outrunners: set[bytes] = set()
         self._touched: set[bytes] = set()
         self._cause: str | None = None
@@ -137,9 +137,8 @@ class Closes:
     @property
     def likely_cause(self) -> str | None:
         for path, each in self._files.open.items() if not self._cause else ():
-            is_empty = (status := status_of(self._folder, path)) and not status.st_size
             if self._clock() > each.began + SETTLE_SECONDS:
-                message = messages.EMPTY if is_empty else messages.NEVER_CLOSED
+                message = messages.EMPTY if each.is_emptied else messages.NEVER_CLOSED
                 return message.format(path=paths.shown(path))
         return self._cause or self._misses.likely_cause
 
@@ -166,12 +165,15 @@ class Closes:
 
     def read(self) -> bool:
         """Returns whether anything had changed."""
+        now, ended = self._clock(), self._roster.ended
         changes = list(self._changes.read())
         for change in changes:
             self._note(change)
         for writing in self._files.settle():
             self._note_close(writing)
         self._neighbours.settle()
+        self._roster.dismiss(ended)
+        self._read_at = now
         return bool(changes)
 
     def _note(self, change: Change) -> None:
@@ -217,7 +219,8 @@ class Closes:
 
     def _note_beginning(self, path: bytes, is_new: bool, is_rest: bool) -> None:
         now = self._clock()
-        rest = now - self._active_at if is_rest else 0.0
+        # The change may have waited ever since the last reading.
+        rest = self._read_at - self._active_at if is_rest else 0.0
         is_next_save = self._pace.begin(path, is_new, rest, now)
         if is_next_save:
             self._files.cycle += 1
@@ -255,13 +258,11 @@ class Closes:
 
     def look(self) -> Taken | None:
         began = time.monotonic()
-        refreshes = began >= self._next_refresh
-        ended = self._roster.refresh() if refreshes else []
-        if refreshes:
+        if began >= self._next_refresh:
+            self._roster.refresh()
             self._next_refresh = began + max(_BUSY_TICK, 20 * (time.monotonic() - began))
         self._touched.clear()
         has_changed = self.read()
-        self._roster.dismiss(ended)
         self._take_if_due()
         self._judge()
         self._misses.report(self.read)
@@ -281,14 +282,20 @@ class Closes:
                 self._cause = self._say(messages.NO_REST, path)
 
     def _judge(self) -> None:
+        now, cycle = self._clock(), self._files.cycle
         for writing in self._unjudged:
-            writing.judge(self._clock(), self._files.cycle)
+            writing.poll()
+        if self._roster.ended:  # dismiss them, or they would be suspected of the next save too
+            self.read()
+        for writing in self._unjudged:
+            writing.judge(now, cycle)
             if writing.culprit is not None:
                 self._cause = messages.spoiled(writing)
                 if (kind := f"{writing.culprit.name} {writing.culprit.status}") not in self._said:
                     self._said.add(kind)
                     self._warn(self._cause)
                 self._spoiled_at = writing.closed_at
+                self._files.discount(writing)
         self._unjudged = [each for each in self._unjudged if not each.is_judged]
         # The other files of that save are whole, but do not belong with the ones from before.
         if any(each.began <= self._spoiled_at for each in self._unsaved.values()):
@@ -321,7 +328,7 @@ class Closes:
             return None
         if is_current:
             rest = max((each.settle_seconds for each in writings), default=0)
-            return True if self._clock() >= self._active_at + rest else None
+            return True if self._read_at >= self._active_at + rest else None
         closed, opened = self._files.closed, self._files.open
         if any(
             w.sequel is Growth.NONE and closed.get(w.path) is w and w.path in opened
@@ -376,8 +383,8 @@ class Closes:
             with self._pause():
                 yield
         finally:
-            seconds = time.monotonic() - began
-            self._paused_seconds += seconds
+            self._paused_seconds += time.monotonic() - began
+            self._read_at = min(self._read_at, self._clock())
             self._active_at = min(self._active_at, self._clock())
 
     def _can_do_without(self, writing: Writing) -> bool:
@@ -460,7 +467,8 @@ class Closes:
     def _consider(self, candidate: Candidate, lacking: set[bytes], ahead: list[bytes]) -> None:
         """What the candidate lacks, and what it has too much of."""
         for path in sorted(lacking)[:1]:
-            message = messages.LEFT_OPEN if path in self._files.open else messages.LEFT_TORN
+            is_open = path in self._files.open and not self._files.open[path].is_emptied
+            message = messages.LEFT_OPEN if is_open else messages.LEFT_TORN
             candidate.warnings.append(message.format(path=paths.shown(path)))
             candidate.doubt = Doubt.SHRUNK
         for path in [each for each in ahead if each in candidate.taken][:1]:

@@ -53,6 +53,10 @@ class Files:
             self.open.pop(path, None)
             self.closed.pop(path, None)
             return False
+        if (old := self.open.get(path)) and old.is_emptied and kind is not Kind.CLOSED:
+            old.is_emptied = False
+            if self._clock() > old.written_at + SETTLE_SHRUNK_SECONDS:
+                del self.open[path]  # whoever emptied it has no part in this save
         begins = path not in self.open or path in self._closing
         if kind in (Kind.CREATED, Kind.WRITTEN):
             if kind is Kind.CREATED and self._needs_no_close(path):
@@ -128,6 +132,7 @@ class Files:
     def _close(self, path: bytes) -> Writing | None:
         found, known = sample(self._folder.locate(path)), self._known.get(path)
         if found and not found.size and known and known.size:
+            self.open[path].is_emptied = True
             return None
         writing, before = self.open.pop(path), self.closed.pop(path, None)
         if found is None:
@@ -155,6 +160,12 @@ class Files:
             writing.doubt = Doubt.SHRUNK
         self._full_sizes[key] = max(full, size) if writing.doubt else size
         sizes.append(size)
+
+    def discount(self, torn: Writing) -> None:
+        """Its size says nothing of the next one's."""
+        sizes = self._sizes.get(torn.path) or self._sizes.get(shape(torn.path))
+        if sizes and torn.size in sizes:
+            sizes.remove(torn.size)
 
     def _remember(self, path: bytes, found: Sample) -> None:
         self._known.pop(path, None)

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from ....processes import tree
 from ....processes.tree import read_proc
 
 StatusOf = Callable[[int], int | None]
@@ -37,6 +38,8 @@ class Process:
         self.name = name
         self.is_child = int(fields[_PARENT]) == os.getpid()
         self.has_written = False
+        self.is_routine = False
+        """Whether another of its name, which wrote no watched file, has ended just so before."""
         self.has_ended = False
         self.is_running = True
         """Neither stopped nor dying. Its files close long before a large process is a zombie."""
@@ -104,6 +107,7 @@ class Roster:
     def __init__(self, status_of: StatusOf) -> None:
         self.members: dict[int, Process] = {}
         self._status_of = status_of
+        self._endings: dict[tuple[str, int | None], bool] = {}
         self._family = {os.getpid()}
         # Whether each other process is younger than we are, as the tasks of `srun` are.
         self._strangers: dict[int, bool] = {}
@@ -120,17 +124,27 @@ class Roster:
         new = {pid: found for pid, found in new.items() if found[1]}
         while ours := [pid for pid, (_, f) in new.items() if int(f[_PARENT]) in self._family]:
             self._family.update(ours)
-            self.members |= {pid: Process(pid, *new.pop(pid), self._status_of) for pid in ours}
+            for pid in ours:
+                found = new.pop(pid)
+                if os.fsencode(tree.__file__) not in read_proc(pid, "cmdline"):  # that is our guard
+                    self.members[pid] = Process(pid, *found, self._status_of)
         self._strangers |= {pid: int(f[_STARTED]) >= self._born for pid, (_, f) in new.items()}
 
-    def refresh(self) -> list[Process]:
-        """Returns those that have ended, to `dismiss` once their last changes have been read."""
+    def refresh(self) -> None:
         self._meet_newcomers()
         for each in self.members.values():
             each.poll()
+
+    @property
+    def ended(self) -> list[Process]:
+        """To `dismiss` once their last changes have been read."""
         return [each for each in self.members.values() if each.has_ended]
 
     def dismiss(self, ended: list[Process]) -> None:
+        for each in ended:
+            ending = each.name, each.status
+            each.is_routine = self._endings.get(ending, False)
+            self._endings[ending] = self._endings.get(ending, True) and not each.has_written
         self.members = {pid: each for pid, each in self.members.items() if each not in ended}
 
     def writers(self, files: dict[int, bytes]) -> Iterator[tuple[int, Process]]:

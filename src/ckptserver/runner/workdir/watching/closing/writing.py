@@ -13,7 +13,7 @@ from .sample import Growth, Sample
 SETTLE_SECONDS = 1.0
 SETTLE_SHRUNK_SECONDS = 3.0
 # Time spent waiting for a processor does not count, up to this multiple.
-_SLOWEST = 5
+_SLOWEST = 3
 _CRASHES = {-signal.SIGKILL, -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGXFSZ}
 
 
@@ -24,6 +24,8 @@ class Writing:
         self.holders: dict[Process, bytes] = {}
         """Those that were seen with the file open, each with its `child_faults` then."""
         self.bystanders: set[Process] = set()
+        self.is_emptied = False
+        """Whether it has been closed empty, and waits for its content."""
         self.is_left_open = False
         """Whether saves have stopped waiting for its close."""
         self.sample: Sample | None = None
@@ -75,11 +77,13 @@ class Writing:
     def is_judged(self) -> bool:
         return self.is_good or self.culprit is not None
 
+    def poll(self) -> None:
+        for each in self.holders.keys() | self.bystanders:
+            each.poll()
+
     def judge(self, now: float, cycle: int) -> None:
         """A writer that has gone on to two more saves has outlived this one, however quickly."""
         suspects = self.holders.keys() | self.bystanders
-        for each in suspects:
-            each.poll()
         ended = sorted((e for e in suspects if e.has_ended), key=lambda e: e not in self.holders)
         culprits = (*filter(self._spoils, ended), *(each.culprit for each in self.continues))
         self.culprit = next(filter(None, culprits), None)
@@ -114,4 +118,4 @@ class Writing:
             return False
         # It may have fed the writer. But many scripts run a command that fails at every save.
         self.doubt = max(self.doubt, Doubt.UNSEEN)
-        return self.has_shrunk or not (self._is_seen or self.earlier_sizes)
+        return self.has_shrunk or not (self._is_seen or ended.is_routine)
