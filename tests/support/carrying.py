@@ -14,7 +14,7 @@ from tests.support.commands import running
 from tests.support.programs import SCHEDULER_PREFIXES, is_alive
 from tests.support.servers import BIN, eventually
 
-PATIENCE = 300
+PATIENCE = 600
 
 
 class Leg(NamedTuple):

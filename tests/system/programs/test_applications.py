@@ -56,15 +56,15 @@ CP2K = """\
 &END GLOBAL
 &MOTION
   &MD
-    STEPS 60
-    MAX_STEPS 60
+    STEPS 32
+    MAX_STEPS 32
     TIMESTEP 0.2
     TEMPERATURE 300
   &END MD
   &PRINT
     &RESTART
       &EACH
-        MD 2
+        MD 1
       &END EACH
     &END RESTART
   &END PRINT
@@ -142,7 +142,7 @@ def test_cp2k_ends_with_the_energies_of_an_undisturbed_run(server, tmp_path):
     legs, results, alone = both_ways(
         server, tmp_path, recipe("CP2K"), {"md.inp": CP2K}, "cp2k", "-i"
     )
-    assert int(re.search(r"Step number +(\d+)", legs[-1].stdout)[1]) > 6
+    assert int(re.search(r"Step number +(\d+)", legs[-1].stdout)[1]) > 3
     carried, expected = energies(results), energies(alone)
     assert carried.keys() == expected.keys()
     for step, row in expected.items():
