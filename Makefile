@@ -109,6 +109,25 @@ history-test: $(READY)
 runner-test: $(READY)
 	$(BIN)/pytest --quiet -m slow --numprocesses 3 tests/system/runner $(ARGS)
 
+## Real programs, and process images
+
+# Needs root. Only loopback is there, since MPI and DMTCP listen on every address.
+OWN_NETWORK := unshare --mount --net sh -ec 'ip link set lo up; \
+	mount -t tmpfs -o mode=755 tmpfs /run; . tests/support/share-checkout.sh; exec "$$@"' -
+PROGRAM_PACKAGES ?= cp2k gfortran iproute2 lammps libopenmpi-dev openmpi-bin python3-numpy
+
+.PHONY: program-test image-test
+
+program-test: $(READY)
+	tests/system/schedulers/install.sh $(PROGRAM_PACKAGES)
+	$(OWN_NETWORK) $(BIN)/pytest --quiet -m slow --numprocesses 3 tests/system/programs $(ARGS)
+
+# DMTCP is tested too if dmtcp_launch is on the PATH.
+image-test: $(READY)
+	folder=$$(mktemp --directory) && trap 'rm -rf "$$folder"' EXIT && \
+	tests/system/images/install-criu.sh $(BIN)/python "$$folder" && PATH="$$folder/bin:$$PATH" \
+	$(OWN_NETWORK) $(BIN)/pytest --quiet -m slow --numprocesses 2 tests/system/images $(ARGS)
+
 ## Work folders on other file systems
 
 .PHONY: folder-test
