@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.commands import program, running, succeeded
-from tests.support.manual import blocks
+from tests.support.manual import recipe
 from tests.support.programs import ends_with, hear_line
 from tests.support.servers import BIN, eventually
 
@@ -40,7 +40,7 @@ nstxout-compressed = 100
 nstenergy = 100
 """
 RESULTS = ("confout.gro", "ener.edr", "traj.trr", "traj_comp.xtc")
-MDRUN = ("-nt", "1", "-cpt", "0.01")
+MDRUN = "-reprod -nt 1 -cpt 0.01"
 
 
 def test_gromacs_evicted_twice_ends_with_the_bytes_of_an_undisturbed_run(server, tmp_path):
@@ -49,8 +49,11 @@ def test_gromacs_evicted_twice_ends_with_the_bytes_of_an_undisturbed_run(server,
         succeeded(subprocess.run(command, cwd=tmp_path, capture_output=True, text=True))
 
     def start(node):
-        env = server.env() | {"SCRATCH": str(tmp_path / node), "PATH": f"{BIN}:/usr/bin:/bin"}
-        return running(["sh", "-c", blocks("jobs/run", "sh")[1], "job", *MDRUN], env, cwd=tmp_path)
+        (tmp_path / node).mkdir()
+        (tmp_path / node / "topol.tpr").symlink_to(tmp_path / "topol.tpr")
+        env = server.env() | {"PATH": f"{BIN}:/usr/bin:/bin"}
+        line = f"{recipe('GROMACS').strip()} {MDRUN}"
+        return running(["sh", "-c", line], env, cwd=tmp_path / node)
 
     (tmp_path / "topol.top").write_text(TOPOLOGY)
     (tmp_path / "grompp.mdp").write_text(PARAMETERS)
@@ -64,7 +67,7 @@ def test_gromacs_evicted_twice_ends_with_the_bytes_of_an_undisturbed_run(server,
         assert "Received the TERM signal" in ends_with(job, 99)
     with start("second") as job:
         hear_line(job, "stored checkpoint")
-        trajectory = tmp_path / "second/traj.trr"
+        trajectory = tmp_path / "second/work/traj.trr"
         size = trajectory.stat().st_size
         eventually(lambda: trajectory.stat().st_size > size, 100)
         job.kill()
