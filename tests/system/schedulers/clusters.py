@@ -30,7 +30,10 @@ class Cluster(ExitStack):
         for folder in (self.home, self.scratch):
             folder.mkdir()
             folder.chmod(0o1777)
-        solver = Path(__file__).with_name("solver.py").read_text()
+        self.install_solver("solver.py")
+
+    def install_solver(self, source):
+        solver = Path(__file__).with_name(source).read_text()
         (self.home / "solver").write_text(f"#!{sys.executable}\n{solver}")
         (self.home / "solver").chmod(0o755)
 
@@ -86,7 +89,7 @@ class Cluster(ExitStack):
     def __exit__(self, *exception):
         for path in [*self.root.glob("*.log"), *self.root.rglob("messages")]:
             print(f"--- {path}", *path.read_text().splitlines()[-30:], sep="\n")
-        print(self.output(), self.reports())
+        print(self.output(), *(path.read_text() for path in self.home.glob("reports*")))
         return super().__exit__(*exception)
 
 
@@ -199,6 +202,14 @@ class GridEngine(Cluster):
         # As a login shell, sh would replace the PATH.
         flags = ("-terse", "-v", variables, "-S", shutil.which("dash"), *flags)
         return self.call("qsub", *flags, "job.sh", user="alice").partition(".")[0]
+
+    def reschedule(self, job):
+        # Sent straight back to its own host, a job can be lost by Grid Engine.
+        self.call("qhold", job)
+        self.call("qmod", "-rj", job)
+        self.wait(lambda: "the job is unfinished" in self.output())
+        self.wait(lambda: not any(self.root.glob("sge/execd/*/active_jobs/*")))
+        self.call("qrls", job)
 
     def is_empty(self):
         return not self.call("qstat", "-u", "*")

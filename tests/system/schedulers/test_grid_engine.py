@@ -34,12 +34,7 @@ def test_array_tasks_stay_apart(grid):
 def test_a_job_resumes_after_it_is_rescheduled(grid):
     job = grid.submit()
     grid.wait_for_run(1)
-    # Sent straight back to its own host, a job can be lost by Grid Engine.
-    grid.call("qhold", job)
-    grid.call("qmod", "-rj", job)
-    grid.wait(lambda: "the job is unfinished" in grid.output())
-    grid.wait(lambda: not any(grid.root.glob("sge/execd/*/active_jobs/*")))
-    grid.call("qrls", job)
+    grid.reschedule(job)
     grid.assert_resumed_and_finishes()
 
 
