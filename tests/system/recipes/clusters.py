@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import threading
+from base64 import b64decode
 from pathlib import Path
 
 import pytest
@@ -188,7 +189,10 @@ class Kubernetes(Site):
 
     def _run(self, pod):
         meta, [container] = pod["metadata"], pod["spec"]["containers"]
-        env = self.env | self.server.env() | {"KUBERNETES_SERVICE_HOST": "198.51.100.1"}
+        env = self.env | {"KUBERNETES_SERVICE_HOST": "198.51.100.1"}
+        for source in container["envFrom"]:
+            secret = self.get("secret", source["secretRef"]["name"])["data"]
+            env |= {name: b64decode(value).decode() for name, value in secret.items()}
         env["HOSTNAME"] = pod["spec"].get("hostname", meta["name"])
         for variable in container["env"]:
             path = variable["valueFrom"]["fieldRef"]["fieldPath"]
