@@ -30,6 +30,7 @@ pytestmark = [
     pytest.mark.skipif(CHOSEN != "ceph", reason="ENGINE is not ceph"),
 ]
 CUTS = int(os.environ.get("CUTS") or 2)
+SEED = int(os.environ.get("SEED") or 1)
 RANKS = 3
 
 
@@ -126,7 +127,7 @@ def files_of(job, label, rank):
 @pytest.mark.timeout(600 * CUTS)
 def test_a_power_cut_loses_nothing_that_was_acknowledged(engine, bucket, join, tmp_path):
     servers = [join("--keep", "1000") for _ in range(2)]
-    cluster, chance, off = engine.cluster, random.Random(1), threading.Event()
+    cluster, chance, off = engine.cluster, random.Random(SEED), threading.Event()
     acknowledged, folders = set(), (tmp_path / str(index) for index in itertools.count())
     lock = threading.Lock()
 

@@ -18,7 +18,7 @@ import pytest
 from ckptserver import Client, NoSpace, Unavailable
 from ckptserver.storage.bucket.bucket import Bucket
 from ckptserver.storage.bucket.s3 import connect
-from tests.support.commands import assert_fails, program, run_daemon_command, running, succeeded
+from tests.support.commands import assert_fails, run_daemon_command, running, succeeded
 from tests.support.manual import ROOT
 from tests.support.servers import eventually, run_ckpt
 from tests.support.trees import MIB, contents, make_tree, noise, snapshot
@@ -253,7 +253,6 @@ def test_a_wrong_bucket_or_key_is_told_at_the_start(s3_engine, bucket, tmp_path)
 
 
 def test_the_fleet_of_make_fleet_does_what_it_says(tmp_path, target):
-    program("weed")
     command = [sys.executable, "-m", "tests.support.fleet", tmp_path / "fleet"]
     with running(command, cwd=ROOT, stdout=subprocess.PIPE) as fleet:
         try:
