@@ -91,6 +91,20 @@ def test_an_orphan_is_carried_and_nothing_outlives_a_killed_run(start, root):
         eventually(lambda: not any(map(is_alive, pids)), PATIENCE)
 
 
+@pytest.mark.parametrize("merged_first", [False, True])
+def test_only_one_of_two_runs_may_merge_its_outputs(start, root, merged_first):
+    command = python(root, "pause('go'); say('out'); say('err', 2)")
+    merged = ["sh", "-c", 'exec "$@" 2>&1', "-"]
+    with start(*command, before=merged if merged_first else []) as leg:
+        leg.wait_until(says("at go"))
+        leg.process.terminate()
+        leg.ends_with(99)
+    (root / "go").touch()
+    with start(*command, before=[] if merged_first else merged) as leg:
+        leg.ends_with(0)
+    assert "out\nerr\n" in leg.stdout
+
+
 @pytest.mark.parametrize("kind", ["file", "pipe"])
 def test_stdin_goes_on_where_it_was(start, root, stack, kind):
     data = b"".join(b"%d\n" % number for number in range(100_000))
@@ -116,12 +130,10 @@ def test_stdin_goes_on_where_it_was(start, root, stack, kind):
     assert (leg.scratch / "work/copy").read_bytes() == data
 
 
-@needs_root
 def test_its_clock_does_not_go_back_on_a_host_that_has_just_booted(start, root):
     command = python(root, "then = time.monotonic(); pause('go'); say(time.monotonic() - then)")
-    months_up = ["unshare", "--time", "--fork", "--kill-child", "--monotonic", "9000000"]
-    as_user = ["setpriv", "--reuid", "54321", "--regid", "54321", "--groups", "54322"]
-    with start(*command, before=[*months_up, *as_user], user=0) as leg:
+    months_up = ["unshare", "--map-current-user", "--kill-child", "--time", "--monotonic=9000000"]
+    with start(*command, before=months_up) as leg:
         leg.wait_until(says("at go"))
         os.kill(family(leg.process.pid)[1], signal.SIGTERM)
         leg.ends_with(99)

@@ -42,6 +42,7 @@ _NEEDS_ROOT = (
     "multiprocessing, so try --image dmtcp"
 )
 _PRESENT = 4
+_NO_USER_NAMESPACE = ["0", "0", "4294967295"]
 
 
 def _numbers(version: str) -> tuple[int, ...]:
@@ -116,10 +117,14 @@ class Criu(Engine):
         with tarfile.open(folder / _SHARED_FILES) as archive:
             archive.extractall(SHARED_MEMORY, filter="tar")
         arguments = ["restore", f"--images-dir={folder}", "--restore-detached"]
-        streams = dict(zip(note["streams"], host.stdio, strict=True))
-        arguments += [f"--inherit-fd=fd[{fd}]:{name}" for name, fd in streams.items() if name]
-        if failure := self._criu(host, [*arguments, "--skip-file-rwx-check"], host.stdio):
+        # Either run may have one pipe for stdout and stderr. CRIU takes a descriptor only once.
+        names: list[str] = note["streams"]
+        fds = {name: os.dup(host.stdio[names.index(name)]) for name in set(names) - {""}}
+        arguments += [f"--inherit-fd=fd[{fd}]:{name}" for name, fd in fds.items()]
+        if failure := self._criu(host, [*arguments, "--skip-file-rwx-check"], [*fds.values()]):
             raise CheckpointError(failure)
+        for fd in fds.values():
+            os.close(fd)
         host.pid = note["pid"]
         _skip_low_pids()
         _take_back(host, {int(thread): state for thread, state in note["threads"].items()})
@@ -132,7 +137,7 @@ class Criu(Engine):
     def _criu(self, host: Host, arguments: list[str], fds: Sequence[int] = ()) -> str | None:
         """Why it has failed, if it has."""
         command = [self._command, *arguments, *_OPTIONS, f"--work-dir={host.private}"]
-        is_root = Path("/proc/self/uid_map").read_text().split()[2] != "1"
+        is_root = Path("/proc/self/uid_map").read_text().split() == _NO_USER_NAMESPACE
         command += ["--log-file=criu.log", *([] if is_root else ["--unprivileged"])]
         (log := host.private / "criu.log").write_bytes(b"")
         env = {"PATH": os.environ.get("PATH", os.defpath), "XDG_RUNTIME_DIR": str(host.private)}
