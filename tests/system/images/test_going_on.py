@@ -2,6 +2,7 @@
 
 import os
 import signal
+import stat
 import subprocess
 from contextlib import suppress
 
@@ -50,6 +51,20 @@ def test_it_keeps_its_user_and_its_folder(start, root, client, as_user, who):
     assert first.stdout == f"{leg.stdout}at go\n"
     results = client.list("job")[-1]
     assert (results.files, "ckpt-run.image" in results.meta) == (0, False)
+
+
+@needs_root
+def test_the_next_run_may_have_other_groups_and_a_setgid_folder(start, root):
+    command = python(root, "pause('go'); say(os.getgid())")
+    evict(start(*command))
+    (root / "go").touch()
+    (project := root / "project").mkdir()
+    os.chown(project, -1, 7)
+    project.chmod(0o2777)
+    with start(*command, flags=["--dir", project / "work"], group=5, extra_groups=[6, 7]) as leg:
+        leg.ends_with(0)
+    assert leg.stdout == "5\n"
+    assert (project / "work").stat().st_mode & stat.S_ISGID
 
 
 def test_warnings_to_every_process_do_not_reach_it(start, root):

@@ -2,19 +2,18 @@
 
 import os
 import re
-import resource
 import subprocess
 import tarfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
-from ...model.errors import CheckpointError, Incompatible, Invalid, reason
-from .engine import PIECE_BYTES, Engine, Note, find_command
-from .host import Host
-from .namespaces import SHARED_MEMORY, pass_on_capabilities
-from .obstacles import SOCKET
+from ....model.errors import CheckpointError, Incompatible, Invalid, reason
+from ..engine import Engine, Note, find_command
+from ..host import Host
+from ..namespaces import SHARED_MEMORY, pass_on_capabilities
+from ..obstacles import SOCKET
+from . import files
 
 _OLDEST = (4, 0)
 _LAUNCHERS = re.compile(r"(mpirun|mpiexec|orterun|prterun|srun|aprun|jsrun)([._].*)?")
@@ -41,7 +40,6 @@ _NEEDS_ROOT = (
     "; only as root can CRIU carry a mapped file that has been deleted, such as a lock of Python's "
     "multiprocessing, so try --image dmtcp"
 )
-_PRESENT = 4
 _NO_USER_NAMESPACE = ["0", "0", "4294967295"]
 
 
@@ -108,7 +106,8 @@ class Criu(Engine):
             if not stood_still:
                 raise CheckpointError("a SIGCONT made it run while its image was taken")
             _pack_shared_memory(folder / _SHARED_FILES)
-            yield {"pid": host.pid, "streams": streams, "threads": threads}
+            modes = _folder_modes(host)
+            yield {"pid": host.pid, "streams": streams, "threads": threads, "modes": modes}
         finally:
             host.shield.let_go()
 
@@ -121,8 +120,11 @@ class Criu(Engine):
         names: list[str] = note["streams"]
         fds = {name: os.dup(host.stdio[names.index(name)]) for name in set(names) - {""}}
         arguments += [f"--inherit-fd=fd[{fd}]:{name}" for name, fd in fds.items()]
-        if failure := self._criu(host, [*arguments, "--skip-file-rwx-check"], [*fds.values()]):
-            raise CheckpointError(failure)
+        if not _is_root():
+            files.set_groups(folder, os.getgid(), os.getgroups())
+        with _with_modes(note["modes"]):
+            if failure := self._criu(host, [*arguments, "--skip-file-rwx-check"], [*fds.values()]):
+                raise CheckpointError(failure)
         for fd in fds.values():
             os.close(fd)
         host.pid = note["pid"]
@@ -137,8 +139,7 @@ class Criu(Engine):
     def _criu(self, host: Host, arguments: list[str], fds: Sequence[int] = ()) -> str | None:
         """Why it has failed, if it has."""
         command = [self._command, *arguments, *_OPTIONS, f"--work-dir={host.private}"]
-        is_root = Path("/proc/self/uid_map").read_text().split() == _NO_USER_NAMESPACE
-        command += ["--log-file=criu.log", *([] if is_root else ["--unprivileged"])]
+        command += ["--log-file=criu.log", *([] if _is_root() else ["--unprivileged"])]
         (log := host.private / "criu.log").write_bytes(b"")
         env = {"PATH": os.environ.get("PATH", os.defpath), "XDG_RUNTIME_DIR": str(host.private)}
         status, output = host.run(command, env, fds, pass_on_capabilities)
@@ -150,15 +151,30 @@ class Criu(Engine):
         return f"criu says: {'; '.join(errors[:_MOST_ERRORS])}" if errors else f"criu {ending}"
 
     def pieces(self, file: Path) -> Iterator[tuple[str, int]]:
-        """A file pages-N holds the pages that one page map lists, one after another."""
-        if number := re.fullmatch(r"pages-(\d+)\.img", file.name):
-            for page_map in file.parent.glob("pagemap-*.img"):
-                with page_map.open("rb") as source:
-                    entries = _entries(source)
-                    if next(entries)[1] == int(number[1]):
-                        owner = page_map.stem.removeprefix("pagemap-")
-                        for address, offset in _windows(entries):
-                            yield f"memory-{owner}-{address:x}", offset
+        return files.pieces(file)
+
+
+def _is_root() -> bool:
+    return Path("/proc/self/uid_map").read_text().split() == _NO_USER_NAMESPACE
+
+
+def _folder_modes(host: Host) -> dict[str, int]:
+    """Of the processes' working directories in DIR."""
+    folders = {Path(f"/proc/{pid}/cwd").resolve() for pid in host.shield.processes}
+    ours = (each for each in folders if each.is_relative_to(host.folder) and each.exists())
+    return {str(each): each.stat().st_mode for each in ours}
+
+
+@contextmanager
+def _with_modes(modes: Mapping[str, int]) -> Iterator[None]:
+    """CRIU insists on the same setgid bit, which a folder inherits from wherever it lies."""
+    with ExitStack() as stack:
+        for path, mode in modes.items():
+            with suppress(OSError):
+                if (now := os.stat(path).st_mode) != mode:
+                    os.chmod(path, now & 0o777 | mode & 0o7000)
+                    stack.callback(os.chmod, path, now & 0o7777)
+        yield
 
 
 def _skip_low_pids() -> None:
@@ -195,30 +211,3 @@ def _take_back(host: Host, threads: Mapping[int, tuple[int, bool]]) -> bool:
             break
     host.hold()
     return host.shield.take_back(threads)
-
-
-def _entries(file: BinaryIO) -> Iterator[dict[int, int]]:
-    """The messages in one of CRIU's files, if their fields are all protobuf's varints."""
-    file.seek(8)  # past the magic numbers
-    while size := int.from_bytes(file.read(4), "little"):
-        numbers, number, shift = [], 0, 0
-        for byte in file.read(size):
-            number, shift = number | (byte & 0x7F) << shift, shift + 7
-            if byte < 0x80:
-                numbers.append(number)
-                number = shift = 0
-        yield {tag >> 3: value for tag, value in zip(numbers[::2], numbers[1::2], strict=False)}
-
-
-def _windows(page_map: Iterator[dict[int, int]]) -> Iterator[tuple[int, int]]:
-    """Each stretch of addresses that has pages, with the offset of its first one."""
-    offset, last = 0, -1
-    for entry in page_map:
-        if entry.get(4, _PRESENT) & _PRESENT:
-            # From CRIU 4.2 on, the count has a wider field.
-            start, size = entry[1], entry.get(5, entry.get(2, 0)) * resource.getpagesize()
-            for window in range(start - start % PIECE_BYTES, start + size, PIECE_BYTES):
-                if window > last:
-                    last = window
-                    yield window, offset + max(window - start, 0)
-            offset += size

@@ -1,0 +1,5 @@
+"""The engine CRIU."""
+
+from .engine import Criu
+
+__all__ = ["Criu"]
