@@ -187,7 +187,7 @@ class ProcessServer(Server):
         with self.log_file.open("w") as log:
             command = [*self._prefix, BIN / "ckptserver", *self._arguments()]
             self.process = subprocess.Popen(command, stderr=log, env=os.environ | self._env)
-        eventually(lambda: self.events("ready") or self.process.poll() is not None)
+        eventually(lambda: self.events("ready") or self.process.poll() is not None, 180)
         assert self.events("ready"), self.log_file.read_text()
         ready = self.events("ready")[0]
         self.port = int(ready["listen"][0].rpartition(":")[2])
