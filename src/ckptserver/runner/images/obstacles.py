@@ -5,6 +5,7 @@ import re
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from glob import glob
 from typing import NamedTuple
 
 from ...model import paths
@@ -28,7 +29,11 @@ class Thing(NamedTuple):
 def open_things(processes: list[int], engine: Engine) -> set[Thing]:
     tables = (read_proc(os.getpid(), f"net/{each}") for each in ("tcp", "tcp6", "udp", "udp6"))
     rows = (line.split() for table in tables for line in table.splitlines()[1:])
-    sockets = {f"socket:[{int(row[9])}]" for row in rows}
+    ends = {f"socket:[{int(row[9])}]": (row[1], row[2]) for row in rows}
+    # A process that forks under DMTCP has a second connection to us for a moment.
+    own = {os.path.basename(os.path.realpath(fd)) for fd in glob("/proc/self/fd/*")}
+    ours = {ends[name][0] for name in own & ends.keys()}
+    sockets = {name for name, (_, far) in ends.items() if far not in ours}
     return {
         Thing(os.fsdecode(read_proc(pid, "comm").strip()), kind, path)
         for pid in processes
