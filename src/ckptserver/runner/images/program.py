@@ -88,7 +88,7 @@ class Program:
         for fd in given:
             os.set_inheritable(fd, True)
         ignored: dict[int, signal.Handlers] = dict.fromkeys(SHIELDED, signal.SIG_IGN)
-        self.child = Child([*_KEEPER, str(theirs)], "/", os.environ, ignored)
+        self.child = Child([*_KEEPER, str(theirs)], os.curdir, os.environ, ignored)
         for fd in given:
             os.close(fd)
         try:
