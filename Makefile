@@ -244,7 +244,7 @@ OWN_HOST := unshare --net --uts --mount --pid --fork --kill-child --mount-proc \
 
 # Needs root. OpenPBS and Kubernetes are tested where their programs are on the PATH.
 recipe-test: $(READY)
-	tests/system/schedulers/install.sh gromacs iproute2
+	tests/system/schedulers/install.sh iproute2
 	$(OWN_HOST) $(BIN)/pytest --quiet -m slow --timeout 600 tests/system/recipes $(ARGS)
 
 # Needs root. The tests mostly wait for a scheduler, so many run at once.
