@@ -143,7 +143,8 @@ class JobProgress:
         entries, noted = {each.entry.path: each.entry for each in sources}, dict(meta)
         saved = saved_path(meta if SAVED in meta else self._notes)
         if saved and saved not in entries:
-            if noted.pop(SAVED, None):
+            location = os.path.join(self.options.folder, os.fsdecode(saved))
+            if noted.pop(SAVED, None) and os.path.lexists(location):
                 self.options.warn(
                     f"{paths.shown(saved)} is not in the checkpoint, so CKPT_SAVED will be unset; "
                     "name a file that is not under --exclude"

@@ -176,6 +176,7 @@ def test_a_sure_save_clears_the_doubtful_ones_away_even_in_a_later_run(serve, tm
 # Each writes a step's number and a full stop. With it comes whether a.rst and b.rst must agree.
 SAVERS = {
     "fast, and large": ("save('a.rst', 'x' * 5000000 + text); time.sleep(0.03)", False),
+    "with no rest at all": ("save('a.rst', 'x' * 2000000 + text)", False),
     "a pair in turn": ("save('ab'[step % 2] + '.rst', text, seconds=0.02); time.sleep(0.1)", False),
     "a pair, one always open": (
         "before = files[-1]; files[-1] = open('ab'[step % 2] + '.rst', 'w'); "

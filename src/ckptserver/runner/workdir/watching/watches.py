@@ -77,7 +77,7 @@ class Watches(ExitStack):
 
     def _take(self, moment_ns: int) -> Taken:
         if self._closes:
-            return self._closes.take(moment_ns)
+            return self._closes.taker.take(moment_ns)
         return Taken(self._folder, self._append_only, self._warn, moment_ns)
 
     def look(self, hurry: bool = False) -> Snapshot | None:

@@ -7,9 +7,9 @@ until its writers have outlived their closes, and the watched files have rested.
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from weakref import WeakSet
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 from .....model import paths
 from ....notes import DOUBT, SAVED, Doubt
@@ -26,10 +26,9 @@ from .neighbours import Neighbours
 from .pace import Pace
 from .roster import Roster, StatusOf
 from .sample import Growth
+from .taker import Candidate, Clock, Taker
 from .writing import SETTLE_SECONDS, Writing
 
-# So much is copied at each save. The rest is only held open, until the program outruns a store.
-_COPY_BYTES = 64 << 20
 _BUSY_TICK, _IDLE_TICK, _BREATHER = 0.02, 0.25, 0.002
 # Of a fast saver's closes, only some are taken at once. The others wait for a lull.
 _LULL_SECONDS = 0.1
@@ -37,19 +36,6 @@ _REST = 3
 # How long a save waits for a file that is open, and for how many of the other files' closes.
 _PATIENCE_SECONDS, _PATIENCE_CLOSES = 10.0, 3
 _STARVED_SECONDS = 3.0
-_FOR_EVER_NS = 1 << 63
-
-
-class Candidate:
-    def __init__(self, taken: Taken, saved: bytes, writings: list[Writing], began: float) -> None:
-        self.taken = taken
-        self.saved = saved
-        self.writings = writings
-        self.began = began
-        self.doubt = Doubt.NONE
-        self.warnings: list[str] = []
-        self.is_ahead = False
-        """Whether a file that is not watched has changed since the close."""
 
 
 class Closes:
@@ -68,18 +54,17 @@ class Closes:
         self._patterns = patterns
         self._append_only = append_only
         self._warn = warn
-        self._pause = paused
-        self._paused_seconds = 0.0
+        self._clock = Clock(paused)
         self._changes = Changes(folder, warn)
         self._misses = Misses(folder, patterns, warn, self._changes.at_start, closes=True)
         self._roster = Roster(status_of)
         there = list(filter(patterns.cover, self._changes.at_start))
         self._files = Files(folder, self._roster, self._clock, there)
-        self._in_hand = WeakSet[Taken]()
-        self._neighbours = Neighbours(folder, self._clock, self._note_rewrite)
+        self._neighbours = Neighbours(folder, self._clock)
+        on_outrun = partial(self._say, messages.PAUSES)
+        self.taker = Taker(folder, append_only, warn, self._files, self._neighbours, on_outrun)
         self._pace = Pace()
         self._unjudged: list[Writing] = []
-        self._copies: dict[bytes, Writing] = {}
         self._leaving: Writing | None = None
         # The closes that are in no checkpoint yet, the latest last, and those in no candidate.
         self._unsaved: dict[bytes, Writing] = {}
@@ -90,17 +75,12 @@ class Closes:
         self._began = self._active_at = self._spoiled_at = -math.inf
         self._waiting_since: float | None = None
         self._next_take = self._next_refresh = self._read_at = 0.0
-        self._outrunners: set[bytes] = set()
         self._touched: set[bytes] = set()
         self._cause: str | None = None
         self._said: set[str] = set()
 
     def fileno(self) -> int:
         return self._changes.fileno()
-
-    def _clock(self) -> float:
-        """It stands still with the program."""
-        return time.monotonic() - self._paused_seconds
 
     @property
     def is_saving(self) -> bool:
@@ -111,11 +91,18 @@ class Closes:
     @property
     def is_whole(self) -> bool:
         """Whether each watched file is known to be."""
-        return not (self._files.open or self._unjudged or self.is_saving or self.torn)
+        return not (self._open or self._unjudged or self.is_saving or self.torn)
 
     @property
     def _awaited(self) -> list[Writing]:
-        return [each for each in self._files.open.values() if not each.is_left_open]
+        return [each for each in self._open if not each.is_left_open]
+
+    @property
+    def _open(self) -> list[Writing]:
+        """An append-only file is whole at any length."""
+        return [
+            each for path, each in self._files.open.items() if not self._append_only.cover(path)
+        ]
 
     @property
     def torn(self) -> list[bytes]:
@@ -142,19 +129,6 @@ class Closes:
                 return message.format(path=paths.shown(path))
         return self._cause or self._misses.likely_cause
 
-    def is_log(self, path: bytes) -> bool:
-        return self._neighbours.is_log(path)
-
-    def take(self, moment_ns: int = _FOR_EVER_NS) -> Taken:
-        taken = Taken(self._folder, self._append_only, self._warn, moment_ns)
-        taken.is_log = self._neighbours.is_log
-        self._in_hand.add(taken)
-        return taken
-
-    def _note_rewrite(self, path: bytes) -> None:
-        for taken in self._in_hand:
-            taken.note_rewrite(path)
-
     def _say(self, message: str, path: bytes) -> str:
         """Each kind once, since numbered files have no end."""
         text = message.format(path=paths.shown(path))
@@ -163,15 +137,15 @@ class Closes:
             self._warn(text)
         return text
 
-    def read(self) -> bool:
+    def read(self, earlier: Sequence[Change] = ()) -> bool:
         """Returns whether anything had changed."""
         now, ended = self._clock(), self._roster.ended
-        changes = list(self._changes.read())
+        changes = [*earlier, *self._changes.read()]
         for change in changes:
             self._note(change)
         for writing in self._files.settle():
             self._note_close(writing)
-        self._neighbours.settle()
+        self.taker.note_rewrites(self._neighbours.settle())
         self._roster.dismiss(ended)
         self._read_at = now
         return bool(changes)
@@ -195,7 +169,7 @@ class Closes:
         self._misses.touch(path)
         if kind is Kind.GONE:
             self._leaving = files.open.get(path) or files.closed.get(path)
-            self._release(path)
+            self.taker.release(path)
             if self._leaving and self._unsaved.get(path) is self._leaving:
                 del self._unsaved[path]
         elif kind is Kind.RENAMED and change.origin and self._patterns.cover(change.origin):
@@ -257,6 +231,8 @@ class Closes:
         return self._clock() > (self._waiting_since or math.inf) + _STARVED_SECONDS
 
     def look(self) -> Taken | None:
+        if self._is_starved and self._files.open and not (self._followed or self.taker.copies):
+            self._pounce()
         began = time.monotonic()
         if began >= self._next_refresh:
             self._roster.refresh()
@@ -271,13 +247,24 @@ class Closes:
             time.sleep(_BREATHER)
         return self._ripe()
 
+    def _pounce(self) -> None:
+        """A program that reopens its file at once must be stopped before anything is looked at."""
+        changes = list(self._changes.read())
+        is_closed = (
+            changes and changes[-1].kind is Kind.CLOSED and changes[-1].path in self._files.open
+        )
+        with self._clock.paused() if is_closed else nullcontext():
+            self.read(changes)
+            if is_closed:
+                self._take_if_due()
+
     def _warn_if_outrun(self) -> None:
         """With no rest at all, no close is ever seen to stand."""
         if self._files.outruns:
             self._files.outruns = 0
             self._waiting_since = self._waiting_since or self._clock()
         since = self._waiting_since or math.inf
-        if self._began - self._paused_seconds > since + _PATIENCE_SECONDS:
+        if self._began - self._clock.lost > since + _PATIENCE_SECONDS:
             for path in [*self._files.open, *self._unsaved][:1]:
                 self._cause = self._say(messages.NO_REST, path)
 
@@ -359,8 +346,8 @@ class Closes:
         if not self._untaken:
             return
         now, overlaps = self._clock(), max(self._untaken.values()) > 1
-        if self._awaited and (overlaps or self._copies):
-            self._copy_closed_files()
+        if self._awaited and (overlaps or self.taker.copies):
+            self.taker.copy_each(self._unsaved.values(), self._clock)
         if not all(map(self._can_do_without, self._awaited)):
             return
         rest = now - self._active_at
@@ -368,31 +355,20 @@ class Closes:
             return
         if self._neighbours.half_written and rest < _PATIENCE_SECONDS and not self._is_starved:
             return
-        began, is_careful = time.monotonic(), bool(self._outrunners)
-        with self._paused() if is_careful else nullcontext():
+        began, is_careful = time.monotonic(), bool(self.taker.outrunners)
+        with self._clock.paused() if is_careful else nullcontext():
             if is_careful:
                 self.read()
             if (self._unsaved or self._renamed) and all(map(self._can_do_without, self._awaited)):
                 self._take_candidate()
         self._next_take = self._clock() + _REST * (time.monotonic() - began)
 
-    @contextmanager
-    def _paused(self) -> Iterator[None]:
-        began = time.monotonic()
-        try:
-            with self._pause():
-                yield
-        finally:
-            self._paused_seconds += time.monotonic() - began
-            self._read_at = min(self._read_at, self._clock())
-            self._active_at = min(self._active_at, self._clock())
-
     def _can_do_without(self, writing: Writing) -> bool:
         """Whether a save is to be taken although this file is open."""
         now, closes = self._clock(), max(self._untaken.values(), default=0)
-        if writing.path in self._unsaved and writing.path not in self._copies:
+        if writing.path in self._unsaved and writing.path not in self.taker.copies:
             return False
-        if writing.path in self._copies:
+        if writing.path in self.taker.copies:
             return any(path not in self._files.open for path in self._untaken)
         first = min((each.began for each in self._unsaved.values()), default=now)
         writing.is_left_open = (
@@ -402,49 +378,34 @@ class Closes:
         )
         return writing.is_left_open
 
-    def _copy_closed_files(self) -> None:
-        """Where one of them is always open, each is stored as it was at its own last close."""
-        for path, writing in list(self._unsaved.items()):
-            if path not in self._files.open and self._copies.get(path) is not writing:
-                copy = self.take()
-                with self._paused(), copy.closed_on_error():
-                    copy.add(path, math.inf)
-                    is_good = path in copy and not (copy.unsteady or self._files.has_changed(path))
-                if is_good:
-                    self._release(path)
-                    writing.copy, self._copies[path] = copy, writing
-                else:
-                    copy.close()
-
-    def _release(self, path: bytes) -> None:
-        if (writing := self._copies.pop(path, None)) and writing.copy:
-            writing.copy.close()
-
     def _take_candidate(self) -> None:
         files, unsaved = self._files, dict(self._unsaved)
         torn = {path for path, each in files.closed.items() if each.culprit and not each.is_excused}
-        unwhole = torn | {path for path in files.open if not self._append_only.cover(path)}
-        borrowed = {p: w for p, w in self._copies.items() if p in unwhole and not w.culprit}
+        unwhole = torn | {each.path for each in self._open}
+        borrowed = {p: w for p, w in self.taker.copies.items() if p in unwhole and not w.culprit}
         saves = [path for path in unsaved if path not in unwhole]
         if not (saves or self._renamed):
             return
-        self._neighbours.settle(thorough=True)
-        ahead, new = self._neighbours.ahead, self._neighbours.new - {self._renamed}
-        new -= {each for path in saves for each in paths.lineage(path)}
+        self.taker.note_rewrites(self._neighbours.settle(thorough=True))
+        ahead, new = self._neighbours.ahead, self._neighbours.new.copy()
+        new -= {each for path in (*saves, self._renamed or b"") for each in paths.lineage(path)}
         writings = {*borrowed.values(), *map(unsaved.__getitem__, saves)}
+        writings |= {
+            w for w in self._unjudged if files.closed.get(w.path) is w and w.path not in unwhole
+        }
         saved = self._renamed or saves[-1]
-        candidate = Candidate(self.take(), saved, list(writings), self._began)
+        candidate = Candidate(self.taker.take(), saved, list(writings), self._began)
         self._touched.clear()
         with (taken := candidate.taken).closed_on_error():
             self._untaken, untaken = Counter(), self._untaken  # an error is not tried again
-            self._fill(taken, saves, unwhole | new)
+            self.taker.fill(taken, saves, unwhole | new)
             for path, each in borrowed.items():
                 assert each.copy is not None
                 taken.borrow(path, each.copy)
             spoilers = [*filter(files.has_changed, saves), *taken.unsteady]
             self.read()
         for path in self._touched - unwhole:
-            is_log = self.is_log(path) or self._append_only.cover(path)
+            is_log = self._neighbours.is_log(path) or self._append_only.cover(path)
             if path in taken and not is_log and status_of(self._folder, path):
                 spoilers.append(path)
         if spoilers or saved not in taken:
@@ -452,10 +413,11 @@ class Closes:
             self._untaken += untaken if spoilers else Counter()
             self._renamed = self._renamed if spoilers else None
             for path in spoilers:
-                self._outrun(path)
+                self.taker.outrun(path)
             return
         self._renamed = None
-        self._consider(candidate, unwhole - borrowed.keys(), ahead)
+        candidate.lacks(unwhole - borrowed.keys(), files)
+        candidate.is_ahead_in(ahead, self._patterns)
         if self._current is not None:
             self._current.taken.close()
             self._current = None
@@ -463,41 +425,6 @@ class Closes:
             self._follow(candidate, is_save=True)
         else:
             self._current = candidate
-
-    def _consider(self, candidate: Candidate, lacking: set[bytes], ahead: list[bytes]) -> None:
-        """What the candidate lacks, and what it has too much of."""
-        for path in sorted(lacking)[:1]:
-            is_open = path in self._files.open and not self._files.open[path].is_emptied
-            message = messages.LEFT_OPEN if is_open else messages.LEFT_TORN
-            candidate.warnings.append(message.format(path=paths.shown(path)))
-            candidate.doubt = Doubt.SHRUNK
-        for path in [each for each in ahead if each in candidate.taken][:1]:
-            candidate.is_ahead, candidate.doubt = True, max(candidate.doubt, Doubt.UNSEEN)
-            saved = ", ".join(self._patterns.texts)
-            candidate.warnings.append(messages.AHEAD.format(path=paths.shown(path), saved=saved))
-
-    def _fill(self, taken: Taken, saves: list[bytes], unwanted: set[bytes]) -> None:
-        """What the program has written lately is copied, since it may soon write that again."""
-        taken.on_change = self._outrun
-        room, outrunners = _COPY_BYTES, self._outrunners.copy()
-        watched = [*reversed(saves), *reversed(self._files.closed)]
-        copies_watched = any(map(self._patterns.cover, outrunners))
-        for path in dict.fromkeys((*watched, *outrunners, *self._neighbours.latest)):
-            status = status_of(self._folder, path)
-            if status and unwanted.isdisjoint(paths.lineage(path)):
-                is_needed = path in outrunners or (
-                    copies_watched and self._files.is_rewritten(path)
-                )
-                taken.add(path, math.inf if is_needed else room)
-                room -= status.st_size if status.st_size <= room else 0
-        for path, _ in self._folder.walk():
-            if path not in taken and unwanted.isdisjoint(paths.lineage(path)):
-                taken.add(path)
-
-    def _outrun(self, path: bytes) -> None:
-        """The thread that stores calls this too."""
-        self._outrunners.add(path)
-        self._say(messages.PAUSES, path)
 
     def _drop_candidates(self) -> None:
         for candidate in filter(None, (self._current, self._followed)):
@@ -524,6 +451,6 @@ class Closes:
     def close(self) -> None:
         self._misses.report(self.read, last=True)
         self._drop_candidates()
-        for path in list(self._copies):
-            self._release(path)
+        for path in list(self.taker.copies):
+            self.taker.release(path)
         self._changes.close()

@@ -25,16 +25,13 @@ class _Neighbour:
 
 
 class Neighbours:
-    def __init__(
-        self, folder: Folder, clock: Callable[[], float], on_rewrite: Callable[[bytes], None]
-    ) -> None:
+    def __init__(self, folder: Folder, clock: Callable[[], float]) -> None:
         self.new: set[bytes] = set()
         """What has been made since the last `mark`."""
         self._changed: set[bytes] = set()
         self._gone: set[bytes] = set()
         self._folder = folder
         self._clock = clock
-        self._on_rewrite = on_rewrite
         self._files: dict[bytes, _Neighbour] = {}
         self._written: set[bytes] = set()
 
@@ -80,8 +77,9 @@ class Neighbours:
         if len(self._files) > _MOST_FILES:
             del self._files[next(iter(self._files))]
 
-    def settle(self, thorough: bool = False) -> None:
-        """After each batch of changes."""
+    def settle(self, thorough: bool = False) -> list[bytes]:
+        """After each batch of changes. Returns the files that have proved to be no logs."""
+        rewritten = []
         now, written, self._written = self._clock(), self._written, set()
         for path in written & self._files.keys():
             file, location = self._files[path], self._folder.locate(path)
@@ -96,4 +94,5 @@ class Neighbours:
                 file.has_grown |= growth is Growth.APPENDED
                 file.is_rewritten = growth is Growth.REWRITTEN
                 if file.is_rewritten:
-                    self._on_rewrite(path)
+                    rewritten.append(path)
+        return rewritten
