@@ -187,10 +187,10 @@ def test_a_program_that_it_leaves_stuck_is_ended_with_the_cause(start, root):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-def test_the_program_survives_an_image_that_has_no_room(start, root, stack):
+def test_the_program_survives_an_image_that_has_no_room(start, root, request):
     (small := root / "small").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=60m", "tmpfs", small], check=True)
-    stack.callback(subprocess.run, ["umount", "--lazy", small], check=True)
+    request.addfinalizer(lambda: subprocess.run(["umount", "--lazy", small], check=True))
     command = python(root, "memory = noise(80 << 20); pause('go')")
     with start(*command, flags=["--dir", small / "work"]) as leg:
         leg.wait_until(lambda leg: re.search("it needs .* in the work folder", leg.stderr))

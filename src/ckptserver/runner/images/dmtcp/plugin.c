@@ -1,6 +1,7 @@
-/* Mends two faults of DMTCP 4.2. It is compiled when a job starts, and stored with each image. */
+/* Mends three faults of DMTCP 4.2. It is compiled when a job starts, and stored with each image. */
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <poll.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -9,6 +10,8 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #define DMTCP_PACKAGE_VERSION "4.2" /* or else it looks for a header that is not installed */
@@ -79,10 +82,23 @@ static DmtcpPluginDescriptor_t plugin = {
 };
 DMTCP_DECL_PLUGIN(plugin)
 
+/* A copy of stdin, stdout or stderr, such as a shell makes at each redirection, is restored only in
+ * the process that was chosen to look after it. So each process is told that it was. */
+static int is_stream(int fd) {
+    struct statfs system;
+    struct stat file;
+    return (!fstatfs(fd, &system) && system.f_type == PIPEFS_MAGIC) ||
+           (!fstat(fd, &file) && S_ISCHR(file.st_mode) && file.st_rdev == makedev(1, 3));
+}
+
 static int control(int fd, int command, void *argument) {
     int result = NEXT_FNC(fcntl)(fd, command, argument);
-    /* This is how a process learns that it is the one to read. */
-    if (is_checkpointing && command == F_GETOWN && result == getpid())
+    /* This is how a process learns whether it was chosen. */
+    if (!is_checkpointing || command != F_GETOWN)
+        return result;
+    if (is_stream(fd))
+        return getpid();
+    if (result == getpid())
         swap_for_copy(fd);
     return result;
 }
