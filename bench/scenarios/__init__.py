@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..lab import Lab
 from ..results import Row
-from . import links, loopback, parts, pytorch, rate, remote, scale, storm
+from . import images, links, loopback, parts, pytorch, rate, remote, scale, storm
 
 
 class Scenario(NamedTuple):
@@ -28,6 +28,7 @@ SCENARIOS = {
     "remote": Scenario(remote.store, 3),
     "parts": Scenario(parts.spread, 2),
     "scale-parts": Scenario(parts.many, 1),
+    "images": Scenario(images.images, 2),
     "scale-bytes": Scenario(scale.many_bytes, 1),
     "scale-files": Scenario(scale.many_files, 1),
     "scale-jobs": Scenario(scale.many_jobs, 11),
