@@ -73,14 +73,14 @@ class Trial:
         self.kills = self.tears = 0
         os.mkfifo(root / "next")
 
-    def run(self, victims):
+    def run(self, victims, until=lambda: False):
         """Each run ends with a kill of its group or of its runner."""
         victims, index = list(victims), 0
         while victims:
             how = {"env": {"OUTSIDE": str(self.root)}, "in_scratch": True}
             with started(self.server, self.root, self.command, index, **how) as leg:
                 while victims and self.strike(leg, victims.pop()):
-                    pass
+                    victims = [] if until() else victims
                 kill(family(leg.process.pid))
             index += 1
 
@@ -168,5 +168,5 @@ def test_no_kill_gets_a_torn_file_committed(serve, tmp_path, way):
 
 def test_without_the_guard_a_torn_file_is_committed(serve, tmp_path):
     trial = Trial(serve("--keep", 10000), tmp_path, "overwrite", NO_GUARD)
-    trial.run(["writer"] * 20)
+    trial.run(["writer"] * 40, until=lambda: not all(trial.checkpoints().values()))
     assert not all(trial.checkpoints().values())
