@@ -46,6 +46,13 @@ class StoreResult(NamedTuple):
     """How many parts of its step have `arrived`, and their `step_bytes`."""
 
 
+class _Steps(NamedTuple):
+    """A dead rank can leave hundreds, and looking at one may take many requests."""
+
+    first: list[Arrivals]
+    more: int
+
+
 @define
 class PendingUploads:
     """Its methods block."""
@@ -65,9 +72,14 @@ class PendingUploads:
 
     def views(self, state: JobState) -> list[Fields]:
         """Of the oldest steps whose parts wait."""
-        steps = [each for each in self._live(state) if each.parts][:_STEPS_SHOWN]
-        found = (self._storage.pending.arrivals(state.job, each, 0) for each in steps)
-        return [step_view(state.job, each) for each in found if each]
+        return [
+            step_view(state.job, each) for each in self._look(state.job, self._live(state)).first
+        ]
+
+    def _look(self, job: Job, groups: list[Group]) -> _Steps:
+        steps = [each for each in groups if each.parts]
+        found = [self._storage.pending.arrivals(job, each, 0) for each in steps[:_STEPS_SHOWN]]
+        return _Steps([*filter(None, found)], len(steps) - len(found))
 
     def put(
         self, job: Job, name: str | None, part: int | None, summary: Summary, upload: Upload
@@ -112,7 +124,7 @@ class PendingUploads:
         job, pending = state.job, self._storage.pending
         if not pending.is_whole(job, group):
             return state, []
-        passed = [pending.arrivals(job, each, 0) for each in overtaken(self._live(state), group)]
+        passed = self._look(job, overtaken(self._live(state), group))
         state = pending.commit(job, group, last, self._commit_rule)
         if (number := state.number_of(last)) is None:
             return state, []
@@ -127,8 +139,7 @@ class PendingUploads:
         while others and (len(others) >= MAX_PENDING_STEPS or total.counted > (quota or 0)):
             doomed.append(others.pop(0))
             total -= usage.get(doomed[-1], NOTHING)
-        why = "later steps need the room"
-        return self._report(state.job, self._drop(state.job, doomed), why)
+        return self._drop(state.job, doomed, "later steps need the room")
 
     def _stragglers(self, state: JobState, group: Group) -> list[str]:
         job, earlier = state.job, overtaken(self._live(state), group)
@@ -170,14 +181,11 @@ class PendingUploads:
         group = named(self._storage.pending.groups(state), name)
         return group is not None and self._storage.pending.drop(state.job, group)
 
-    def _drop(self, job: Job, groups: list[Group]) -> list[Arrivals]:
-        pending = self._storage.pending
-        found = [pending.arrivals(job, each, 0) for each in groups]
-        return [
-            arrivals
-            for each, arrivals in zip(groups, found, strict=True)
-            if pending.drop(job, each)
-        ]
+    def _drop(self, job: Job, groups: list[Group], why: str) -> list[str]:
+        """Of servers that do this at once, only one reports it."""
+        steps = self._look(job, groups)
+        dropped = [self._storage.pending.drop(job, each) for each in groups]
+        return self._report(job, steps, why) if any(dropped[:1]) else []
 
     def tidy(self, before: JobState, after: JobState) -> tuple[list[Fields], list[str]]:
         """Drop the groups whose run is over. Gives views of the oldest steps, and a warning."""
@@ -186,12 +194,12 @@ class PendingUploads:
             return [], []
         # `after` may be out of date, but a run that it shows as over stays over.
         oldest_live_run = after.record.run + (after.record.finished is not None)
-        ended = [each for each in pending.groups(before) if each.run < oldest_live_run]
-        found = [pending.arrivals(job, each, 0) for each in ended]
-        for each in set(ended).intersection(pending.groups(after)):
+        groups = dict.fromkeys((*pending.groups(before), *(left := pending.groups(after))))
+        steps = self._look(job, ended := [each for each in groups if each.run < oldest_live_run])
+        for each in set(ended).intersection(left):
             pending.drop(job, each)
-        views = [step_view(job, each) for each in found if each and each.group.parts]
-        return views[:_STEPS_SHOWN], self._report(job, found, "the run has ended")
+        views = [step_view(job, each) for each in steps.first]
+        return views, self._report(job, steps, "the run has ended")
 
     def expire(self, state: JobState, before: float) -> int:
         """Drop the groups that have had no part since then. Returns how many."""
@@ -199,8 +207,8 @@ class PendingUploads:
         self.tidy(state, state)
         old = [each for each in self._live(state) if each.since < before]
         stale = [each for each in old if arrivals(job, each, 0, exact=True).changed < before]
-        self._report(job, dropped := self._drop(job, stale), "no more parts have come")
-        return len(dropped)
+        self._drop(job, stale, "no more parts have come")
+        return len(stale)
 
     def adopt(self) -> None:
         for state, group, summary in self._storage.pending.adopt():
@@ -209,12 +217,13 @@ class PendingUploads:
                 if (number := after.number_of(summary.upload)) is not None:
                     self._recorder.event(state.job, "commit", {"run": group.run, "number": number})
 
-    def _report(self, job: Job, dropped: list[Arrivals], why: str) -> list[str]:
+    def _report(self, job: Job, steps: _Steps, why: str) -> list[str]:
         """Puts dropped steps on record, and gives a warning of them."""
-        if not (steps := [each for each in dropped if each and each.group.parts]):
+        if not steps.first:
             return []
-        group, warning = steps[0].group, dropped_warning(job, steps, why)
+        oldest, count = steps.first[0], len(steps.first) + steps.more
+        group, warning = oldest.group, dropped_warning(job, steps.first, count, why)
         facts = {"run": group.run, "label": group.label, "parts": group.parts}
-        facts |= {"arrived": len(steps[0]), "steps": len(steps), "detail": warning}
+        facts |= {"arrived": len(oldest), "steps": count, "detail": warning}
         self._recorder.event(job, "parts-dropped", facts)
         return [warning]

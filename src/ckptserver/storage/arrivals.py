@@ -31,11 +31,12 @@ class Arrivals:
     members: dict[int, Summary] = field(factory=dict)
     """By rank. Parts are lean."""
     unread: set[int] = field(factory=set)
-    """Further ranks that are there. They are taken to be like the others."""
+    """Further ranks that are there. Each counts as the smallest, lest a quota refuse in error."""
     changed: float = 0.0
     bytes: int = 0
     """Of the members, holes included."""
     _usage: Usage = NOTHING
+    _least: Usage | None = None
 
     def __len__(self) -> int:
         return len(self.members) + len(self.unread)
@@ -44,7 +45,8 @@ class Arrivals:
         summary, replaced = lean(summary) if self.group.parts else summary, self.members.get(rank)
         self.members[rank] = summary
         self.unread.discard(rank)
-        self._usage += checkpoint_usage(summary)
+        self._usage += (usage := checkpoint_usage(summary))
+        self._least = min(self._least or usage, usage, key=lambda each: each.total)
         self.bytes += summary.bytes
         if replaced:
             self._usage -= checkpoint_usage(replaced)
@@ -53,10 +55,10 @@ class Arrivals:
 
     @property
     def usage(self) -> Usage:
-        there, read, known = len(self), len(self.members), self._usage
-        if not read:
+        if (least := self._least) is None:
             return NOTHING
-        return _GROUP_FOLDERS + Usage(known.data * there // read, known.overhead * there // read)
+        unread = len(self.unread)
+        return _GROUP_FOLDERS + self._usage + Usage(least.data * unread, least.overhead * unread)
 
     def missing(self) -> list[int]:
         ranks = range(self.group.parts or 1)

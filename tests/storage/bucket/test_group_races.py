@@ -24,7 +24,11 @@ def at_member(bucket, act):
     bucket.faults.around = around
 
 
-def test_the_collector_spares_a_live_runs_parts_and_leaves_nothing_else(storages, bucket):
+@pytest.mark.parametrize("listed_one_by_one", [0, 32])
+def test_the_collector_spares_a_live_runs_parts_and_leaves_nothing_else(
+    storages, bucket, monkeypatch, listed_one_by_one
+):
+    monkeypatch.setattr("ckptserver.storage.bucket.collector._LISTED_ONE_BY_ONE", listed_one_by_one)
     a, b = storages
     add(a, "missed", 0), add(a, "a", 0, content=b"replaced"), add(a, "a", 0)
     collect(b)
@@ -117,8 +121,9 @@ def test_an_open_part_keeps_the_others_from_the_collector(storages, bucket):
 def test_with_a_lost_index_the_parts_are_damaged_but_not_collected(storages, bucket):
     a, b = storages
     add(a, "a", 0), commit(a, add(a, "a", 1))
+    parts_of(a, 1)
     bucket.store.delete([key for key in bucket.names("data") if key.endswith("/parts")])
-    for call in (lambda: parts_of(b, 1), lambda: collect(b)):
+    for call in (lambda: a.open_checkpoint(JOB, 1), lambda: parts_of(b, 1), lambda: collect(b)):
         with pytest.raises(Damaged, match="parts is missing"):
             call()
     assert len([key for key in bucket.names("data") if "/pack-" in key]) == 2

@@ -140,6 +140,23 @@ def test_a_rank_that_runs_ahead_costs_no_step_under_a_tight_quota(two):
     assert [ranks.store(f"s{step}", [1], size=100) for step in range(4)] == [1, 2, 3, 4]
 
 
+def test_one_large_part_is_not_taken_for_the_size_of_those_not_yet_read(fleet, monkeypatch):
+    monkeypatch.setattr("ckptserver.storage.bucket.parts.members._READ_FOR_AN_ESTIMATE", 2)
+    monkeypatch.setattr("ckptserver.service.pending.SHARED_USAGE_SECONDS", 0)
+    ranks = Ranks(fleet("--quota", "2000"), 20)
+    ranks.store("s", range(1, 20, 2)), ranks.store("s", [0], size=1000)
+    assert ranks.store("s", range(2, 20, 2)) == 1
+
+
+def test_of_many_steps_the_oldest_are_named_and_all_are_counted(two):
+    ranks = Ranks(two(), 2)
+    for step in range(12):
+        ranks.store(f"s{step}", [0])
+    assert len(ranks.clients[1].finish("sim").pending) == 10
+    assert "dropped 12 steps" in ranks.warnings[-1]
+    assert "s3 has 1 of 2 parts and lacks part 1; and 8 more" in ranks.warnings[-1]
+
+
 def test_beyond_the_limit_the_oldest_steps_go_with_a_warning(two, monkeypatch):
     monkeypatch.setattr("ckptserver.service.pending.MAX_PENDING_STEPS", 2)
     ranks = Ranks(two(), 2)

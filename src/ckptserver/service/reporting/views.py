@@ -82,10 +82,10 @@ def waiting_warning(job: Job, oldest: Arrivals, steps: int) -> str:
     )
 
 
-def dropped_warning(job: Job, steps: Sequence[Arrivals], why: str) -> str:
+def dropped_warning(job: Job, steps: Sequence[Arrivals], count: int, why: str) -> str:
     named = [f"{each.group.label} has {_lack(each)}" for each in steps[:_STEPS_NAMED]]
-    more = f"; and {len(steps) - len(named):,} more" * (len(steps) > len(named))
+    more = f"; and {count - len(named):,} more" * (count > len(named))
     return (
-        f"dropped {plural(len(steps), 'step')} of {job} that never became a checkpoint, since "
+        f"dropped {plural(count, 'step')} of {job} that never became a checkpoint, since "
         f"{why} ({'; '.join(named)}{more}); {JOINING_ADVICE}"
     )

@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 
 from attrs import evolve
 
@@ -27,6 +28,8 @@ from .watch import WatchedBucket
 
 _LEASES_FRESH_FOR = 1 / 8
 _GRACES_PER_SWEEP = 6
+_LISTED_ONE_BY_ONE = 32
+_DELETED_AT_ONCE = 10_000
 
 
 class Collector:
@@ -97,7 +100,9 @@ class Collector:
         if version.unreadable:
             return
         unnamed = present - self._named(job_key, version.stored)
-        since = {each: earlier.get(each, now) for each in unnamed if self._keys(job_key, each)}
+        # Some engines go on listing a folder that has been emptied.
+        new = {data_id for data_id, _ in self._objects(job_key, unnamed - earlier.keys())}
+        since = {each: earlier.get(each, now) for each in new | (unnamed & earlier.keys())}
         ripe = {each for each, first in since.items() if now - first >= self._grace}
         if ripe and now - self._held_read >= self._grace * _LEASES_FRESH_FOR:
             self._read_leases()
@@ -125,9 +130,14 @@ class Collector:
         began = time.monotonic()
         self._held, self._held_read = self._leases.all_held(), began
 
-    def _keys(self, job_key: str, data_id: str) -> list[str]:
-        folder = data_folder(job_key, data_id)
-        return [f"{folder}/{each.name}" for each in self._bucket.objects(folder)]
+    def _objects(self, job_key: str, ids: set[str]) -> Iterator[tuple[str, str]]:
+        """The data id and the key of each. For a step's parts, the whole job is listed at once."""
+        job_folder = f"{DATA}/{job_key}"
+        folders = [data_folder(job_key, each) for each in ids]
+        for folder in [job_folder] if len(ids) > _LISTED_ONE_BY_ONE else folders:
+            for key in (f"{folder}/{each.name}" for each in self._bucket.objects(folder)):
+                if (data_id := key[len(job_folder) + 1 :].partition("/")[0]) in ids:
+                    yield data_id, key
 
     def _delete(self, job_key: str, ids: set[str]) -> None:
         def suspect(version: Version) -> JobObject:
@@ -152,6 +162,7 @@ class Collector:
         marked = self._records.change(job_key, mark).doomed & ids
         if ids - marked:  # a group has begun between the two marks
             self.notice(job_key)
-        for data_id in marked:
-            self._bucket.delete(self._keys(job_key, data_id))
+        keys = (key for _, key in self._objects(job_key, marked))
+        while batch := list(islice(keys, _DELETED_AT_ONCE)):
+            self._bucket.delete(batch)
         self._records.change(job_key, unmark)

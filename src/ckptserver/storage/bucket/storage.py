@@ -1,7 +1,7 @@
 """The storage interface on a bucket. The spool holds only uploads and a cache."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import repeat
 
@@ -28,6 +28,16 @@ from .parts.members import Members
 from .watch import WatchedBucket
 
 _PROBE_PAUSE = 1.0
+
+
+@contextmanager
+def _unless_removed(job: Job, is_kept: Callable[[], bool]) -> Iterator[None]:
+    try:
+        yield
+    except Damaged:
+        if is_kept():
+            raise
+        raise NotFound(f"the checkpoint of {job} has just been removed") from None
 
 
 class BucketStorage(Catalog):
@@ -97,7 +107,14 @@ class BucketStorage(Catalog):
         stored = self.read(job)
         if (ids := stored.data.get(number)) is None:
             raise NotFound(f"{job} no longer has checkpoint {number}")
-        reader = self.open_data(job, ids, lambda: ids[0] in self.read(job).referenced, part)
+
+        def is_kept() -> bool:
+            return ids[0] in self.read(job).referenced
+
+        if part is None and set(ids) & set(stored.indexed):
+            with _unless_removed(job, is_kept):  # afresh, so that `verify` finds its loss
+                index.read(self._bucket, key_of(job), ids[0])
+        reader = self.open_data(job, ids, is_kept, part)
         if part is not None:
             self.cached_parts.note(stored.state_of(job), reader.summary, part, reader.data_id)
         return reader
@@ -116,12 +133,8 @@ class BucketStorage(Catalog):
     def _part_id(
         self, job: Job, ids: tuple[str, ...], is_kept: Callable[[], bool], part: int
     ) -> str:
-        try:
+        with _unless_removed(job, is_kept):
             parts = ids[1:] or index.remembered(self._bucket, key_of(job), ids[0])
-        except Damaged:
-            if is_kept():
-                raise
-            raise NotFound(f"the checkpoint of {job} has just been removed") from None
         if part >= len(parts):
             raise Damaged("the bucket has no data for it")
         return parts[part]
