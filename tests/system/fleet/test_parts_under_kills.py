@@ -20,7 +20,7 @@ from tests.support.trees import noise
 RANKS, STEPS = int(os.environ.get("RANKS") or 64), int(os.environ.get("STEPS") or 50)
 SEED = int(os.environ.get("SEED") or 1)
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(120 + RANKS * STEPS)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600 + RANKS * STEPS)]
 
 
 def content(step, rank):

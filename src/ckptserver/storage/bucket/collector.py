@@ -12,8 +12,9 @@ A part's server writes its object, and only then reads the record. One of the tw
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import suppress
+from functools import cache, partial
 from itertools import islice
 
 from attrs import evolve
@@ -99,7 +100,10 @@ class Collector:
         earlier, now = self._unnamed_since.pop(job_key, {}), time.monotonic()
         if version.unreadable:
             return
-        unnamed = present - self._named(job_key, version.stored)
+        # Read once for the visit, so that marking is quick enough to win a race for the record.
+        parts_of = cache(partial(index.read, self._bucket, job_key))
+        named_by = partial(self._named, job_key, parts_of)
+        unnamed = present - named_by(version.stored)
         # Some engines go on listing a folder that has been emptied.
         new = {data_id for data_id, _ in self._objects(job_key, unnamed - earlier.keys())}
         since = {each: earlier.get(each, now) for each in new | (unnamed & earlier.keys())}
@@ -108,20 +112,22 @@ class Collector:
             self._read_leases()
         for held in self._held & unnamed if ripe else ():
             with suppress(Damaged):  # only a checkpoint in parts has an index
-                ripe.difference_update(index.read(self._bucket, job_key, held))
+                ripe.difference_update(parts_of(held))
         if doomed := (ripe - self._held) | version.stored.doomed | version.stored.suspected:
-            self._delete(job_key, doomed)
+            self._delete(job_key, doomed, named_by)
         if waiting := {each: first for each, first in since.items() if each not in doomed}:
             self._unnamed_since[job_key] = waiting
             with self._lock:
                 self._due.setdefault(job_key, now + self._grace)
         receipts.write_missing(self._bucket, version.stored, version.stored.data)
 
-    def _named(self, job_key: str, stored: JobObject) -> set[str]:
+    def _named(
+        self, job_key: str, parts_of: Callable[[str], index.Index], stored: JobObject
+    ) -> set[str]:
         """Raises Damaged if an index is lost, since nothing then says which data may go."""
         named = stored.referenced
         for data_id in stored.indexed:
-            named.update(index.read(self._bucket, job_key, data_id))
+            named.update(parts_of(data_id))
         for group in stored.groups:
             named.update(each.data_id for each in self._members.read_all(job_key, group).values())
         return named
@@ -130,7 +136,7 @@ class Collector:
         began = time.monotonic()
         self._held, self._held_read = self._leases.all_held(), began
 
-    def _objects(self, job_key: str, ids: set[str]) -> Iterator[tuple[str, str]]:
+    def _objects(self, job_key: str, ids: Set[str]) -> Iterator[tuple[str, str]]:
         """The data id and the key of each. For a step's parts, the whole job is listed at once."""
         job_folder = f"{DATA}/{job_key}"
         folders = [data_folder(job_key, each) for each in ids]
@@ -139,7 +145,9 @@ class Collector:
                 if (data_id := key[len(job_folder) + 1 :].partition("/")[0]) in ids:
                     yield data_id, key
 
-    def _delete(self, job_key: str, ids: set[str]) -> None:
+    def _delete(
+        self, job_key: str, ids: set[str], named_by: Callable[[JobObject], set[str]]
+    ) -> None:
         def suspect(version: Version) -> JobObject:
             stored = version.stored
             return evolve(stored, suspected=stored.suspected | ids) if stored.groups else stored
@@ -149,7 +157,7 @@ class Collector:
             if version.unreadable:  # nothing says which data is named, so all of it stays
                 return stored
             ripe = ids & stored.suspected if stored.groups else ids
-            doomed = stored.doomed | (ripe - self._named(job_key, stored))
+            doomed = stored.doomed | (ripe - named_by(stored))
             collections = stored.collections + bool(stored.groups and doomed != stored.doomed)
             return evolve(
                 stored, suspected=stored.suspected - ids, doomed=doomed, collections=collections
