@@ -65,6 +65,9 @@ def test_the_documented_steps_lose_no_part_while_the_releases_clients_go_on(rele
     assert [store(on[a], "split", "s", 0), store(on[b], "split", "s", 1)] == [None, None]
     assert [store(on[a], "passed", "s1", 0), store(on[b], "passed", "s1", 1)] == [None, None]
     assert [store(on[c], "passed", "s2", rank) for rank in (0, 1)] == [None, 1]
+    # One rank is a step ahead, so s2 began before s1 became a checkpoint.
+    ahead = [store(on[a], "ahead", *each) for each in (("s1", 0), ("s2", 0), ("s1", 1))]
+    assert ahead == [None, None, 1]
     upgraded, steps = threading.Event(), []
 
     def job():
@@ -102,6 +105,8 @@ def test_the_documented_steps_lose_no_part_while_the_releases_clients_go_on(rele
         shutil.rmtree(each.spool)
     user = fleet.user(release, fleet.start(CHECKOUT, "d"))
     assert_holds(user, "split", "s")
+    assert store(user, "ahead", "s2", 1) == 2
+    assert_holds(user, "ahead", "s2")
     for name in "abc":
         assert store(user, f"waits-on-{name}", "s", 1) == 1
         assert_holds(user, f"waits-on-{name}", "s")

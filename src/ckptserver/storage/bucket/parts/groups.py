@@ -14,7 +14,7 @@ import structlog
 from attrs import evolve
 
 from ....model import job as rules
-from ....model.errors import Damaged, Finished, Invalid, Superseded, failure
+from ....model.errors import Damaged, Finished, Invalid, NotFound, Superseded, failure
 from ....model.job import JobState
 from ....model.names import Job
 from ....model.parts import Group, named, overtaken
@@ -238,13 +238,32 @@ class BucketGroups:
                 continue
             with suppress(Superseded, Finished, Invalid):  # its run is over
                 for rank, summary in arrivals.members.items():
-                    if _is_passed(state, group, summary):
+                    if self._is_passed(state, group, rank, summary):
                         break
                     with suppress(Damaged):  # the part then shows as missing
                         state = self._adopt(job, folders, group, rank)
                 else:
                     yield state, group, summary
             self._disk.trash.add(folders.folder(group.name))
+
+    def _is_passed(self, state: JobState, group: Group, rank: int, summary: Summary) -> bool:
+        """Whether it is in a checkpoint, or its rank has gone on to a step that is one."""
+
+        def sealed(number: int, whole: Summary) -> float:
+            with (
+                suppress(NotFound, Damaged, Invalid),
+                closing(self._storage.open_checkpoint(state.job, number, rank)) as reader,
+            ):
+                return reader.summary.time
+            return whole.time
+
+        # The time of the commit does not tell, since a fast rank may be a step ahead by then.
+        later = any(
+            whole.run == group.run and sealed(number, whole) >= summary.time
+            for number, whole in state.summaries.items()
+            if whole.parts and group.parts
+        )
+        return later or state.number_of(summary.upload) is not None or not state.is_live(group)
 
     def _adopt(self, job: Job, folders: PendingFolders, group: Group, rank: int) -> JobState:
         uploader = Uploader(self._bucket, job, folders.member(group, rank))
@@ -257,10 +276,3 @@ class BucketGroups:
             return self._add(job, group, rank, summary, data, replace=False)[0]
         finally:
             self._storage.leases.release(data_id)
-
-
-def _is_passed(state: JobState, group: Group, summary: Summary) -> bool:
-    """Whether the group has been committed, or a step of its run since it began."""
-    steps = (each for each in state.summaries.values() if each.parts and group.parts)
-    later = any(each.run == group.run and each.time > group.since for each in steps)
-    return later or state.number_of(summary.upload) is not None or not state.is_live(group)
