@@ -1,7 +1,8 @@
 """Which part of a checkpoint is meant, and the groups in which parts wait for each other."""
 
-from collections.abc import Iterable, Sequence
-from itertools import groupby, takewhile
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain, groupby, takewhile
 from typing import NamedTuple
 
 from .blocks import digest_of
@@ -71,6 +72,18 @@ def overtaken(groups: Iterable[Group], group: Group) -> list[Group]:
     """The steps that began before this one. Once it is whole, every rank has passed them."""
     earlier = takewhile(lambda each: each.name != group.name, groups)
     return [each for each in earlier if each.parts and group.parts and each.run == group.run]
+
+
+def least_promising(steps: Mapping[Group, Collection[int]]) -> Group:
+    """Which step to give up, of these with their ranks, in the order in which they began.
+
+    The rank with the most steps gives way, or one that lags would push out the very steps that it
+    is about to complete. Given three, the first stays too, since the others reach it soonest.
+    """
+    steps = {each: ranks or [-1] for each, ranks in steps.items()}  # unknown ranks count as one
+    [(leader, _)] = Counter(chain.from_iterable(steps.values())).most_common(1)
+    own = [each for each, ranks in steps.items() if leader in ranks]
+    return own[len(own) > 2]
 
 
 def show_ranks(ranks: Sequence[int]) -> str:

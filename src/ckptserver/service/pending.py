@@ -19,7 +19,7 @@ from ..model.fields import Fields
 from ..model.job import JobState
 from ..model.limits import MAX_PENDING_STEPS
 from ..model.names import Job
-from ..model.parts import Group, group_name, named, overtaken
+from ..model.parts import Group, group_name, least_promising, named, overtaken
 from ..model.summary import Summary
 from ..protocol.requests import Store
 from ..storage.arrivals import Arrivals
@@ -133,13 +133,15 @@ class PendingUploads:
     def _keep_in_bounds(self, state: JobState, group: Group) -> list[str]:
         """No store is refused for its job's other steps, so they may take only a quota's worth."""
         others = [each for each in self._live(state) if each.parts and each.name != group.name]
-        quota, doomed = self._settings.quota, []
+        quota, arrivals, doomed = self._settings.quota, self._storage.pending.arrivals, []
         usage = {} if quota is None else self.usage(state)
         total = sum((usage.get(each, NOTHING) for each in others), NOTHING)
         while others and (len(others) >= MAX_PENDING_STEPS or total.counted > (quota or 0)):
-            doomed.append(others.pop(0))
+            known = {each: arrivals(state.job, each, math.inf).ranks for each in others}
+            doomed.append(least_promising(known))
+            others.remove(doomed[-1])
             total -= usage.get(doomed[-1], NOTHING)
-        return self._drop(state.job, doomed, "later steps need the room")
+        return self._drop(state.job, doomed, "other steps need the room")
 
     def _stragglers(self, state: JobState, group: Group) -> list[str]:
         job, earlier = state.job, overtaken(self._live(state), group)
@@ -151,7 +153,9 @@ class PendingUploads:
         )
         self._looked_at.put(key, True)
         oldest = self._storage.pending.arrivals(job, earlier[0], max_age)
-        if oldest and (earlier[1:] or time.time() - oldest.changed > _PATIENCE_SECONDS):
+        # A step that has all its parts is most likely being committed.
+        lags = bool(earlier[1:]) and len(oldest) != oldest.group.parts
+        if oldest and (lags or time.time() - oldest.changed > _PATIENCE_SECONDS):
             return [waiting_warning(job, oldest, len(earlier))]
         return []
 

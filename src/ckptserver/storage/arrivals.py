@@ -60,6 +60,10 @@ class Arrivals:
         unread = len(self.unread)
         return _GROUP_FOLDERS + self._usage + Usage(least.data * unread, least.overhead * unread)
 
+    @property
+    def ranks(self) -> list[int]:
+        return [*self.members, *self.unread]
+
     def missing(self) -> list[int]:
         ranks = range(self.group.parts or 1)
         return [rank for rank in ranks if rank not in self.members and rank not in self.unread]

@@ -98,6 +98,16 @@ def test_a_rank_with_another_label_is_named(two):
     assert ["s1 of" in each and "lacks part 2" in each for each in ranks.warnings] == [True]
 
 
+def test_a_step_that_is_being_committed_is_no_cause_for_a_warning(serve, monkeypatch):
+    monkeypatch.setattr(SpoolGroups, "is_whole", lambda *_: False)
+    ranks = Ranks([serve()] * 2, 2)
+    ranks.store("s1"), ranks.store("s2", [0]), ranks.store("s3", [0])
+    assert ranks.warnings == []
+    monkeypatch.setattr("ckptserver.service.pending._PATIENCE_SECONDS", 0)
+    ranks.store("s4", [0])
+    assert ["2 of 2 parts but is not committed" in each for each in ranks.warnings] == [True]
+
+
 def test_a_step_that_has_long_been_quiet_is_named_by_the_next(two, monkeypatch):
     monkeypatch.setattr("ckptserver.service.pending._PATIENCE_SECONDS", 0)
     ranks = Ranks(two(), 2)
@@ -124,7 +134,7 @@ def test_missed_steps_never_stop_a_checkpoint_that_fits_and_stay_bounded(two):
     for step in range(1, 9):
         ranks.store(f"s{step}", [0, 1, 2], size=100)
         assert ranks.clients[0].jobs()[0].pending_bytes <= 800 + 300
-    assert any("later steps need the room (s1 has" in each for each in ranks.warnings)
+    assert any("other steps need the room (s2 has" in each for each in ranks.warnings)
     with pytest.raises(NoSpace):
         put(ranks.clients[0], "other", b"x" * 100)
     assert ranks.store("s9", size=100) == 2
@@ -138,6 +148,24 @@ def test_a_rank_that_runs_ahead_costs_no_step_under_a_tight_quota(two):
     for step in range(4):
         ranks.store(f"s{step}", [0], size=100)
     assert [ranks.store(f"s{step}", [1], size=100) for step in range(4)] == [1, 2, 3, 4]
+
+
+def test_a_rank_that_is_more_than_a_quota_behind_still_gets_the_last_step(two):
+    ranks = Ranks(two("--quota", "400"), 2)
+    for rank in (0, 1):
+        for step in range(10):
+            ranks.store(f"s{step}", [rank], size=100)
+    assert ranks.clients[0].list("sim")[-1].label == "s9"
+
+
+def test_a_rank_that_stays_more_than_a_quota_ahead_does_not_stop_all_checkpoints(two):
+    ranks, lead, numbers = Ranks(two("--quota", "400"), 2), 7, []
+    for step in range(3 * lead):
+        ranks.store(f"s{step}", [0], size=100)
+        if step >= lead:
+            numbers.append(ranks.store(f"s{step - lead}", [1], size=100))
+    assert any(numbers[:lead])
+    assert any(numbers[lead:])
 
 
 def test_one_large_part_is_not_taken_for_the_size_of_those_not_yet_read(fleet, monkeypatch):
