@@ -9,6 +9,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
+from structlog.testing import capture_logs
 
 from ckptserver.config.folder_url import folder_of, folder_url
 from ckptserver.model.errors import CheckpointError, Invalid, Unavailable
@@ -270,6 +271,15 @@ def test_a_file_system_that_ignores_case_is_refused(folder):
         prepare(Root(str(folder)), create=False)
 
 
+@pytest.mark.parametrize(("kind", "lost"), [("tmpfs", True), ("overlay", True), ("xfs", False)])
+def test_a_file_system_that_does_not_last_is_warned_of(folder, monkeypatch, kind, lost):
+    mounted_as(monkeypatch, kind, "rw")
+    with capture_logs() as events:
+        prepare(Root(str(folder)), create=True)
+    [detail] = (each["detail"] for each in events if each["event"] == "folder-local")
+    assert ("its checkpoints are lost" in detail) == lost
+
+
 def mounted_as(monkeypatch, kind, options):
     """Lets the parser of mountinfo see every mount as this one."""
     real = mounts.durable.read_file
@@ -293,6 +303,7 @@ def mounted_as(monkeypatch, kind, options):
         ("lustre", "ro,flock", "`ro`.*ReadWritePaths="),
         ("fuse.sshfs", "rw", "the type fuse.sshfs.*use NFS"),
         ("cifs", "rw,hard", "the type cifs"),
+        ("beegfs", "rw", "the type beegfs.*use S3, or one server without --remote"),
     ],
 )
 def test_an_unsafe_mount_is_refused_at_the_start_and_later(

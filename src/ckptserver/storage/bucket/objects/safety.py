@@ -15,6 +15,7 @@ from .tree import Tree
 _CACHING = ("nfs", "nfs4")
 _SHARED = (*_CACHING, "lustre", "gpfs", "ceph", "fuse.ceph-fuse")
 _LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "overlay", "tmpfs")
+LOST_WITH = {"tmpfs": "at a reboot", "overlay": "with the container, if this is one"}
 _GIVES_UP = "a write that failed may still be done later; mount it with `hard`"
 _LOSES = "a power cut could lose what was synced; mount it without that option"
 _REFUSED = {
@@ -45,7 +46,8 @@ def judge_mount(fd: int) -> Kind:
     if mount.type not in _SHARED + _LOCAL:
         raise Fault(
             f"it is on a file system of the type {mount.type}, which is not known to rename "
-            "atomically for all hosts; use NFS, Lustre, GPFS or CephFS"
+            "atomically for all hosts; use NFS, Lustre, GPFS or CephFS, or for servers on one host "
+            "a local disk with ext4 or XFS; or else use S3, or one server without --remote"
         )
     for option, why in _REFUSED.items():
         if option in mount.options:

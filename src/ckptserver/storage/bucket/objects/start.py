@@ -53,6 +53,8 @@ def _prepare(root: Root, create: bool) -> None:
         if kind.local:
             root.reserve.with_room(lambda: safety.claim_for_this_host(tree), urgent=True)
             detail = f"the shared folder is on {kind.type}, so only this host can use it"
+            if when := safety.LOST_WITH.get(kind.type):
+                detail += f", and its checkpoints are lost {when}"
             log.warning("folder-local", detail=detail)
         durable.sync_path(root.path)
         root.reserve.refill()
