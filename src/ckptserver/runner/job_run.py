@@ -118,7 +118,7 @@ class JobRun:
             status = loop.run_program(self._scheduler.fatal_warnings)
             if own:
                 own.count_stores(advances)
-            if status != RESTART_STATUS:
+            if status != RESTART_STATUS and not (status == 0 and self._has_only_stopped(loop)):
                 break
             if isinstance(result := None if own else loop.store_now(), Emptied):
                 loop.wait_for_stores()
@@ -135,7 +135,7 @@ class JobRun:
             if self._progress.repeats > options.max_restarts:
                 times = plural(self._progress.repeats, "time")
                 raise CheckpointError(
-                    f"{self._program} has exited 85 {times} without progress, so it is not "
+                    f"{self._program} has exited {status} {times} without progress, so it is not "
                     f"started again; have it save its state in {options.folder or 'a checkpoint'}"
                 )
             if isinstance(result, Emptied) and self._progress.newest:
@@ -152,6 +152,28 @@ class JobRun:
         leaving = not status or self._was_warned(loop)
         loop.drain()
         return self._fail(status) if status and not leaving else self._leave()
+
+    def _has_only_stopped(self, loop: ProgramLoop) -> bool:
+        """Many programs answer a request to save by saving and exiting 0."""
+        options = self._options
+        if not loop.asked or (options.done_if and self._is_done()):
+            return False
+        what = f"{self._program} has exited 0 after it was asked to save"
+        if options.done_if:
+            options.tell(f"{what}, and is started again: {options.done_if} is missing")
+            return True
+        watched = [each for each in (options.watch, options.watch_closed) if each]
+        if watched and not any(w.cover(path) for path, _ in self._folder.walk() for w in watched):
+            options.warn(
+                f"{what}, and has left no watched file, so it is taken to have finished; if it has "
+                "not, correct the pattern, and add --done-if and --reopen"
+            )
+            return False
+        options.tell(
+            f"{what}, so it may only have stopped, and is started again; --done-if can name a file "
+            "that shows when it has finished"
+        )
+        return True
 
     def _compute_with_images(self, loop: ProgramLoop, images: "Images") -> int:
         """Only a finished job's files are stored with no image, so exit 85 is a failure here."""

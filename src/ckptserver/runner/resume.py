@@ -243,6 +243,11 @@ class _Restore:
     def _advice(self, moved: _Moved) -> str:
         name, copy = self._shown(moved.path), self._shown(self._strays.path + b"/" + moved.path)
         what = "differed from" if moved.replaced else "is not in"
+        if self._options.image:  # which refuses --prefer-local
+            return (
+                f"{name} {what} the checkpoint, and has been moved to {copy}; an image goes on "
+                "only with its own files"
+            )
         # Absolute, so that the command works from anywhere.
         places = (self._strays.path + b"/" + moved.path, moved.path)
         move = ["mv", "-bT" if moved.other_kind else "-T"]

@@ -80,11 +80,45 @@ def test_a_warning_that_is_the_save_signal_is_not_sent_again(runs):
 @pytest.mark.parametrize("wrapper", ["sh -c '{}; true'", "bash -c 'trap : EXIT; {}; true'"])
 def test_the_signal_passes_a_wrapper_and_waits_for_a_handler(runs, wrapper):
     (runs.root / "inner").write_text(
-        f"say() {{ :; }}; sleep 0.5; {COUNT} trap 'save; ckpt commit; exit' USR1; count"
+        f"""say() {{ :; }}; sleep 0.5; {COUNT} trap 'trap "" USR1; save; exit' USR1; count"""
     )
     script = "exec " + wrapper.format('sh "$OUTSIDE/inner"')
-    runs.run(script, "--save-signal", "USR1", "--every", "0.05")
+    runs.run(script, "--save-signal", "USR1", "--every", "0.05", "--done-if", "state")
     assert "state" in runs.stored()
+
+
+@pytest.mark.parametrize("tidying", [0, 2])
+@pytest.mark.parametrize("flags", [(), ("--done-if", "result")])
+def test_a_program_that_saves_and_exits_0_when_the_timer_asks_has_not_finished(
+    runs, flags, tidying
+):
+    script = f"""
+    if [ "$(cat state)" = xx ]; then echo done > result; exit; fi
+    trap 'trap "" USR1; printf x >> state; sleep {tidying}; exit 0' USR1; idle"""
+    asking = "--save-signal", "USR1", "--watch-closed", "state", "--every", "1"
+    assert runs.run(script, *asking, *flags).count("is started again") == 2
+    assert runs.stored() == {"state": "xx", "result": "done\n"}
+
+
+@pytest.mark.parametrize(
+    "ending", ["answer; exit", "mv state result"], ids=["has gone on before", "removes its state"]
+)
+def test_a_program_that_finishes_just_after_a_request_is_not_started_again(runs, ending):
+    script = """say ran; trap 'asked=1' USR1
+    answer() { until [ "$asked" ]; do sleep 0.02; done; asked=; date > state; ckpt commit; }
+    answer; """
+    runs.run(script + ending, "--save-signal", "USR1", "--watch", "state", "--every", "0.2")
+    assert (runs.said().count("ran"), runs.states()) == (1, {"alice/sim": "finished"})
+
+
+@pytest.mark.parametrize("earlier", ["", "echo old > 0.rst; echo old > 1.rst; ckpt commit; "])
+def test_an_eviction_waits_for_the_file_of_a_slower_rank(runs, earlier):
+    script = earlier + "trap 'echo new > 0.rst; sleep 5; echo new > 1.rst' USR1; idle"
+    process = runs.start(script, "--save-signal", "USR1", "--watch-closed", "*.rst", *LONG)
+    runs.hear("idle")
+    process.terminate()
+    ends_with(process, 99)
+    assert runs.stored() == {"0.rst": "new\n", "1.rst": "new\n"}
 
 
 def test_a_program_may_wait_for_the_signal_without_a_handler(runs):
@@ -201,6 +235,16 @@ def test_with_no_folder_a_program_is_asked_and_stopped_once_it_has_stored(runs):
     runs.hear("idle")
     warn_all(process.pid, signal.SIGTERM)
     assert "from checkpoint 1" in ends_with(process, 99)
+    assert runs.stored() == {"state": "asked\n"}
+
+
+@pytest.mark.parametrize("warning", [signal.SIGTERM, signal.SIGUSR1])
+def test_with_no_folder_an_earlier_store_is_no_answer(runs, warning):
+    script = "store unasked; trap 'sleep 2; store asked' USR1; say began; while :; do :; done"
+    process = alone(runs, script, "--save-signal", "USR1", *LONG)
+    runs.hear("began")
+    warn_all(process.pid, warning)
+    ends_with(process, 99)
     assert runs.stored() == {"state": "asked\n"}
 
 

@@ -12,6 +12,8 @@ _RETRY_SECONDS = 0.2
 # A second request in the middle of a save ends many programs, so an answer gets this long at least.
 _PATIENCE = 10.0
 _LONGEST_SILENCE = 300.0
+# A program that stops when it is asked may tidy up for this share of --every after its save.
+_TIDYING_SHARE = 0.1
 
 
 class Asker:
@@ -30,6 +32,7 @@ class Asker:
         self.answers = 0
         self.answered_request = -math.inf
         """When the request went out that was answered last."""
+        self._stops_by = -math.inf
 
     @property
     def wake_at(self) -> float:
@@ -38,6 +41,16 @@ class Asker:
     @property
     def is_waiting(self) -> bool:
         return self._wanted_at is not None
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    @property
+    def may_have_stopped_it(self) -> bool:
+        """Whether an exit just now may be how the program answers. Two answers show it goes on."""
+        is_open = self.asked_at is not None and not self.answers
+        return is_open or (self.answers == 1 and time.monotonic() < self._stops_by)
 
     def ask_last(self, moment: float) -> None:
         """From now on there is no timer. A request that is under way has until `moment`."""
@@ -76,6 +89,7 @@ class Asker:
         if self.asked_at is not None:
             self._patience = max(_PATIENCE, 3 * (now - self.asked_at))
             self.answers, self.answered_request = self.answers + 1, self.asked_at
+            self._stops_by = now + max(self._patience, _TIDYING_SHARE * self._every)
         elif self._last and self._due < math.inf:
             self._due = 0
             return

@@ -7,9 +7,12 @@ from ..options import RunOptions
 from ..processes.child import Child
 from ..processes.leftovers import Serve
 from ..signals import Signals
+from ..workdir.watching.watches import Watches
 from .asker import Asker
 
 _MOST_REQUESTS = 3
+# How long the other files of a save are waited for, such as those of slower ranks.
+_STRAGGLER_SECONDS = 10.0
 
 
 def save_and_stop(
@@ -19,6 +22,7 @@ def save_and_stop(
     signals: Signals,
     serve: Serve,
     settle: Callable[[], bool],
+    watcher: Watches | None,
 ) -> bool:
     """Returns whether it has stopped the program, which may also end by itself.
 
@@ -30,11 +34,22 @@ def save_and_stop(
     def ended() -> bool:
         return child.poll() is not None
 
+    def await_stragglers(watcher: Watches) -> None:
+        with child.paused():
+            settle()
+        seconds = min(_STRAGGLER_SECONDS, (signals.left or 0) / 3)
+        serve(lambda: ended() or not watcher.may_lack_files, time.monotonic() + seconds)
+        serve(lambda: ended() or not watcher.is_saving, time.monotonic() + (signals.left or 0) / 2)
+
     is_safe = False
     for _ in range(_MOST_REQUESTS):
         began, answers = time.monotonic(), asker.answers
+        if watcher:
+            watcher.expect_save()
         asker.ask_last(began + (signals.left or 0) / 3)
         serve(lambda: ended() or asker.answers > answers or asker.has_failed, signals.ends)  # noqa: B023
+        if watcher and asker.answers > answers and watcher.may_lack_files:
+            await_stragglers(watcher)
         if ended():
             return False
         if asker.answers == answers:

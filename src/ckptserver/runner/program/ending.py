@@ -22,6 +22,8 @@ class Ending(NamedTuple):
     """Whether it may have ended because of a warning."""
     in_doubt: bool = False
     """Whether any of its processes was killed, perhaps with its work half done."""
+    asked: bool = False
+    """Whether it may have ended because the timer asked it to save."""
 
 
 def _some(found: list[bytes]) -> str:

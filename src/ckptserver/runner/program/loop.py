@@ -101,6 +101,10 @@ class ProgramLoop:
     def warned(self) -> bool:
         return self._ending.warned
 
+    @property
+    def asked(self) -> bool:
+        return self._ending.asked
+
     def _status_of(self, pid: int) -> int | None:
         return self._child.status_of(pid) if self._child else None
 

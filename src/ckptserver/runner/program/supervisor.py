@@ -63,6 +63,7 @@ class Supervisor:
         try:
             if self._supervise():
                 return Ending(None, warned=True)
+            asked = self._asker is not None and self._asker.may_have_stopped_it
             self._asker = None
             ending = see_out(self.child, self._folder, self._options, self._signals, self._serve)
         except CheckpointError:
@@ -73,7 +74,7 @@ class Supervisor:
                 "the scheduler's TERM has reached mpirun, so its ranks could save but not end; "
                 "give mpirun itself to `ckpt run`, and no script around it"
             )
-        return ending
+        return ending._replace(asked=asked and not ending.warned)
 
     def _supervise(self) -> bool:
         """Until its first process ends. Returns whether it was stopped after a last save."""
@@ -95,10 +96,14 @@ class Supervisor:
             f"got {signals.first.name}; {program} {what}, and has {left} to stop and be stored"
         )
         child.note_members()
+        if self._asker:
+            self._look_for_own_stores(self._asker)
         if signals.first == (options.save_signal if self._asker else evict):
             self._serve(ended, signals.first_at + min(_SPREAD_SECONDS, (signals.left or 0) / 4))
         if self._asker:
-            return save_and_stop(child, self._asker, options, signals, self._serve, self._settle)
+            return save_and_stop(
+                child, self._asker, options, signals, self._serve, self._settle, self._watcher
+            )
         if (watcher := self._watcher) and watcher.is_saving:
             # A save that is cut short, or whose writer dies with the close, is lost.
             until = time.monotonic() + (signals.left or 0) / 3
@@ -132,6 +137,12 @@ class Supervisor:
         if self._asker:
             self._asker.answered(began_at)
 
+    def _look_for_own_stores(self, asker: Asker) -> None:
+        """Also before a request, or an older store would pass for its answer."""
+        progress = self._progress
+        if isinstance(progress, OwnStores) and progress.has_stored_more() and asker.asked_at:
+            self.saved()
+
     def tend(self) -> float:
         """Do what is due. Returns when more will be."""
         if self.child.is_paused:
@@ -142,9 +153,9 @@ class Supervisor:
             self._restraint.look(passes_on_term=not self._options.asks)
             moments.append(time.monotonic() + _RESTRAINT_SECONDS)
         if asker := self._asker:
-            answers, progress = asker.answers, self._progress
-            if isinstance(progress, OwnStores) and asker.asked_at and progress.has_stored_more():
-                self.saved()
+            answers = asker.answers
+            if asker.asked_at or asker.is_due:
+                self._look_for_own_stores(asker)
             asker.serve(store_is_busy=not self._queue.tried)
             self._saves.unanswered = asker.cause() if asker.is_waiting else None
             moments.append(asker.wake_at if asker.answers == answers else 0)

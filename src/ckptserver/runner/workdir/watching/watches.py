@@ -1,6 +1,7 @@
 """--watch and --watch-closed together, as the loop that serves the program sees them."""
 
 import math
+import os
 import select
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from ..folder import Folder
 from ..snapshot import Snapshot
 from .closing.closes import Closes
 from .closing.roster import StatusOf
+from .closing.sample import Sample
 from .taken import Taken
 from .watcher import Watcher
 
@@ -33,6 +35,8 @@ class Watches(ExitStack):
         self._warn = warn
         self._renames: Watcher | None = None
         self._closes: Closes | None = None
+        self._names = {os.fsencode(os.path.normpath(each)) for each in options.watch_closed.texts}
+        self._before: dict[bytes, Sample] = {}
         self._events = self.enter_context(select.epoll())
         if options.watch:
             self._renames = Watcher(folder, options.watch, warn, paused, options.watch_closed)
@@ -69,6 +73,17 @@ class Watches(ExitStack):
     def is_saving(self) -> bool:
         """Whether a watched file is open for writing, or a close awaits its verdict."""
         return self._closes is not None and self._closes.is_saving
+
+    def expect_save(self) -> None:
+        self._before = dict(self._closes.samples) if self._closes else {}
+
+    @property
+    def may_lack_files(self) -> bool:
+        """Of the expected save, unless it has closed just those that were there, or are named."""
+        if self._renames or not self._closes:
+            return False
+        closed = {p for p, each in self._closes.samples.items() if each != self._before.get(p)}
+        return bool(closed) and closed != (self._before.keys() or self._names)
 
     @property
     def torn(self) -> list[bytes]:

@@ -7,7 +7,7 @@ until its writers have outlived their closes, and the watched files have rested.
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -25,7 +25,7 @@ from .files import Files
 from .neighbours import Neighbours
 from .pace import Pace
 from .roster import Roster, StatusOf
-from .sample import Growth
+from .sample import Growth, Sample
 from .taker import Candidate, Clock, Taker
 from .writing import SETTLE_SECONDS, Writing
 
@@ -92,6 +92,10 @@ class Closes:
     def is_whole(self) -> bool:
         """Whether each watched file is known to be."""
         return not (self._open or self._unjudged or self.is_saving or self.torn)
+
+    @property
+    def samples(self) -> Mapping[bytes, Sample]:
+        return self._files.known
 
     @property
     def _awaited(self) -> list[Writing]:

@@ -32,15 +32,16 @@ class Files:
         self._folder = folder
         self._roster = roster
         self._clock = clock
-        self._known = {path: found for path in there if (found := sample(folder.locate(path)))}
+        self.known = {path: found for path in there if (found := sample(folder.locate(path)))}
+        """Each file as it was last closed, or as it was found."""
         self._sizes: dict[bytes, deque[int]] = {}
-        self._full_sizes = {path: each.size for path, each in self._known.items()}
+        self._full_sizes = {path: each.size for path, each in self.known.items()}
         self._closing: set[bytes] = set()
         self._written: set[bytes] = set()
         self._next_look = 0.0
 
     def is_known(self, path: bytes) -> bool:
-        return path in self._known
+        return path in self.known
 
     def is_rewritten(self, path: bytes) -> bool:
         return path in self._sizes
@@ -66,7 +67,7 @@ class Files:
         elif path in self.open:
             self._closing.add(path)
             return False
-        elif sample(self._folder.locate(path)) in (None, self._known.get(path)):
+        elif sample(self._folder.locate(path)) in (None, self.known.get(path)):
             return False  # nothing was written, not even through a mapping
         else:
             self._closing.add(path)
@@ -89,7 +90,7 @@ class Files:
             self.open[path] = writing
             self._closing.add(path)
         else:
-            self.closed[path], self._known[path] = writing, writing.sample
+            self.closed[path], self.known[path] = writing, writing.sample
 
     def settle(self) -> list[Writing]:
         """After each batch of changes. Returns the writings that have been closed."""
@@ -130,7 +131,7 @@ class Files:
         return held
 
     def _close(self, path: bytes) -> Writing | None:
-        found, known = sample(self._folder.locate(path)), self._known.get(path)
+        found, known = sample(self._folder.locate(path)), self.known.get(path)
         if found and not found.size and known and known.size:
             self.open[path].is_emptied = True
             return None
@@ -168,17 +169,17 @@ class Files:
             sizes.remove(torn.size)
 
     def _remember(self, path: bytes, found: Sample) -> None:
-        self._known.pop(path, None)
-        self._known[path] = found
-        if len(self._known) > _FILES_REMEMBERED:
-            oldest = next(iter(self._known))
-            for each in (self._known, self._sizes, self._full_sizes, self.closed):
+        self.known.pop(path, None)
+        self.known[path] = found
+        if len(self.known) > _FILES_REMEMBERED:
+            oldest = next(iter(self.known))
+            for each in (self.known, self._sizes, self._full_sizes, self.closed):
                 each.pop(oldest, None)
 
     def has_changed(self, path: bytes) -> bool:
         """Since its close, by a write of which inotify has yet to tell, or never will."""
         location = self._folder.locate(path)
-        if (found := sample(location)) != self._known.get(path):
+        if (found := sample(location)) != self.known.get(path):
             return True
         if found is None or is_surely_closed(location):
             return False
