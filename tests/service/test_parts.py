@@ -268,7 +268,7 @@ def test_ranks_restore_into_one_folder_at_once(server, client, proxy, tree, targ
 @pytest.mark.parametrize(
     ("job", "part", "words"),
     [
-        ("sim", None, "has 2 parts; name one with --part 0 to 1"),
+        ("sim", None, "has 2 parts; name one with --part 0 to 1, or .* --part all"),
         ("sim", 2, "has 2 parts"),
         ("sim", "0/3", "has 2 parts, not 3"),
         ("whole", 0, "not stored in parts"),

@@ -175,6 +175,7 @@ def check_part(state: JobState, number: int, part: Part | None) -> None:
         count = "" if part is None or part.of in (None, parts) else f", not {part.of}"
         raise Invalid(
             f"{which} has {plural(parts, 'part')}{count}; name one with --part 0 to {parts - 1}"
+            + ", or get them all with --part all" * (part is None)
         )
 
 
