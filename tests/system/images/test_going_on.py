@@ -212,3 +212,47 @@ def test_it_can_run_in_another_folder_than_its_files(start, root):
         leg.ends_with(0)
     assert (leg.scratch / "work/out").read_text() == str(root)
     assert "warning" not in leg.stderr
+
+
+def test_named_pipes_and_hard_links_in_its_folder_are_carried(start, root):
+    command = python(
+        root,
+        "os.mkfifo('pipe'); pipe = os.open('pipe', os.O_RDWR); os.write(pipe, b'one ')\n"
+        "file = os.open('file', os.O_RDWR | os.O_CREAT); os.link('file', 'link'); pause('go')\n"
+        "os.write(os.open('pipe', os.O_WRONLY), b'two'); os.write(file, os.read(pipe, 9))\n"
+        "say(open('link').read()); os.unlink('pipe')",
+    )
+    assert "warning" not in evict(start(*command)).stderr
+    (root / "go").touch()
+    with start(*command) as leg:
+        leg.ends_with(0)
+    assert leg.stdout == "one two\n"
+
+
+def test_it_goes_on_through_a_folder_of_inputs_where_it_was(start, root):
+    (inputs := root / "inputs").mkdir()
+    for number in range(3000):  # more than the C library reads at once
+        (inputs / str(number)).touch()
+    command = python(
+        root,
+        "listing = os.scandir(gates / 'inputs'); next(listing); pause('go')\n"
+        "say(1 + len(list(listing)))",
+    )
+    evict(start(*command))
+    (root / "go").touch()
+    with start(*command) as leg:
+        leg.ends_with(0)
+    assert leg.stdout == "3000\n"
+
+
+def test_a_script_can_open_its_pipes_by_name(start, root):
+    script = (
+        "exec 3> >(cat); while read -r word; do echo $word >/dev/fd/3; done < <(\n"
+        f"  echo at go; until [ -e {root}/go ]; do sleep 0.1; done; echo on | sed -n p /dev/stdin)\n"
+        "exec 3>&-; sleep 1"
+    )
+    evict(start("bash", "-ec", script))
+    (root / "go").touch()
+    with start("bash", "-ec", script) as leg:
+        leg.ends_with(0)
+    assert leg.stdout == "on\n"

@@ -21,7 +21,7 @@ from ..signals import Signals
 from ..store_queue import QueuedStore, StoreQueue
 from ..workdir.folder import IMAGE, TEMPORARY, Folder
 from ..workdir.snapshot import Snapshot
-from . import obstacles, pieces
+from . import nodes, obstacles, pieces
 from .checks import find_engine, rehearse
 from .mark import mark_of
 from .program import Ended, Program, Setting, remove
@@ -68,6 +68,7 @@ class Images:
         folder = self._setting.new_folder()
         try:
             note = pieces.join(restored, folder)
+            nodes.remake(note, self._folder, folder)
             if not note["isolated"]:
                 self._setting = self._setting._replace(isolated=False)
             self._program = Program(self._setting, self._options.command, env, (folder, note))
@@ -173,11 +174,14 @@ class Images:
                 on_failure.callback(self._go_on, None)
                 program.flush()
                 most = -1 if signals.first else math.inf
-                snapshot = Snapshot(self._folder, options.append_only, self._warn, None, most)
+                snapshot = Snapshot(
+                    self._folder, options.append_only, self._warn, None, most, notes_fifos=True
+                )
                 on_failure.callback(snapshot.close)
                 if is_fixed := snapshot.steady().is_fixed:
                     self._go_on(signals)
                 note |= {"isolated": self._setting.isolated, "command": program.command}
+                note |= nodes.describe(snapshot)
                 with snapshot.closed_on_error():
                     snapshot.attach(pieces.cut(self.engine, folder, note), mark_of(self.engine))
                 on_failure.pop_all()

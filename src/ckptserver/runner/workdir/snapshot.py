@@ -1,6 +1,7 @@
 """The folder as it was at one moment, held so that the program can go on while it is stored."""
 
 import os
+import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Self
@@ -24,6 +25,8 @@ class Snapshot:
         warn: Callable[[str], None],
         moment_ns: int | None = None,
         copy_up_to: float = -1,
+        *,
+        notes_fifos: bool = False,
     ) -> None:
         """Of the whole folder as it is now, with the program waiting.
 
@@ -36,6 +39,8 @@ class Snapshot:
         """What changed while it was being taken, or after the moment that it stands for."""
         self.on_change: Callable[[bytes], object] | None = None
         """Hears of a file that changes before it has been read."""
+        self.fifos: dict[bytes, int] | None = {} if notes_fifos else None
+        """Their modes. No checkpoint holds them, so they are either noted or warned of."""
         self._folder = folder
         self._append_only = append_only
         self._warn = warn
@@ -92,8 +97,10 @@ class Snapshot:
             if parent not in self._held or self._held[parent].entry.kind != FOLDER:
                 return
         with suppress(FileNotFoundError, NotADirectoryError):
-            if source := describe(self._folder.locate(paths.check_path(path)), path):
+            if source := describe(location := self._folder.locate(paths.check_path(path)), path):
                 self._hold(source, copy=source.entry.size <= copy_up_to)
+            elif self.fifos is not None and stat.S_ISFIFO(mode := os.lstat(location).st_mode):
+                self.fifos[path] = stat.S_IMODE(mode)
             else:
                 self._warn(f"skipped {paths.shown(path)}: it is a FIFO, a socket or a device")
 

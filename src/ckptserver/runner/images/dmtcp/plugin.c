@@ -1,11 +1,13 @@
-/* Mends three faults of DMTCP 4.2. It is compiled when a job starts, and stored with each image. */
+/* Mends faults of DMTCP 4.2. It is compiled when a job starts, and stored with each image. */
 #define _GNU_SOURCE
+#include <errno.h>
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <poll.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -65,7 +67,22 @@ static void swap_for_copy(int fd) {
     munmap(data, size);
 }
 
+/* A restart rewinds each open folder, so a program that works through one would meet its files
+ * twice. */
+static off_t positions[FIRST_KEPT];
+
+static void note_positions(void) {
+    struct stat file;
+    for (int fd = 0; fd < FIRST_KEPT; fd++)
+        positions[fd] = !fstat(fd, &file) && S_ISDIR(file.st_mode) ? lseek(fd, 0, SEEK_CUR) : 0;
+}
+
 static void on_event(DmtcpEvent_t event, DmtcpEventData_t *data) {
+    if (event == DMTCP_EVENT_PRECHECKPOINT)
+        note_positions();
+    for (int fd = 0; event == DMTCP_EVENT_RESTART && fd < FIRST_KEPT; fd++)
+        if (positions[fd] > 0)
+            lseek(fd, positions[fd], SEEK_SET);
     if (event == DMTCP_EVENT_PRECHECKPOINT)
         is_checkpointing = 1;
     for (int i = 0; event == DMTCP_EVENT_RESUME && i < kept_count; i++) {
@@ -135,3 +152,33 @@ FILE *tmpfile(void) {
 }
 
 FILE *tmpfile64(void) { return tmpfile(); }
+
+/* A socket cannot be opened by its name in /dev/fd, as the pipe that it stands for could. Shells do
+ * that for `<(...)`, and programs for /dev/stdin and /dev/stdout. A copy serves as well. */
+static int copy_named(const char *path, int flags) {
+    static const char *streams[] = {"/dev/stdin", "/dev/stdout", "/dev/stderr"};
+    int fd = -1;
+    if (errno != ENXIO)
+        return -1;
+    if (sscanf(path, "/dev/fd/%d", &fd) < 1 && sscanf(path, "/proc/self/fd/%d", &fd) < 1)
+        for (fd = 2; fd >= 0 && strcmp(path, streams[fd]);)
+            fd--;
+    return fd < 0 ? -1 : fcntl(fd, flags & O_CLOEXEC ? F_DUPFD_CLOEXEC : F_DUPFD, 0);
+}
+
+#define DEFINE_OPEN(name)                                                        \
+    int name(const char *path, int flags, ...) {                                 \
+        va_list rest;                                                            \
+        va_start(rest, flags);                                                   \
+        int fd = NEXT_FNC(name)(path, flags, va_arg(rest, mode_t));              \
+        va_end(rest);                                                            \
+        return fd < 0 ? copy_named(path, flags) : fd;                            \
+    }                                                                            \
+    FILE *f##name(const char *path, const char *mode) {                          \
+        FILE *file = NEXT_FNC(f##name)(path, mode);                              \
+        int fd = file ? -1 : copy_named(path, strchr(mode, 'e') ? O_CLOEXEC : 0); \
+        return fd < 0 ? file : fdopen(fd, mode);                                 \
+    }
+
+DEFINE_OPEN(open)
+DEFINE_OPEN(open64)
