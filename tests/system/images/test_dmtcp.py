@@ -223,3 +223,18 @@ def test_lammps_writes_the_undisturbed_trajectory(server, root, engine, as_user)
     line = f"ckpt run md --dir $SCRATCH/work --image dmtcp --every 1s -- lmp -in {root}/melt"
     legs = carry(server, root, line, **as_user)
     assert (legs[-1].scratch / "work/trajectory").read_bytes() == (root / "trajectory").read_bytes()
+
+
+def test_shared_memory_that_is_left_open_is_carried(start, root):
+    """Open MPI leaves one so, in every program."""
+    command = python(
+        root,
+        "from _posixshmem import shm_open, shm_unlink\n"
+        "memory = shm_open('/probe', os.O_RDWR | os.O_CREAT | os.O_EXCL); shm_unlink('/probe')\n"
+        "os.write(memory, b'data'); pause('go'); say(os.pread(memory, 9, 0).decode())",
+    )
+    evict(start(*command))
+    (root / "go").touch()
+    with start(*command) as leg:
+        leg.ends_with(0)
+    assert leg.stdout == "data\n"

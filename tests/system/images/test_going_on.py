@@ -256,3 +256,37 @@ def test_a_script_can_open_its_pipes_by_name(start, root):
     with start("bash", "-ec", script) as leg:
         leg.ends_with(0)
     assert leg.stdout == "on\n"
+
+
+def test_files_with_no_name_or_in_shared_memory_are_carried(start, root):
+    command = python(
+        root,
+        "os.mkdir('gone'); file = os.open('gone/file', os.O_RDWR | os.O_CREAT)\n"
+        "os.write(file, b'one '); os.unlink('gone/file'); os.rmdir('gone')\n"
+        "pathlib.Path('/dev/shm/file').write_text('two'); pause('go')\n"
+        "say(os.pread(file, 9, 0).decode() + open('/dev/shm/file').read())",
+    )
+    evict(start(*command))
+    (root / "go").touch()
+    with start(*command) as leg:
+        leg.ends_with(0)
+    assert leg.stdout == "one two\n"
+    assert not os.listdir(leg.scratch / "work")
+
+
+@pytest.mark.parametrize("engine", ["criu"], indirect=True)
+def test_an_open_file_that_is_left_with_another_name_is_carried(start, root):
+    command = python(
+        root,
+        "file = os.open('old', os.O_RDWR | os.O_CREAT); os.link('old', 'new'); os.unlink('old')\n"
+        "pause('go'); os.write(file, b'data'); say(open('new').read())",
+    )
+    with start(*command, flags=["--every", "0.2s"]) as leg:
+        leg.wait_until(lambda leg: says("at go")(leg) and len(leg.stored) > 1)
+        leg.process.terminate()
+        leg.ends_with(99)
+    (root / "go").touch()
+    with start(*command) as leg:
+        leg.ends_with(0)
+    assert leg.stdout == "data\n"
+    assert os.listdir(leg.scratch / "work") == ["new"]

@@ -57,6 +57,8 @@ class _Keeper:
         if plan.image:
             folder, note = plan.image
             host.earlier_folder = note["folder"]
+            if plan.isolated:
+                namespaces.unpack_shared_memory(Path(folder))
             self._engine.restart(host, Path(folder), note["state"], plan.env)
         else:
             self._engine.launch(host, plan.command, plan.env)
@@ -83,6 +85,8 @@ class _Keeper:
     def _dump(self, folder: Path) -> None:
         host = self._host
         with self._engine.dump(host, folder) as state:
+            if host.isolated:
+                namespaces.pack_shared_memory(folder)
             note: Note = {"state": state, "folder": host.folder, "clocks": namespaces.read_clocks()}
             if isinstance(self._plan.stdin, tuple):
                 note["position"] = os.lseek(host.stdio[0], 0, os.SEEK_CUR)

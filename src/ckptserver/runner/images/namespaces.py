@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import tarfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from ...system.disk import durable
 
 FIXED_FOLDER = "/run/ckpt-run/dir"
 SHARED_MEMORY = "/dev/shm"
+_SHARED_FILES = "shared-memory.tar"
 PRIVATE = Path("/run/ckpt-run/private")
 
 _NEW_TIME, _NEW_MOUNTS, _NEW_USERS, _NEW_PIDS = 0x80, 0x20000, 0x10000000, 0x20000000
@@ -83,6 +85,19 @@ def _mirror(entry: os.DirEntry[str], place: Path) -> None:
         return place.symlink_to(os.readlink(entry))
     (place.mkdir if entry.is_dir() else place.touch)(exist_ok=False)
     return _mount(entry.path, place, flags=_BIND | _RECURSIVE)
+
+
+def pack_shared_memory(image: Path) -> None:
+    """The program's own files there, with its named semaphores and segments."""
+    with tarfile.open(image / _SHARED_FILES, "w") as archive:
+        for path in sorted(Path(SHARED_MEMORY).glob("*")):
+            if not path.is_symlink() and path.stat().st_dev == path.parent.stat().st_dev:
+                archive.add(path, path.name)
+
+
+def unpack_shared_memory(image: Path) -> None:
+    with tarfile.open(image / _SHARED_FILES) as archive:
+        archive.extractall(SHARED_MEMORY, filter="tar")
 
 
 def pass_on_capabilities() -> None:

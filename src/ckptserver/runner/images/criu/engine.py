@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-import tarfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -31,7 +30,6 @@ _OPTIONS = (
     "--cpu-cap=fpu,ins",  # its libraries have chosen their instructions
 )
 _DELETED_FILES = ("--ghost-limit=2047M", "--link-remap")
-_SHARED_FILES = "shared-memory.tar"
 # Linux never goes back below 300, so CRIU's own ids stay clear of the program's.
 _FIRST_PID = 1000
 _ERROR = re.compile(r"Error \([^)]*\): (?:\w+: )?(.*)")
@@ -93,9 +91,10 @@ class Criu(Engine):
     def dump(self, host: Host, folder: Path) -> Iterator[Note]:
         streams = _streams(host)
         external = [f"--external={each}" for each in streams if each.startswith("file[")]
-        arguments = ["dump", f"--tree={host.pid}", f"--images-dir={folder}", "--leave-running"]
+        arguments = ["dump", f"--tree={host.pid}", f"--images-dir={folder}", "--leave-stopped"]
         host.hold()
-        try:
+        with ExitStack() as stack:
+            stack.callback(host.shield.let_go)
             threads = host.shield.hand_over()
             try:
                 failure = self._criu(host, [*arguments, *_DELETED_FILES, *external])
@@ -103,18 +102,14 @@ class Criu(Engine):
                 stood_still = _take_back(host, threads)
             if failure:
                 raise CheckpointError(failure + (_NEEDS_ROOT if "(deleted)]" in failure else ""))
+            _check_spare_names(host, folder, stack)
             if not stood_still:
                 raise CheckpointError("a SIGCONT made it run while its image was taken")
-            _pack_shared_memory(folder / _SHARED_FILES)
             modes = _folder_modes(host)
             yield {"pid": host.pid, "streams": streams, "threads": threads, "modes": modes}
-        finally:
-            host.shield.let_go()
 
     def restart(self, host: Host, folder: Path, note: Note, env: Mapping[str, str]) -> None:
         self._examine_kernel(host)
-        with tarfile.open(folder / _SHARED_FILES) as archive:
-            archive.extractall(SHARED_MEMORY, filter="tar")
         arguments = ["restore", f"--images-dir={folder}", "--restore-detached"]
         # Either run may have one pipe for stdout and stderr. CRIU takes a descriptor only once.
         names: list[str] = note["streams"]
@@ -181,12 +176,20 @@ def _skip_low_pids() -> None:
     Path("/proc/sys/kernel/ns_last_pid").write_text(str(_FIRST_PID))
 
 
-def _pack_shared_memory(file: Path) -> None:
-    """The program's own named semaphores and segments. To CRIU they are files like any other."""
-    with tarfile.open(file, "w") as archive:
-        for path in sorted(Path(SHARED_MEMORY).glob("*")):
-            if not path.is_symlink() and path.stat().st_dev == path.parent.stat().st_dev:
-                archive.add(path, path.name)
+def _check_spare_names(host: Host, folder: Path, stack: ExitStack) -> None:
+    """CRIU links one to each open file that has lost its name but not all, as deleting does on NFS.
+
+    A restart needs them, so they must be in the checkpoint. With --leave-running they would be gone.
+    """
+    names = files.spare_names(folder)
+    for name in names:
+        stack.callback(name.unlink, missing_ok=True)
+    for name in names:
+        if not (name.is_relative_to(host.folder) or name.is_relative_to(SHARED_MEMORY)):
+            raise CheckpointError(
+                f"it has a deleted file of {name.parent} open, and CRIU can carry that only in the "
+                "work folder"
+            )
 
 
 def _streams(host: Host) -> list[str]:

@@ -1,5 +1,6 @@
 """CRIU's image files: two magic numbers, and then protobuf messages, each after its size."""
 
+import os
 import re
 import resource
 from collections.abc import Callable, Iterable, Iterator
@@ -11,11 +12,12 @@ from ..engine import PIECE_BYTES
 _MAGIC_BYTES = 8
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
-# The fields' numbers, from CRIU's pagemap.proto, core.proto and creds.proto.
+# The fields' numbers, from CRIU's pagemap.proto, core.proto, creds.proto and regfile.proto.
 _PAGES_ID = 1
 _ADDRESS, _PAGES, _FLAGS, _PAGES_SINCE_4_2 = 1, 2, 4, 5
 _PRESENT = 4
 _THREAD, _CREDENTIALS = 5, 10
+_REGULAR_FILE, _NAME = 3, 6
 _GROUP_IDS, _GROUPS = (2, 4, 6, 8), 14
 
 _Field = tuple[int, int, int | bytes]
@@ -94,12 +96,28 @@ def pieces(file: Path) -> Iterator[tuple[str, int]]:
                     yield f"memory-{owner}-{address:x}", offset
 
 
-def _entries(page_map: Path) -> Iterator[dict[int, int]]:
-    with page_map.open("rb") as file:
+def spare_names(folder: Path) -> list[Path]:
+    """The hard links that CRIU has made for this image."""
+    found = (_inner(_inner(each, _REGULAR_FILE), _NAME) for each in _messages(folder / "files.img"))
+    names = (Path("/", os.fsdecode(each)) for each in found)
+    return [each for each in names if re.fullmatch(r"link_remap\.\d+", each.name)]
+
+
+def _inner(message: bytes, field: int) -> bytes:
+    values = (value for number, _, value in _fields(message) if number == field)
+    return next((each for each in values if isinstance(each, bytes)), b"")
+
+
+def _messages(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
         file.seek(_MAGIC_BYTES)
         while size := int.from_bytes(file.read(4), "little"):
-            fields = _fields(file.read(size))
-            yield {number: value for number, _, value in fields if isinstance(value, int)}
+            yield file.read(size)
+
+
+def _entries(page_map: Path) -> Iterator[dict[int, int]]:
+    for each in _messages(page_map):
+        yield {number: value for number, _, value in _fields(each) if isinstance(value, int)}
 
 
 def _windows(entries: Iterator[dict[int, int]]) -> Iterator[tuple[int, int]]:

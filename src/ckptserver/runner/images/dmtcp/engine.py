@@ -4,8 +4,8 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ....model.errors import CheckpointError, Incompatible, Invalid, reason
@@ -132,11 +132,12 @@ class Dmtcp(Engine):
         session = self._begin(host, restarting=len(files))
         coordinator, log = session.coordinator, session.log
         command = [self._restarter, *session.flags, "--no-strict-checking", *map(str, files)]
-        host.start(command, session.environment(env))
-        # The first process would wait for ever for one that has failed.
-        session.wait_while_busy(
-            lambda: coordinator.is_held() or coordinator.has_lost_one or log.error()
-        )
+        with _folders_of_deleted(t for had in note["descriptors"].values() for t in had.values()):
+            host.start(command, session.environment(env))
+            # The first process would wait for ever for one that has failed.
+            session.wait_while_busy(
+                lambda: coordinator.is_held() or coordinator.has_lost_one or log.error()
+            )
         if not coordinator.is_held():
             session.wait(log.error, 1)
             error, how = log.error(), "has died" if coordinator.has_lost_one else "is stuck"
@@ -154,3 +155,20 @@ class Dmtcp(Engine):
             yield f"process-{file.stem}", 0
             for address, offset in images.windows(file):
                 yield f"memory-{file.stem}-{address:x}", offset
+
+
+@contextmanager
+def _folders_of_deleted(targets: Iterable[str]) -> Iterator[None]:
+    """DMTCP makes a deleted file anew where it was, though that folder may have been deleted too."""
+    with ExitStack() as stack:
+        for target in filter(re.compile(r"/.* \(deleted\)").fullmatch, targets):
+            for folder in reversed(Path(target).parents):
+                with suppress(OSError):
+                    folder.mkdir()
+                    stack.callback(_remove_if_empty, folder)
+        yield
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -131,8 +131,8 @@ static int control(int fd, int command, void *argument) {
 
 DEFINE_CONTROL(fcntl)
 
-/* DMTCP restores only the descriptors that it saw being made. It overlooks tmpfile, and the names
- * for large files, which Python, Perl and gfortran call. */
+/* DMTCP restores only the descriptors that it saw being made. It overlooks tmpfile, shm_open, and
+ * the names for large files, which Python, Perl and gfortran call. */
 
 DEFINE_CONTROL(fcntl64)
 
@@ -140,6 +140,12 @@ int mkstemp64(char *name) { return mkstemp(name); }
 int mkostemp64(char *name, int flags) { return mkostemp(name, flags); }
 int mkstemps64(char *name, int suffix) { return mkstemps(name, suffix); }
 int mkostemps64(char *name, int suffix, int flags) { return mkostemps(name, suffix, flags); }
+
+int shm_open(const char *name, int flags, mode_t mode) {
+    char path[4096];
+    snprintf(path, sizeof path, "/dev/shm/%s", name + strspn(name, "/"));
+    return open(path, flags | O_NOFOLLOW | O_CLOEXEC, mode);
+}
 
 FILE *tmpfile(void) {
     char name[4096];
