@@ -79,7 +79,7 @@ class JobRun:
         if self._options.image:
             from .images.images import Images
 
-            self._images = Images(self._options, self._folder)
+            self._images = Images(self._options, self._folder, self._signals)
         try:
             run = self._progress.start()
         except Finished:
@@ -179,7 +179,7 @@ class JobRun:
         """Only a finished job's files are stored with no image, so exit 85 is a failure here."""
         status = loop.run_with_images(images)
         leaving = status is None or self._was_warned(loop)
-        if status == 0 and not leaving:
+        if status == 0 and (images.has_finished or not leaving):
             return self._finish(loop)
         loop.drain()
         return self._fail(status) if status and not leaving else self._leave()

@@ -4,6 +4,7 @@ import os
 import signal
 import stat
 import subprocess
+import time
 from contextlib import suppress
 
 import pytest
@@ -248,7 +249,8 @@ def test_it_goes_on_through_a_folder_of_inputs_where_it_was(start, root):
 def test_a_script_can_open_its_pipes_by_name(start, root):
     script = (
         "exec 3> >(cat); while read -r word; do echo $word >/dev/fd/3; done < <(\n"
-        f"  echo at go; until [ -e {root}/go ]; do sleep 0.1; done; echo on | sed -n p /dev/stdin)\n"
+        f"  echo at go; until [ -e {root}/go ]; do sleep 0.1; done\n"
+        "  echo on | sed -n p /dev/stdin)\n"
         "exec 3>&-; sleep 1"
     )
     evict(start("bash", "-ec", script))
@@ -290,3 +292,65 @@ def test_an_open_file_that_is_left_with_another_name_is_carried(start, root):
         leg.ends_with(0)
     assert leg.stdout == "data\n"
     assert os.listdir(leg.scratch / "work") == ["new"]
+
+
+def test_an_eviction_may_end_the_other_ends_of_its_pipes(start, root):
+    """Both go a moment before `ckpt run` is warned."""
+    (fed, feed), (printed, output) = os.pipe(), os.pipe()
+    command = python(
+        root,
+        "import threading; first = os.read(0, 9); say('at go', 2)\n"
+        "def chatter():\n"
+        "    while True: say('.'); time.sleep(0.001)\n"
+        "signal.signal(signal.SIGPIPE, signal.SIG_DFL)\n"
+        "threading.Thread(target=chatter, daemon=True).start()\n"
+        "pathlib.Path('copy').write_bytes(first + sys.stdin.buffer.read())",
+    )
+    os.write(feed, b"one ")
+    before = ["bash", "-c", f'exec "$@" >&{output}', "-"]
+    with start(*command, before=before, stdin=fed, pass_fds=[output]) as leg:
+        leg.wait_until(lambda leg: "at go" in leg.stderr)
+        for fd in (feed, printed, fed, output):
+            os.close(fd)
+        time.sleep(0.05)
+        leg.process.terminate()
+        leg.ends_with(99)
+    assert leg.stored
+    with start(*command, before=["sh", "-c", 'echo one two | "$@"', "-"]) as leg:
+        leg.ends_with(0)
+    assert leg.resumed_from
+    assert (leg.scratch / "work/copy").read_text() == "one two\n"
+
+
+def test_a_stream_may_not_go_on_past_the_end_that_it_has_seen(start, root):
+    command = python(root, "sys.stdin.read(); pause('go')")
+    evict(start(*command, before=["bash", "-c", 'exec "$@" < <(echo 1)', "-"]))
+    (root / "go").touch()
+    with start(*command, before=["sh", "-c", 'seq 2 | "$@"', "-"]) as leg:
+        leg.ends_with(10)
+    with start(*command, before=["sh", "-c", 'seq 1 | "$@"', "-"]) as leg:
+        leg.ends_with(0)
+
+
+@pytest.mark.parametrize("engine", ["criu"], indirect=True)  # DMTCP's helpers have ended lately
+@pytest.mark.parametrize(
+    ("code", "to_all", "status"),
+    [
+        ("pause('go')", False, 0),
+        ("pause('go')", True, 0),
+        ("signal.pthread_sigmask(0, [15]); pause('go'); signal.sigwait([15])", True, 99),
+    ],
+)
+def test_an_exit_0_after_a_warning_finishes_unless_it_was_heard(start, root, code, to_all, status):
+    with start(*python(root, code)) as leg:
+        leg.wait_until(says("at go"))
+        runner, *others = family(leg.process.pid)
+        program = next(pid for pid in others if os.getsid(pid) == pid)
+        os.kill(runner, signal.SIGSTOP)
+        for pid in (runner, *(others if to_all else ())):
+            os.kill(pid, signal.SIGTERM)
+        (root / "go").touch()
+        eventually(lambda: not is_alive(program), PATIENCE)
+        os.kill(runner, signal.SIGCONT)
+        leg.ends_with(status)
+    assert ("has finished" in leg.stderr) == (status == 0)

@@ -127,3 +127,14 @@ def test_the_program_goes_on_after_an_image_has_failed(start, root):
         leg.wait_until(lambda leg: says("at go")(leg) and len(leg.stored) > count)
         (root / "go").touch()
         leg.ends_with(0)
+
+
+@only_criu
+def test_what_a_restored_folder_would_upset_is_named(start, root):
+    code = (
+        "import sqlite3; database = sqlite3.connect('db'); database.execute('create table t(x)')\n"
+        "listing = os.scandir(); next(listing); pause('go')"
+    )
+    with start(*python(root, code)) as leg:
+        leg.wait_until(lambda leg: "has the SQLite database db open" in leg.stderr)
+        leg.wait_until(lambda leg: "is reading the list of files in" in leg.stderr)

@@ -25,6 +25,7 @@ from . import nodes, obstacles, pieces
 from .checks import find_engine, rehearse
 from .mark import mark_of
 from .program import Ended, Program, Setting, remove
+from .shield import LATELY_SECONDS
 
 # A look at what the program has open comes early, and then ever more seldom.
 _FIRST_LOOK, _RAREST_LOOK = 1.0, 30.0
@@ -40,12 +41,21 @@ class Images:
 
     _program: Program
 
-    def __init__(self, options: RunOptions, folder: Folder) -> None:
+    def __init__(self, options: RunOptions, folder: Folder, signals: Signals) -> None:
         self.engine = find_engine(options)
         self._options, self._folder, self._name = options, folder, options.command[0]
         self._warn = cache(options.warn)
         isolated = rehearse(self.engine)
-        self._setting = Setting(self.engine, isolated, options.folder, options.cwd, self._warn)
+        self._setting = Setting(
+            self.engine,
+            isolated,
+            options.folder,
+            options.cwd,
+            self._warn,
+            lambda: signals.first is not None,
+        )
+        self.has_finished = False
+        """Whether the program has exited 0 just after a warning, and not because of it."""
         self._lock = threading.Lock()
         self._stands_still = False
         """Whether the program has not run since the latest image."""
@@ -110,6 +120,9 @@ class Images:
             )
             save = partial(self._save_at_last, serve, queue, signals)
             attempt(save, f"{self._name} is stopped with no new image")
+        if signals.first is not None and child.poll() == 0:
+            is_recent = time.monotonic() - signals.first_at < LATELY_SECONDS / 2
+            self.has_finished = is_recent and not self._program.may_have_heard()
 
     def _until_warned(
         self, serve: Serve, attempt: _Attempt, queue: StoreQueue, signals: Signals

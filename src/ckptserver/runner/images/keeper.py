@@ -22,6 +22,8 @@ from .host import Host, is_readable
 from .obstacles import open_things
 
 NO_NAMESPACES = "no-namespaces"
+DROPPED = "dropped"
+"""A file in the scratch folder. Once the whole program has ended, it has `Shield.dropped`."""
 
 
 class Plan(NamedTuple):
@@ -74,6 +76,9 @@ class _Keeper:
                     self._runner.send(open_things(host.shield.processes, self._engine))
                 else:
                     self._dump(Path(folder))
+        if not host.shield.threads:
+            with suppress(OSError):
+                (host.scratch / DROPPED).write_bytes(bytes(host.shield.dropped))
         os.write(report, b"%d" % host.status)
         self._runner.close()
         if host.shield.threads:  # `ckpt run` sees to the processes that are left

@@ -15,7 +15,9 @@ from .engine import Engine
 from .namespaces import SHARED_MEMORY
 
 SOCKET, DEVICE = "network socket", "device"
-_WRITTEN, _READ = "written", "read"
+_WRITTEN, _READ, _LISTED = "written", "read", "listed"
+# A database with a rollback journal. One in WAL mode has 2 and 2 at the end.
+_SQLITE = re.compile(rb"SQLite format 3\0..\x01\x01", re.DOTALL)
 _PLAIN_DEVICES = re.compile(r"/dev/(null|zero|full|u?random|tty|ptmx|pts/.*)")
 _SHARED_MAPPING = re.compile(rb"^\S+ .w.s \S+ \S+ \d+ +(/.*)$", re.MULTILINE)
 
@@ -53,6 +55,9 @@ def _opened_by(pid: int, sockets: set[str], engine: Engine) -> Iterator[tuple[st
                     yield SOCKET, ""
                 elif stat.S_ISCHR(status.st_mode) and not _PLAIN_DEVICES.fullmatch(target):
                     yield DEVICE, target
+                elif stat.S_ISDIR(status.st_mode):
+                    if not read_proc(pid, f"fdinfo/{fd}").startswith(b"pos:\t0\n"):
+                        yield _LISTED, target
                 elif stat.S_ISREG(status.st_mode) and status.st_nlink and target.startswith("/"):
                     if os.lstat(link).st_mode & stat.S_IWUSR:
                         yield _WRITTEN, target
@@ -70,9 +75,16 @@ def warning(thing: Thing, engine: Engine, folder: Folder, seen_as: str) -> str |
         why = engine.obstacle(kind)
         what = f"the device {path}" if path else f"a {kind}"
         return why and f"{program} has {what} open; {why}"
+    if kind == _LISTED:
+        return (
+            f"{program} is reading the list of files in {path}, and on another file system it may "
+            "meet some twice and miss others; have it read the whole list at once"
+            if (path + "/").startswith(seen_as + "/")
+            else None
+        )
     if path.startswith(seen_as + "/"):
         if not folder.leaves_alone(inside := os.fsencode(path.removeprefix(seen_as + "/"))):
-            return None
+            return _sqlite_warning(program, inside, folder) if kind == _WRITTEN else None
         cause = f"has {paths.shown(inside)} open, which is not stored"
         cure = "take it out of --exclude, and keep the job's own log out of the program's hands"
     elif folder.holds(os.fsencode(path)):
@@ -83,3 +95,13 @@ def warning(thing: Thing, engine: Engine, folder: Folder, seen_as: str) -> str |
     else:
         return None
     return f"{program} {cause}, so a restart may fail or find that file out of step; {cure}"
+
+
+def _sqlite_warning(program: str, inside: bytes, folder: Folder) -> str | None:
+    with suppress(OSError), open(folder.locate(inside), "rb") as file:
+        if _SQLITE.match(file.read(20)):
+            return (
+                f"{program} has the SQLite database {paths.shown(inside)} open, and after a "
+                "restart SQLite would refuse to write to it; use `PRAGMA journal_mode=WAL`"
+            )
+    return None

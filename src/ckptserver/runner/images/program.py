@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -45,6 +46,7 @@ class Setting(NamedTuple):
     cwd: str | None
     warn: Callable[[str], None] | None
     """None for a rehearsal, which has none of our streams."""
+    is_warned: Callable[[], bool] = lambda: False
 
     @property
     def seen_as(self) -> str:
@@ -77,7 +79,7 @@ class Program:
     ) -> None:
         self.setting = setting
         self.command = list(map(setting.translate, command))
-        self._input = Input(image and image[1], is_used=setting.warn is not None)
+        self._input = Input(image and image[1], setting.warn is not None, setting.is_warned)
         self._outputs = self._open_outputs()
         self._scratch = Path(os.path.realpath(setting.folder), SCRATCH)
         (self._scratch / "private").mkdir(0o700, parents=True)
@@ -101,7 +103,8 @@ class Program:
         if not (warn := self.setting.warn):
             return []
         # Two pipes into one file would change the order of the lines.
-        return [Output(fd, warn) for fd in ((1,) if os.path.sameopenfile(1, 2) else (1, 2))]
+        fds = (1,) if os.path.sameopenfile(1, 2) else (1, 2)
+        return [Output(fd, warn, self.setting.is_warned) for fd in fds]
 
     def _plan(self, env: Mapping[str, str], image: tuple[Path, Note] | None) -> keeper.Plan:
         setting, stdin = self.setting, self._input.source
@@ -156,6 +159,15 @@ class Program:
         with suppress(OSError):
             self._keeper.send(None)
 
+    def may_have_heard(self) -> bool:
+        """Whether a warning may have reached it, and so be why it has ended."""
+        time.sleep(_LOOK_SECONDS)  # a scheduler signals one process after another
+        try:
+            dropped = (self._scratch / keeper.DROPPED).read_bytes()
+        except OSError:
+            return True
+        return any(self.child.has_had(each) for each in SHIELDED if each not in dropped)
+
     def close(self) -> None:
         self.child.kill()
         self._keeper.close()
@@ -164,7 +176,7 @@ class Program:
 
 
 def _pipe_to_nowhere() -> int:
-    return Output(os.open(os.devnull, os.O_WRONLY), print).fd
+    return Output(os.open(os.devnull, os.O_WRONLY), print, lambda: False).fd
 
 
 remove = partial(shutil.rmtree, ignore_errors=True)

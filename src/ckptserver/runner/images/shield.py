@@ -6,12 +6,16 @@ outside. It is not involved in system calls, so the program runs at full speed.
 """
 
 import ctypes
+import math
 import os
+import re
 import signal
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
 from ...model.errors import CheckpointError
+from ..processes.tree import read_proc
 from ..signals import INTERRUPTS, WARNINGS
 
 SHIELDED = (*WARNINGS, *INTERRUPTS)
@@ -25,6 +29,7 @@ _WALL = 0x40000000
 _SENT_BY_A_PROCESS = (0, -1)  # SI_USER and SI_QUEUE
 _SENDER = 4 if ctypes.sizeof(ctypes.c_long) == 8 else 3  # si_pid among the ints of a siginfo_t
 _ALL_SIGNALS = (1 << 64) - 1
+LATELY_SECONDS = 10.0
 _HOLD_SECONDS = (0.1, 0.1, 0.2, 0.5, 1, 2, 4, 8)
 
 _libc = ctypes.CDLL(None)
@@ -57,6 +62,10 @@ class Shield:
         """All of the program's. It is empty where tracing is forbidden."""
         self.is_up = True
         self._seen: set[int] = set()
+        self._dropped: dict[int, set[int]] = {}
+        """For each living process."""
+        self._missed_at: dict[int, float] = dict.fromkeys(SHIELDED, -math.inf)
+        """When a process last ended without that signal having been dropped for it."""
         self._held: dict[int, bool] | None = None
         """During a hold: whether each thread that has come to it was stopped by a signal."""
 
@@ -67,12 +76,23 @@ class Shield:
         return is_traced
 
     def _add(self, thread: int) -> None:
+        if thread not in self.threads and _process_of(thread) == thread:
+            self._dropped.setdefault(thread, set())
         self.threads.add(thread)
         self._seen.add(thread)
 
     @property
     def processes(self) -> list[int]:
-        return sorted(each for each in self.threads if _leads(each))
+        return sorted(each for each in self.threads if _process_of(each) == each)
+
+    @property
+    def dropped(self) -> list[int]:
+        """The signals that were kept from every process that has ended lately.
+
+        One that is taken with `sigwait` or `signalfd` does not come past a tracer.
+        """
+        since = time.monotonic() - LATELY_SECONDS
+        return [number for number, at in self._missed_at.items() if self._seen and at < since]
 
     def serve(self) -> Iterator[tuple[int, int]]:
         """Deal with all that has happened. Yields each process that has ended, with its status."""
@@ -83,6 +103,8 @@ class Shield:
                     self._on_stop(thread, status >> 16, os.WSTOPSIG(status))
                 else:
                     self.threads.discard(thread)
+                    for number in set(SHIELDED) - self._dropped.pop(thread, set(SHIELDED)):
+                        self._missed_at[number] = time.monotonic()
                     yield thread, os.waitstatus_to_exitcode(status)
 
     def _on_stop(self, thread: int, event: int, number: int) -> None:
@@ -113,7 +135,9 @@ class Shield:
             return False
         info = (ctypes.c_int * 32)()
         _ptrace(_GETSIGINFO, thread, info)
-        return info[2] in _SENT_BY_A_PROCESS and info[_SENDER] not in self._seen
+        if is_from_outside := info[2] in _SENT_BY_A_PROCESS and info[_SENDER] not in self._seen:
+            self._dropped.get(_process_of(thread), set()).add(number)
+        return is_from_outside
 
     def hold(self, wait: Callable[[Callable[[], bool], float], bool]) -> None:
         # The caller of vfork cannot stop until its child has gone on, so it takes several tries.
@@ -167,7 +191,7 @@ class Shield:
         return stood_still
 
 
-def _leads(thread: int) -> bool:
-    with suppress(OSError), open(f"/proc/{thread}/status", "rb") as status:
-        return b"\nTgid:\t%d\n" % thread in status.read()
-    return False
+def _process_of(thread: int) -> int:
+    """0 if it has gone."""
+    found = re.search(rb"\nTgid:\t(\d+)", read_proc(thread, "status"))
+    return int(found[1]) if found else 0

@@ -20,6 +20,7 @@ from .host import is_readable
 
 _CHUNK = 1 << 16
 _LOOK_SECONDS = 0.1
+_DOUBT_SECONDS = 0.5
 
 
 def _unread(pipe: int) -> int:
@@ -32,12 +33,22 @@ def _wait_writable(fd: int) -> None:
     poll.poll()
 
 
+def _is_eviction(is_warned: Callable[[], bool]) -> bool:
+    """Whether that is why the other end of a pipe has gone. Its process may be signalled first."""
+    until = time.monotonic() + _DOUBT_SECONDS
+    while not is_warned() and time.monotonic() < until:
+        time.sleep(0.01)
+    return is_warned()
+
+
 class Output:
     """A pipe for the program, which is copied to one of our descriptors."""
 
-    def __init__(self, target: int, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, target: int, warn: Callable[[str], None], is_warned: Callable[[], bool]
+    ) -> None:
         self._source, self.fd = os.pipe()
-        self._target, self._warn = target, warn
+        self._target, self._warn, self._is_warned = target, warn, is_warned
         self._busy = threading.Lock()
         self._is_open = True
         threading.Thread(target=self._copy, name="ckpt-output", daemon=True).start()
@@ -52,14 +63,17 @@ class Output:
                         os.close(self._source)
 
     def _write(self, data: bytes) -> bool:
-        """Returns False if the reader has gone, which the program then finds out for itself."""
+        """Returns False if the reader has gone, which the program then finds out for itself.
+
+        At an eviction that could kill it before its image is taken.
+        """
         try:
             while data:
                 _wait_writable(self._target)
                 with suppress(BlockingIOError):
                     data = data[os.write(self._target, data) :]
         except BrokenPipeError:
-            return False
+            return _is_eviction(self._is_warned)
         except OSError as error:
             self._warn(f"some of the program's output is lost: {reason(error)}")
         return True
@@ -79,7 +93,8 @@ class Output:
 class _Feed:
     """Copies our stdin to a pipe, and knows how much of it the program has taken."""
 
-    def __init__(self, earlier: Note | None) -> None:
+    def __init__(self, earlier: Note | None, is_warned: Callable[[], bool]) -> None:
+        self._is_warned, self._has_ended = is_warned, False
         self.fd, self._sink = os.pipe()
         self._kept = os.dup(self.fd)
         os.set_blocking(self._sink, False)
@@ -89,6 +104,7 @@ class _Feed:
         """What follows the bytes that are counted."""
         if earlier:
             self._skip(earlier["taken"])
+            self._has_ended = earlier["ended"] and not self._read(1)
             if self.note() != earlier:
                 raise _other_stdin(f"had read {earlier['taken']} bytes from a pipe")
         threading.Thread(target=self._copy, name="ckpt-input", daemon=True).start()
@@ -114,14 +130,17 @@ class _Feed:
                     count = os.write(self._sink, data)
                     self._sent, data = self._sent + data[:count], data[count:]
                 self.note()
-        os.close(self._sink)
+        if not _is_eviction(self._is_warned):  # the program would take a part for the whole
+            self._has_ended = True
+            os.close(self._sink)
 
     def note(self) -> Note:
         with self._lock:
             count = len(self._sent) - _unread(self._kept)
             self._digest.update(self._sent[:count])
             self._taken, self._sent = self._taken + count, self._sent[count:]
-            return {"taken": self._taken, "digest": self._digest.hexdigest()}
+            ended = self._has_ended and not self._sent
+            return {"taken": self._taken, "digest": self._digest.hexdigest(), "ended": ended}
 
 
 def _other_stdin(what: str) -> CheckpointError:
@@ -131,7 +150,7 @@ def _other_stdin(what: str) -> CheckpointError:
 class Input:
     """A file stays a file, since programs rewind it. Of a pipe, a later run skips what was read."""
 
-    def __init__(self, image: Note | None, is_used: bool) -> None:
+    def __init__(self, image: Note | None, is_used: bool, is_warned: Callable[[], bool]) -> None:
         self.source: int | tuple[str, int] = (os.devnull, 0)
         self._feed: _Feed | None = None
         self._note: Note = {}
@@ -146,7 +165,7 @@ class Input:
             position = image["position"] if image else os.lseek(0, 0, os.SEEK_CUR)
             self.source = (_stdin_path(), position)
         else:
-            self._feed = _Feed(earlier)
+            self._feed = _Feed(earlier, is_warned)
             self.source = self._feed.fd
 
     def note(self) -> Note:

@@ -177,9 +177,9 @@ def _skip_low_pids() -> None:
 
 
 def _check_spare_names(host: Host, folder: Path, stack: ExitStack) -> None:
-    """CRIU links one to each open file that has lost its name but not all, as deleting does on NFS.
+    """CRIU links one to each open file that has lost one of its names, as a deleted one on NFS has.
 
-    A restart needs them, so they must be in the checkpoint. With --leave-running they would be gone.
+    A restart needs them, so they must be in the checkpoint. --leave-running would remove them.
     """
     names = files.spare_names(folder)
     for name in names:

@@ -159,7 +159,7 @@ class Dmtcp(Engine):
 
 @contextmanager
 def _folders_of_deleted(targets: Iterable[str]) -> Iterator[None]:
-    """DMTCP makes a deleted file anew where it was, though that folder may have been deleted too."""
+    """DMTCP makes a deleted file anew where it was, though that folder may have gone too."""
     with ExitStack() as stack:
         for target in filter(re.compile(r"/.* \(deleted\)").fullmatch, targets):
             for folder in reversed(Path(target).parents):
