@@ -238,3 +238,17 @@ def test_shared_memory_that_is_left_open_is_carried(start, root):
     with start(*command) as leg:
         leg.ends_with(0)
     assert leg.stdout == "data\n"
+
+
+def test_the_reader_of_a_named_pipe_finds_its_end(start, root):
+    command = python(
+        root,
+        "os.mkfifo('pipe'); reader = os.open('pipe', os.O_RDONLY | os.O_NONBLOCK)\n"
+        "writer = os.open('pipe', os.O_WRONLY); os.write(writer, b'data'); pause('go')\n"
+        "os.close(writer); say([os.read(reader, 9), os.read(reader, 9)]); os.unlink('pipe')",
+    )
+    evict(start(*command))
+    (root / "go").touch()
+    with start(*command) as leg:
+        leg.ends_with(0)
+    assert leg.stdout == "[b'data', b'']\n"

@@ -80,7 +80,7 @@ class Program:
         self.setting = setting
         self.command = list(map(setting.translate, command))
         self._input = Input(image and image[1], setting.warn is not None, setting.is_warned)
-        self._outputs = self._open_outputs()
+        self._outputs = self._open_outputs(bool(image and image[1]["merged"]))
         self._scratch = Path(os.path.realpath(setting.folder), SCRATCH)
         (self._scratch / "private").mkdir(0o700, parents=True)
         plan = self._plan(env, image)
@@ -99,11 +99,11 @@ class Program:
             self.close()
             raise
 
-    def _open_outputs(self) -> list[Output]:
+    def _open_outputs(self, were_merged: bool) -> list[Output]:
         if not (warn := self.setting.warn):
             return []
         # Two pipes into one file would change the order of the lines.
-        fds = (1,) if os.path.sameopenfile(1, 2) else (1, 2)
+        fds = (1,) if were_merged or os.path.sameopenfile(1, 2) else (1, 2)
         return [Output(fd, warn, self.setting.is_warned) for fd in fds]
 
     def _plan(self, env: Mapping[str, str], image: tuple[Path, Note] | None) -> keeper.Plan:
@@ -149,7 +149,7 @@ class Program:
     def dump(self, folder: Path) -> Note:
         """The program then stands still until `go_on`."""
         note: Note = self._ask(self.setting.translate(str(folder)))
-        return note | {"stdin": self._input.note()}
+        return note | {"stdin": self._input.note(), "merged": len(self._outputs) < 2}
 
     def flush(self) -> None:
         for output in self._outputs:

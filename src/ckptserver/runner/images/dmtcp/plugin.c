@@ -27,7 +27,7 @@
 enum { MOST_KEPT = 1024, FIRST_KEPT = 842 };
 
 /* The C library's second names, which DMTCP does not intercept. */
-int __close(int), __dup2(int, int), __fcntl(int, int, ...);
+int __close(int), __dup2(int, int), __fcntl(int, int, ...), __open(const char *, int, ...);
 
 static struct { int fd, original, flags; } kept[MOST_KEPT];
 static int kept_count, is_checkpointing;
@@ -77,9 +77,38 @@ static void note_positions(void) {
         positions[fd] = !fstat(fd, &file) && S_ISDIR(file.st_mode) ? lseek(fd, 0, SEEK_CUR) : 0;
 }
 
+/* A restart opens a named pipe for writing too, so its reader would never find the end. */
+static char reads_fifo[FIRST_KEPT];
+
+static void note_readers(void) {
+    struct stat file;
+    struct statfs system;
+    for (int fd = 0; fd < FIRST_KEPT; fd++)
+        reads_fifo[fd] = !fstat(fd, &file) && S_ISFIFO(file.st_mode) && !fstatfs(fd, &system) &&
+                         system.f_type != PIPEFS_MAGIC &&
+                         (__fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDONLY;
+}
+
+static void reopen_for_reading(int fd) {
+    char name[32];
+    snprintf(name, sizeof name, "/proc/self/fd/%d", fd);
+    int flags = __fcntl(fd, F_GETFD), reader = __open(name, O_RDONLY | O_NONBLOCK);
+    if (reader < 0)
+        return;
+    __fcntl(reader, F_SETFL, __fcntl(fd, F_GETFL));
+    __dup2(reader, fd);
+    __fcntl(fd, F_SETFD, flags);
+    __close(reader);
+}
+
 static void on_event(DmtcpEvent_t event, DmtcpEventData_t *data) {
-    if (event == DMTCP_EVENT_PRECHECKPOINT)
+    if (event == DMTCP_EVENT_PRECHECKPOINT) {
         note_positions();
+        note_readers();
+    }
+    for (int fd = 0; event == DMTCP_EVENT_RESTART && fd < FIRST_KEPT; fd++)
+        if (reads_fifo[fd])
+            reopen_for_reading(fd);
     for (int fd = 0; event == DMTCP_EVENT_RESTART && fd < FIRST_KEPT; fd++)
         if (positions[fd] > 0)
             lseek(fd, positions[fd], SEEK_SET);
