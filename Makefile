@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: setup run demo test lint format clean
+.PHONY: setup run demo test lengthy-test lint format clean
 
 setup: $(READY)
 
@@ -22,6 +22,10 @@ fast_tests = $(1)/python -m compileall -q src && $(1)/pytest --quiet --numproces
 
 test: $(READY)
 	$(call fast_tests,$(BIN))
+
+# These would take `make test` past its three minutes.
+lengthy-test: $(READY)
+	$(call fast_tests,$(BIN)) -m 'lengthy and not slow'
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -167,7 +171,7 @@ fleet: $(READY)
 ENGINE ?= ceph
 CEPH_PACKAGES := ceph-fuse ceph-mds ceph-mon ceph-osd curl iproute2 radosgw
 FLEET_TESTS ?= tests/system/fleet tests/storage/bucket tests/storage/test_contract.py \
-	tests/client/test_server_lists.py
+	tests/storage/test_pending_contract.py tests/client/test_server_lists.py
 
 # Needs root. ENGINE is ceph, seaweedfs, folder or cephfs.
 fleet-test: $(READY) $(if $(filter seaweedfs,$(ENGINE)),fleet-setup)

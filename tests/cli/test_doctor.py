@@ -127,6 +127,7 @@ def test_it_names_the_jobs_that_restart_without_progress(server, client):
     ]
 
 
+@pytest.mark.lengthy
 def test_storing_the_same_content_again_under_ckpt_run_is_no_progress(server, target):
     def stuck_after(text):
         command = ("sh", "-c", f"echo {text} > state")

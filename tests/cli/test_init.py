@@ -6,6 +6,7 @@ from tests.support.commands import assert_fails, run_daemon_command, succeeded
 from tests.support.servers import ThreadServer
 
 
+@pytest.mark.lengthy
 def test_init_makes_a_spool_that_a_daemon_with_no_create_serves(tmp_path, tree):
     (tmp_path / "server.toml").write_text('spool = "spool"\nno_create = true\n')
     config = ("--config", tmp_path / "server.toml")

@@ -142,6 +142,7 @@ def test_damage_keeps_its_type_when_a_loader_wraps_it(server, client):
         load(saved.open("a"))
 
 
+@pytest.mark.lengthy
 def test_both_outlive_the_idle_timeout_and_a_checkpoint_outlives_pruning(serve):
     server = serve("--idle-timeout", "2s", "--keep", 1)
     client = server.client()

@@ -136,6 +136,7 @@ def test_holes_are_read_where_seek_data_may_lie(client, target, tmp_path, monkey
     assert (target / "sparse").read_bytes() == b"data".ljust(size, b"\0")
 
 
+@pytest.mark.lengthy
 def test_64_descriptors_are_enough_for_any_number_of_files(spawn, tree, target):
     def few():
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))

@@ -23,6 +23,7 @@ STAGING = f".ckpt-staging-{KEY}"
 
 
 @pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.lengthy
 def test_a_client_killed_at_any_step_leaves_old_files_or_a_marker_and_the_next_mends_it(
     server, client, stored, target, exact
 ):

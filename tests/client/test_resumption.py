@@ -69,6 +69,7 @@ def test_a_restore_cut_twice_fetches_little_again(server, client, tree, target, 
 
 
 @ways
+@pytest.mark.lengthy
 def test_a_store_goes_on_after_the_daemon_is_killed(spawn, tree, target, stream):
     server, files = spawn(), SHAPES["one file"]
     stall = Fault(UP, "stall", after=36 * MIB)
@@ -82,6 +83,7 @@ def test_a_store_goes_on_after_the_daemon_is_killed(spawn, tree, target, stream)
     assert restored(server.client(), target) == files
 
 
+@pytest.mark.lengthy
 def test_a_restore_goes_on_after_the_daemon_is_killed(spawn, tree, target):
     server, files = spawn(), SHAPES["one file"]
     server.client().store("sim", tree(files))
@@ -168,6 +170,7 @@ def test_a_restore_whose_checkpoint_was_pruned_meanwhile_takes_the_newest(serve,
     assert contents(target) == newer
 
 
+@pytest.mark.lengthy
 def test_a_job_that_was_suspended_past_both_timeouts_goes_on(serve, tree):
     server, stall = serve("--idle-timeout", "1s"), Fault(UP, "stall", after=MIB)
     with Proxy(server, stall) as proxy:

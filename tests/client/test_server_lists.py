@@ -53,6 +53,7 @@ def raise_heard(text):
     raise Heard(text)
 
 
+@pytest.mark.lengthy
 def test_a_command_says_that_there_is_no_server_and_goes_on_trying(server):
     env = server.env()
     server.stop()

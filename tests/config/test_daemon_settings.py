@@ -96,6 +96,7 @@ def test_a_bad_file_is_refused_with_its_cause(load, toml, cause):
         load(toml=toml)
 
 
+@pytest.mark.lengthy
 def test_the_command_names_where_a_bad_setting_came_from(tmp_path):
     spool = ("--spool", tmp_path / "spool")
     assert_fails(run_daemon_command(), 2, "--spool")
@@ -168,6 +169,7 @@ def test_what_a_daemon_ignores_is_in_its_log(spawn):
     ]
 
 
+@pytest.mark.lengthy
 def test_an_action_in_place_of_a_tokens_owner_is_pointed_out(server):
     listed = run_daemon_command("token", "list", "--spool", server.spool)
     assert "for an owner called 'list'" in listed.stderr

@@ -38,6 +38,7 @@ def test_a_second_daemon_leaves_the_first_ones_spool_alone(server, client):
     assert upload.result.number == 1
 
 
+@pytest.mark.lengthy
 def test_a_port_in_use_is_named(server, tmp_path):
     for flag in ("--listen", "--metrics"):
         result = run_daemon_command("--spool", tmp_path / "second", flag, server.address)
@@ -53,6 +54,7 @@ def test_a_newer_format_is_refused_untouched(server, client, tree):
     assert contents(server.spool) == before
 
 
+@pytest.mark.lengthy
 def test_a_place_that_cannot_be_a_spool_is_refused(tmp_path):
     assert_fails(run_daemon_command("--spool", tmp_path, "--no-create"), 1, "not a spool")
     assert os.listdir(tmp_path) == []
@@ -71,6 +73,7 @@ def test_only_the_newest_are_kept(serve, tree, flags, kept):
     assert sorted(int(path.name) for path in server.job_folder("alice/sim").glob("0*")) == kept
 
 
+@pytest.mark.lengthy
 def test_a_killed_daemon_comes_back_with_its_checkpoints_and_no_litter(spawn, tree, target):
     server = spawn("--expire-uploads", "1s")
     client = server.client(timeout=1)
@@ -108,6 +111,7 @@ def test_sigterm_stops_accepting_and_lets_a_store_finish(spawn):
 
 
 @pytest.mark.parametrize(("drain", "second"), [("0.2s", None), ("10m", signal.SIGINT)])
+@pytest.mark.lengthy
 def test_the_drain_timeout_or_a_second_signal_cuts_transfers_off(spawn, drain, second):
     server = spawn("--drain-timeout", drain)
 

@@ -14,6 +14,7 @@ from tests.support.trees import MIB
 from tests.support.wire import logged_in
 
 
+@pytest.mark.lengthy
 def test_a_crowd_holds_up_nobody_and_leaves_no_descriptor(spawn):
     server = prepared(spawn())
     before = quiet_descriptors(server)

@@ -6,11 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.commands import succeeded
 
 DEMO = Path(__file__).parents[2] / "examples/demo.py"
 
 
+@pytest.mark.lengthy
 def test_the_killed_job_resumes_and_ends_with_the_undisturbed_result(tmp_path, nowhere):
     env = os.environ | {"TMPDIR": str(tmp_path), "CKPT_SERVER": nowhere, "CKPT_RUN": "99"}
     command = [sys.executable, DEMO, "8000"]

@@ -147,14 +147,14 @@ def test_a_full_server_refuses_by_name_when_nobody_has_too_much(serve, stack):
 @pytest.mark.parametrize("doing", ["nothing", "stalled stores"])
 def test_a_peer_that_holds_every_connection_locks_nobody_out(serve, stack, doing):
     server = serve("--max-connections", 4)
-    for _ in range(4):
+    for index in range(4):
         peer = stack.enter_context(logged_in(server, "bob", OTHER_HOST))
         if doing != "nothing":
-            peer.begin_store("sim")
+            peer.begin_store(f"sim{index}")  # one job's idle uploads have a limit of their own
     client = server.client(timeout=2)
     put(client)
     assert get(client) == b"state"
-    causes = [line["cause"] for line in server.transfers() if line["job"] == "bob/sim"]
+    causes = [line["cause"] for line in server.transfers() if line["job"].startswith("bob/")]
     assert causes == ([] if doing == "nothing" else ["busy"])
 
 

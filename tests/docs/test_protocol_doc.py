@@ -150,7 +150,7 @@ def test_a_real_daemons_answers_have_the_fields_in_the_tables(server):
 
         assert fields("start", job="sim", key="first") == shown["start"]
         peer.begin_store("sim")
-        assert fields("commit", files=0, bytes=0) == shown["store"]
+        assert fields("commit", files=0, bytes=0) == shown["store"] - {"warnings"}
         assert fields("list", job="sim") == fields("verify", job="sim") == objects["checkpoint"]
         assert fields("reject", job="sim", number=1) == objects["checkpoint"]
         assert fields("jobs") == fields("finish", job="sim") == objects["job"]

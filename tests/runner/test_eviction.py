@@ -105,6 +105,7 @@ def test_an_interrupt_saves_and_asks_for_no_requeue(runs):
     assert runs.stored() == {"step": "1\n"}
 
 
+@pytest.mark.lengthy
 def test_requeues_without_progress_are_limited_and_progress_renews_them(runs):
     flags = ("--done-if", "absent", "--max-restarts", "1", "--append-only", "log")
     stuck = "echo 1 > step; echo ran >> log"
@@ -115,6 +116,7 @@ def test_requeues_without_progress_are_limited_and_progress_renews_them(runs):
 
 
 @pytest.mark.parametrize("how", ["remove", "reject"])
+@pytest.mark.lengthy
 def test_a_removal_or_a_rejection_gives_the_job_its_restarts_back(runs, tree, how):
     for step in (b"1", b"2"):
         runs.client.store("sim", tree({"step": step}), run=runs.client.start("sim").number)

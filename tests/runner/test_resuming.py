@@ -141,7 +141,7 @@ def test_patterns_cover_names_at_any_depth_or_paths_from_the_folder(pattern, mat
     ("line", "words"),
     [
         ("run sim --dir work true", "after --"),
-        ("run sim -- true", "--dir"),
+        ("run sim --watch state -- true", "needs --dir"),
         ("run sim --dir= -- true", "empty"),
         ("run sim --dir work --watch ../x -- true", "matches nothing inside"),
         ("run sim --dir work --evict-signal SOON -- true", "not a signal"),

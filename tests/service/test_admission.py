@@ -206,6 +206,7 @@ def test_a_queued_store_says_so_holds_nothing_and_then_runs(jammed, tree, target
     assert contents(target) == files
 
 
+@pytest.mark.lengthy
 def test_ckpt_says_that_it_is_queued_and_gives_up_at_its_deadline(jammed, tree):
     server, _ = jammed
     result = server.ckpt("store", "sim", tree({"a": "a"}), "--deadline", "2s")

@@ -168,6 +168,7 @@ def test_an_unreadable_record_is_damaged_and_never_none(server, client, harm, jo
     assert put(client, job) == 2
 
 
+@pytest.mark.lengthy
 def test_check_reports_without_changing_and_repair_only_marks(server, client):
     put(client)
     put(client)

@@ -70,7 +70,7 @@ def test_entries_with_next_to_no_data_pass_the_quota(small_allowance, serve, tmp
         lambda client, n: client.finish(f"job{n}"),
         lambda client, n: put(client, f"job{n}", b""),
         lambda client, n: put(client, content=b"%d" % n, meta={"k": "\0" * 5000}),
-        lambda client, n: put(client, content=b"", label=f"step{n}", part=(0, 2)),
+        lambda client, n: put(client, f"job{n}", b"", label="step", part=(0, 2)),
     ],
     ids=["started jobs", "finished jobs", "empty checkpoints", "metadata", "pending parts"],
 )
@@ -88,6 +88,15 @@ def test_many_small_things_fill_the_quota_and_a_removal_frees_it(small_allowance
     for job in client.jobs():
         client.remove(job.job)
     add(client, 100)
+
+
+def test_steps_that_never_complete_give_way_and_take_bounded_room(small_allowance, serve):
+    server = serve("--quota", 1000, "--keep", 1000)
+    client = server.client()
+    for index in range(100):
+        put(client, content=b"", label=f"step{index}", part=(0, 2))
+    assert on_disk(server.spool / "jobs/alice") < 1.1 * ALLOWANCE
+    assert put(client, content=b"", label="step99", part=(1, 2)) == 1
 
 
 def test_overhead_never_stops_a_job_that_only_replaces_its_checkpoint(

@@ -2,14 +2,11 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
-from itertools import repeat
 
 import pytest
 
-from ckptserver.config.settings import Settings
-from ckptserver.daemon.opening import open_service
 from ckptserver.model import job as rules
 from ckptserver.model.blocks import BLOCK_SIZE as MIB
 from ckptserver.model.blocks import digest_of
@@ -17,39 +14,8 @@ from ckptserver.model.errors import CheckpointError, NotFound, Superseded
 from ckptserver.model.manifest import read_digests
 from ckptserver.model.names import Job
 from ckptserver.service.transfer.verify import verify_checkpoint
-from tests.support.fleet.buckets import TestBucket
-from tests.support.fleet.engines import CHOSEN
 from tests.support.storage import JOB, contents, fill, open_upload, start, store
 from tests.support.trees import noise
-
-
-class Place:
-    """`storage` is the one under test. `elsewhere` gives one that has none of its memory."""
-
-    def __init__(self, folder, urls):
-        self._folder, self._urls, self._stack = folder, urls, ExitStack()
-        self.restart()
-
-    def restart(self, spool="spool"):
-        self._stack.close()
-        self._url = next(self._urls)
-        settings = Settings(spool=str(self._folder / spool), remote=self._url)
-        self.storage = open_service(self._stack, settings, create=True).storage
-        return self.storage
-
-    def elsewhere(self):
-        return self.restart(os.urandom(4).hex() if self._url else "spool")
-
-    def close(self):
-        self._stack.close()
-
-
-@pytest.fixture(params=["spool", "memory", pytest.param(CHOSEN, marks=pytest.mark.slow)])
-def place(request, tmp_path, monkeypatch):
-    engine = request.getfixturevalue("engine") if request.param == CHOSEN else None
-    urls = repeat(None) if request.param == "spool" else TestBucket(monkeypatch, engine).urls
-    with closing(Place(tmp_path, urls)) as place:
-        yield place
 
 
 @pytest.fixture

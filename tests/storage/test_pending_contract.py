@@ -3,12 +3,11 @@
 import pytest
 
 from ckptserver.model.errors import NotFound, Superseded
-from tests.storage.test_contract import place  # noqa: F401
 from tests.support.groups import add, commit, labels, parts_of
 from tests.support.storage import JOB, contents, start
 
 
-def test_a_whole_upload_waits_through_a_restart(place):  # noqa: F811
+def test_a_whole_upload_waits_through_a_restart(place):
     for content in (b"replaced", b"kept"):
         group = add(place.storage, "tmp", 0, None, content)
     storage = place.elsewhere()
@@ -22,7 +21,7 @@ def test_a_whole_upload_waits_through_a_restart(place):  # noqa: F811
         place.storage.pending.open(place.storage.load(JOB), group.name)
 
 
-def test_a_group_commits_once_when_whole_and_never_after_a_later_one(place):  # noqa: F811
+def test_a_group_commits_once_when_whole_and_never_after_a_later_one(place):
     first, second = (add(place.storage, label, 0) for label in "ab")
     storage = place.elsewhere()
     assert not storage.pending.is_whole(JOB, second)
@@ -36,7 +35,7 @@ def test_a_group_commits_once_when_whole_and_never_after_a_later_one(place):  # 
     assert (labels(storage), parts_of(place.elsewhere(), 1)) == (["c"], [b"b 0", b"b 1"])
 
 
-def test_a_group_is_dropped_once_and_a_fenced_run_adds_none(place):  # noqa: F811
+def test_a_group_is_dropped_once_and_a_fenced_run_adds_none(place):
     storage = place.storage
     group = add(storage, "a", 0)
     assert [storage.pending.drop(JOB, group) for _ in range(2)] == [True, False]

@@ -68,6 +68,7 @@ def test_each_token_sees_just_its_own_jobs(server, client, tree, target):
     assert admin.store("carol/new", target).job == "carol/new"
 
 
+@pytest.mark.lengthy
 def test_the_token_command_makes_each_kind(server):
     def client_with(*flags):
         made = run_daemon_command("token", "bob", "--spool", server.spool, *flags)

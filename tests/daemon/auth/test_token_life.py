@@ -46,6 +46,7 @@ def test_a_token_expires_on_an_open_connection_but_a_transfer_may_end(server, mo
     assert [line.get("cause") for line in server.transfers(3)] == [None, "denied", "denied"]
 
 
+@pytest.mark.lengthy
 def test_revoking_one_token_needs_no_signal_and_spares_the_others(server, client):
     token = server.token()
     lister, writer = server.client(token=token), server.client(token=token)
@@ -60,6 +61,7 @@ def test_revoking_one_token_needs_no_signal_and_spares_the_others(server, client
     assert put(client) == 2
 
 
+@pytest.mark.lengthy
 def test_old_tokens_outlive_a_rotation_and_end_with_their_key(server, client):
     put(client)
     old_key = admin(server, "key", "rotate").stdout.split()[0]

@@ -142,6 +142,7 @@ def test_a_request_that_never_ends_is_dropped(server, host, monkeypatch):
     assert shadow.ask(STORE, shadow.store_packet(TMP, 1, ticket=7)) == b""
 
 
+@pytest.mark.lengthy
 def test_sigterm_lets_a_store_and_its_held_rename_finish(spawn, shadow, host):
     server = spawn("--condor", host, "--condor-grant-timeout", "1h", "--drain-timeout", "1h")
     assert server.events("ready")[0]["condor"] == [f"{host}:{port}" for port in (5651, 5652, 5653)]

@@ -143,6 +143,7 @@ def test_a_file_that_changes_meanwhile_fails_alone(add, bring, monkeypatch):
     assert list(bring().values()) == ["imported", "present"]
 
 
+@pytest.mark.lengthy
 def test_a_wrong_folder_or_a_running_daemon_is_named(former, add, server):
     def run(old, spool):
         return run_daemon_command("import-condor", old, "--spool", spool)

@@ -5,11 +5,9 @@ from contextlib import closing
 import pytest
 
 from ckptserver.model.errors import Damaged, Unavailable
-from tests.storage.bucket.test_races import at_first, collect, storages  # noqa: F401
 from tests.support.groups import add, commit, labels, parts_of
+from tests.support.races import at_first, collect
 from tests.support.storage import JOB, contents, fill, open_upload, start, store
-
-# ruff: noqa: F811
 
 
 def at_member(bucket, act):

@@ -7,6 +7,7 @@ from tests.support.crash.volumes import Volume
 from tests.support.crash.workload import crash_repeatedly
 
 
+@pytest.mark.lengthy
 def test_kill_9_loses_nothing_acknowledged_and_leaves_nothing_partial(tmp_path):
     server = ForkedServer(tmp_path / "spool")
     crash_repeatedly(server, server.kill, lambda: None, 12, tmp_path)

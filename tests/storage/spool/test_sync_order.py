@@ -102,6 +102,7 @@ def test_a_resumed_store_syncs_what_the_earlier_connection_wrote(tmp_path):
     rig.check_images()
 
 
+@pytest.mark.lengthy
 def test_what_a_killed_daemon_left_unsynced_is_synced_before_it_is_relied_on(tmp_path):
     for syncs in itertools.count():
         # With the key elsewhere, its fsyncs cannot stand in for the spool's.

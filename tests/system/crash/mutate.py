@@ -38,6 +38,7 @@ def mutants(source):
 
 def first_failure(copy, *options):
     command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", "-pno:cacheprovider"]
+    command += ["-m", "not slow"]  # the lengthy tests too
     env = os.environ | {"PYTHONPATH": str(copy), "PYTHONDONTWRITEBYTECODE": "1"}
     run = subprocess.run(
         [*command, *options, *_TESTS], cwd=ROOT, env=env, capture_output=True, text=True

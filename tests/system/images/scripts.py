@@ -28,3 +28,12 @@ def evict(run, gate="go"):
         leg.ends_with(99)
     assert leg.stored, leg.stderr
     return leg
+
+
+def refused(run, status, *words):
+    with run as leg:
+        leg.ends_with(status)
+    assert leg.stdout == ""
+    assert "Traceback" not in leg.stderr
+    for word in words:
+        assert word in leg.stderr.splitlines()[-1]

@@ -13,8 +13,7 @@ import pytest
 from tests.support.carrying import PATIENCE, carry, family
 from tests.support.manual import recipe
 from tests.support.servers import BIN
-from tests.system.images.scripts import evict, python, says
-from tests.system.images.test_refusals import refused
+from tests.system.images.scripts import evict, python, refused, says
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("engine", ["dmtcp"], indirect=True)]
 FORBID = "echo 0 >/proc/sys/user/max_user_namespaces"

@@ -5,19 +5,10 @@ import shutil
 import pytest
 
 from tests.support.servers import BIN
-from tests.system.images.scripts import evict, python, says
+from tests.system.images.scripts import evict, python, refused, says
 
 pytestmark = pytest.mark.slow
 only_criu = pytest.mark.parametrize("engine", ["criu"], indirect=True)
-
-
-def refused(run, status, *words):
-    with run as leg:
-        leg.ends_with(status)
-    assert leg.stdout == ""
-    assert "Traceback" not in leg.stderr
-    for word in words:
-        assert word in leg.stderr.splitlines()[-1]
 
 
 def test_a_missing_engine_is_named(start, client, engine):

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.carrying import family, kill
+from tests.support.clusters import Cluster
 from tests.support.manual import blocks
-from tests.system.schedulers.clusters import Cluster
 
 
 def installed(name):
