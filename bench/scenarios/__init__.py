@@ -28,7 +28,7 @@ SCENARIOS = {
     "remote": Scenario(remote.store, 3),
     "parts": Scenario(parts.spread, 2),
     "scale-parts": Scenario(parts.many, 1),
-    "images": Scenario(images.images, 2),
+    "images": Scenario(images.images, 3),
     "scale-bytes": Scenario(scale.many_bytes, 1),
     "scale-files": Scenario(scale.many_files, 1),
     "scale-jobs": Scenario(scale.many_jobs, 11),

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -17,7 +18,9 @@ from ..results import Row
 from ..sizes import GIB, in_words
 
 _OURS, _OWN = "ckpt run --image", "the engine alone"
-# It says every 0.1 s how long it has stood still at most. A file `change` has it change 5 %.
+_SETTLE_SECONDS = 1.5
+# It says every 0.1 s how long it has stood still at most, and until when. A file `change` has it
+# change 5 %.
 _PROGRAM = """
 import mmap, os, sys, time
 size, change = int(sys.argv[1]), sys.argv[2]
@@ -29,11 +32,11 @@ def fill(start, length):
 fill(0, size)
 last = time.monotonic()
 while True:
-    longest = 0
+    longest = 0, 0
     for _ in range(50):
         time.sleep(0.002)
-        longest, last = max(longest, (now := time.monotonic()) - last), now
-    os.write(1, b"still %f\\n" % longest)
+        longest, last = max(longest, ((now := time.monotonic()) - last, now)), now
+    os.write(1, b"still %f %f\\n" % longest)
     if os.path.exists(change):
         fill(size // 3, size // 20)
         os.unlink(change)
@@ -60,24 +63,36 @@ class _Subject:
         wanted = len(self.said(start)) + count
         wait_for(lambda: len(self.said(start)) >= wanted, f"{start!r} in {self._log}")
 
-    def standstill(self, take_image: Callable[[], object]) -> float:
+    def longest_pause(self, since: int) -> tuple[float, float]:
+        """Its length, and its end by the program's clock."""
+        seconds, end = max(tuple(map(float, line.split())) for line in self.said("still ")[since:])
+        return seconds, end
+
+    def _sleep_until(self, moment: float) -> None:
+        now = self.longest_pause(-1)[1]
+        time.sleep(max(moment - now, 0))
+
+    def standstill(self, take_image: Callable[[], object], due: float = 0) -> tuple[float, float]:
+        """An image that comes by a timer is `due` then, and must find the memory as fresh."""
         self._change.touch()
         wait_for(lambda: not self._change.exists(), "the program to change its memory")
+        self.wait_for_more("still ", 2)
+        self._sleep_until(due - _SETTLE_SECONDS)
         settle(self._size)
         self.wait_for_more("still ", 2)
         before = len(self.said("still "))
         take_image()
         self.wait_for_more("still ", 2)
-        return max(map(float, self.said("still ")[before:]))
+        return self.longest_pause(before)
 
 
-def _criu_alone(lab: Lab, stack: ExitStack, images: Path) -> Callable[[], float]:
+def _criu_alone(lab: Lab, stack: ExitStack, images: Path) -> Callable[[], tuple[float, float]]:
     subject = _Subject(lab, stack, [])
     dump = ["criu", "dump", "--tree", subject.pid, "--images-dir", images, "--leave-running"]
     return partial(subject.standstill, partial(run, dump))
 
 
-def _dmtcp_alone(lab: Lab, stack: ExitStack, images: Path) -> Callable[[], float]:
+def _dmtcp_alone(lab: Lab, stack: ExitStack, images: Path) -> Callable[[], tuple[float, float]]:
     # Its coordinator listens on every address, so it gets a network of its own.
     alone = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
     alone += ["sh", "-c", 'ip link set lo up; "$@"; exit', "-"]
@@ -108,7 +123,7 @@ def images(lab: Lab) -> Iterator[Row]:
         with ExitStack() as stack:
             standstill = _ENGINES[engine][1](lab, stack, folder := lab.folder("images"))
             for _ in range(lab.rounds):
-                still.add(_OWN, standstill())
+                still.add(_OWN, standstill()[0])
                 for path in folder.iterdir():
                     (shutil.rmtree if path.is_dir() else os.unlink)(path)
         still.expect("against the engine's own dump", still.ratio(_OURS, _OWN), "at most", 1.3)
@@ -117,7 +132,7 @@ def images(lab: Lab) -> Iterator[Row]:
 
 
 def _measure_ours(lab: Lab, ckpt: Ckpt, engine: str, still: Row, sent: Row) -> None:
-    every = 3 + 15 * lab.sizes.big_file // GIB  # long enough for a store, and for `settle`
+    every = 3 + 11 * lab.sizes.big_file // GIB  # long enough for a store, and for `settle`
     with ExitStack() as stack:
         client = stack.enter_context(ckpt.client())
         proxy = stack.enter_context(Proxy(ckpt.host, ckpt.port))
@@ -127,8 +142,10 @@ def _measure_ours(lab: Lab, ckpt: Ckpt, engine: str, still: Row, sent: Row) -> N
         next_store()
         while client.list(engine)[-1].bytes < lab.sizes.big_file:  # it was still filling
             next_store()
+        _, end = subject.longest_pause(-10 * every)
         for _ in range(lab.rounds):
             before = proxy.carried
-            still.add(_OURS, subject.standstill(next_store))
+            seconds, end = subject.standstill(next_store, due=end + every)
+            still.add(_OURS, seconds)
             sent.add(_OURS, 100 * (proxy.carried - before) / client.list(engine)[-1].bytes)
     ckpt.remove(engine)

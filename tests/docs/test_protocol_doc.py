@@ -153,9 +153,9 @@ def test_a_real_daemons_answers_have_the_fields_in_the_tables(server):
         assert fields("commit", files=0, bytes=0) == shown["store"] - {"warnings"}
         assert fields("list", job="sim") == fields("verify", job="sim") == objects["checkpoint"]
         assert fields("reject", job="sim", number=1) == objects["checkpoint"]
-        assert fields("jobs") == fields("finish", job="sim") == objects["job"]
+        assert fields("jobs") == fields("finish", job="sim") - {"warnings"} == objects["job"]
         assert fields("owners") == shown["owners"]
-        assert fields("status") == shown["status"]
+        assert fields("status", pending=True) == shown["status"]
         assert fields("remove_empty", job="sim") == shown["remove_empty"]
         assert fields("remove", job="sim", key="second") == shown["remove"]
 

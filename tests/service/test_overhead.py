@@ -95,7 +95,8 @@ def test_steps_that_never_complete_give_way_and_take_bounded_room(small_allowanc
     client = server.client()
     for index in range(100):
         put(client, content=b"", label=f"step{index}", part=(0, 2))
-    assert on_disk(server.spool / "jobs/alice") < 1.1 * ALLOWANCE
+    # Waiting steps may take a whole quota beside the job's own.
+    assert on_disk(server.spool / "jobs/alice") < 2.2 * ALLOWANCE
     assert put(client, content=b"", label="step99", part=(1, 2)) == 1
 
 

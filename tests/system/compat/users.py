@@ -61,7 +61,9 @@ def make_state(root):
 
 def tour(user, parts=True):
     """It needs a server with no job, and a quota below 1 GiB."""
-    for stage in (_files, _streams, _parts, _runs, _refusals, _runner, _htcondor, _library, _ends):
+    make_tree(user.folder, {"rank0": "zero", "rank1": "one"})
+    library = _library if parts else lambda user: _library(user, "no-parts")
+    for stage in (_files, _streams, _parts, _runs, _refusals, _runner, _htcondor, library, _ends):
         if parts or stage is not _parts:
             stage(user)
     return user.facts
@@ -98,11 +100,11 @@ def _streams(user):
 
 
 def _parts(user):
-    make_tree(user.folder, {"rank0": "zero", "rank1": "one"})
     assert user.json("store mpi rank0 --part 0/2 --label step")["number"] is None
     assert user.json("store mpi rank1 --part 1/2 --label step")["number"] == 1
     assert user.json("ls mpi")[0]["parts"] == 2
     assert [user.ckpt(f"cat mpi --part {rank}/2") for rank in (0, 1)] == ["zero", "one"]
+    user.ckpt("restore mpi --to back", status=2)
 
 
 def _runs(user):
@@ -122,7 +124,6 @@ def _runs(user):
 
 def _refusals(user):
     user.ckpt("store sim absent", status=1)
-    user.ckpt("restore mpi --to back", status=2)
     user.ckpt("restore nothing --to back", status=3)
     user.ckpt("cat bob/sim", status=5)
     forged = user.env["CKPT_TOKEN"][:-64] + "0" * 64
@@ -159,8 +160,8 @@ def _htcondor(user):
     user.transfer("slot3", url, files, status=3)
 
 
-def _library(user):
-    user.facts.update(json.loads(user.run("python", PROGRAMS / "library.py", "library")))
+def _library(user, *flags):
+    user.facts.update(json.loads(user.run("python", PROGRAMS / "library.py", "library", *flags)))
 
 
 def _ends(user):

@@ -41,8 +41,8 @@ def detect(env: Mapping[str, str]) -> Scheduler:
     if not kinds:  # a cluster may run in pods, but a pod inherits no variables from any job
         in_pod = env.get(JOB_UID) or env.get("KUBERNETES_SERVICE_HOST")
         return (Kubernetes if in_pod else Scheduler)(env)
-    # A requeue may take the job to another of the cluster's pods.
-    env = {name: value for name, value in env.items() if name != "JOB_COMPLETION_INDEX"}
+    if "JOB_COMPLETION_INDEX" in env:  # a requeue may take the job to another of the cluster's pods
+        env = {name: value for name, value in env.items() if name != "JOB_COMPLETION_INDEX"}
     if len(kinds) == 1:
         return kinds[0](env)
     scheduler = (_nearest(kinds) or kinds[0])(env)

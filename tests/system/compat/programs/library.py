@@ -140,9 +140,10 @@ async def use(kind, job):
         assert [each.state for each in await call("verify", job)] == ["good", "good"]
         assert await call("remove", job, number=1) == f"alice/{job}"
         assert [each.number for each in await call("list", job)] == [2]
-        parts = [await call("store", job, source, part=(i, 2), label="all") for i in (0, 1)]
-        assert [each.number for each in parts] == [None, 3]
-        assert (await call("restore", job, f"{job}/part", part=1)).bytes == len(DATA)
+        if "no-parts" not in sys.argv:
+            parts = [await call("store", job, source, part=(i, 2), label="all") for i in (0, 1)]
+            assert [each.number for each in parts] == [None, 3]
+            assert (await call("restore", job, f"{job}/part", part=1)).bytes == len(DATA)
         assert (await call("finish", job, run=2)).state == "finished"
         await fails(ckptserver.Finished, "start", job)
         assert [each.ending for each in await call("history", job)] == ["replaced", "finished"]
