@@ -187,7 +187,8 @@ def test_with_no_room_for_a_copy_it_waits_for_the_store(start, root, small):
     command = python(
         root,
         "file, count = os.open('big', os.O_RDWR | os.O_CREAT), 0\n"
-        "os.write(file, noise(60 << 20)); os.pwrite(file, b'%20d' % count, 50 << 20); say('full')\n"
+        "for _ in range(60): os.write(file, noise(1 << 20))  # so that the image stays small\n"
+        "os.pwrite(file, b'%20d' % count, 50 << 20); say('full')\n"
         "while not (gates / 'go').exists():\n"
         "    assert int(os.pread(file, 20, 50 << 20)) == count\n"
         "    os.pwrite(file, b'%20d' % (count := count + 1), 50 << 20); time.sleep(0.001)",
