@@ -69,13 +69,12 @@ class SpoolReader:
             yield chunk
 
     def open_file(self, path: bytes) -> int:
-        with (
-            as_damage(paths.shown(path)),
-            durable.opened(
-                f"{self._inside}/{FILES}", durable.FOLDER_FLAGS, dir_fd=self._folder
-            ) as files,
-        ):
-            return os.open(path, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=files)
+        with as_damage(paths.shown(path)):
+            files = os.open(f"{self._inside}/{FILES}", durable.FOLDER_FLAGS, dir_fd=self._folder)
+            try:
+                return os.open(path, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=files)
+            finally:
+                durable.let_go(files)  # an error here would lose the file's descriptor
 
     def sibling(self, part: int) -> "SpoolReader":
         return SpoolReader(".", part, self._trash, self._folder)
