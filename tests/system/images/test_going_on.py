@@ -175,9 +175,11 @@ def test_the_next_image_sends_little_though_memory_has_moved_in_it(start, root, 
 
 
 @pytest.fixture
-def small(root):
+def small(root, engine):
+    """Room for a file of 60 MiB and an image, for which DMTCP wants more."""
+    size = "size=200m" if engine == "dmtcp" else "size=130m"
     (folder := root / "small").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=130m", "tmpfs", folder], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", size, "tmpfs", folder], check=True)
     yield folder
     subprocess.run(["umount", "--lazy", folder], check=True)
 
