@@ -4,12 +4,12 @@ import errno
 import os
 import shutil
 import stat
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
-from structlog.testing import capture_logs
 
 from ckptserver.config.folder_url import folder_of, folder_url
 from ckptserver.model.errors import CheckpointError, Invalid, Unavailable
@@ -21,6 +21,7 @@ from ckptserver.storage.bucket.objects.tree import Tree
 from ckptserver.system.disk import mounts
 from tests.support.fleet import calls
 from tests.support.fleet.objects import PACK, PART, RECORD, WRITES, chores_on, content, on, replace
+from tests.support.logs import logged_by
 
 
 @pytest.fixture(autouse=True)
@@ -274,7 +275,7 @@ def test_a_file_system_that_ignores_case_is_refused(folder):
 @pytest.mark.parametrize(("kind", "lost"), [("tmpfs", True), ("overlay", True), ("xfs", False)])
 def test_a_file_system_that_does_not_last_is_warned_of(folder, monkeypatch, kind, lost):
     mounted_as(monkeypatch, kind, "rw")
-    with capture_logs() as events:
+    with logged_by(sys.modules[prepare.__module__]) as events:
         prepare(Root(str(folder)), create=True)
     [detail] = (each["detail"] for each in events if each["event"] == "folder-local")
     assert ("its checkpoints are lost" in detail) == lost

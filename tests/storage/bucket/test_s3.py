@@ -5,13 +5,13 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from structlog.testing import capture_logs
 
 from ckptserver.model.errors import Invalid, NoSpace, Unavailable
 from ckptserver.storage.bucket import s3
 from ckptserver.storage.bucket.bucket import Bucket, Undelivered
 from ckptserver.storage.bucket.s3 import connect
 from tests.support.fleet.buckets import NOWHERE
+from tests.support.logs import logged_by
 
 URL = "s3://ckpt/site"
 
@@ -156,7 +156,7 @@ def no_client(monkeypatch):
 @pytest.mark.parametrize("role", [None, "AWS_WEB_IDENTITY_TOKEN_FILE"])
 def test_an_endpoint_without_keys_is_warned_of_once(no_client, monkeypatch, role):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:1/{os.urandom(4).hex()}")
-    with capture_logs() as logs:
+    with logged_by(s3) as logs:
         connect(URL, 1)
         assert logs == []
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", "")
