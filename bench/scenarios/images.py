@@ -18,7 +18,7 @@ from ..results import Row
 from ..sizes import GIB, in_words
 
 _OURS, _OWN = "ckpt run --image", "the engine alone"
-_SETTLE_SECONDS = 1.5
+_SETTLE_SECONDS = 4.0
 # It says every 0.1 s how long it has stood still at most, and until when. A file `change` has it
 # change 5 %.
 _PROGRAM = """
@@ -68,19 +68,21 @@ class _Subject:
         seconds, end = max(tuple(map(float, line.split())) for line in self.said("still ")[since:])
         return seconds, end
 
-    def _sleep_until(self, moment: float) -> None:
-        now = self.longest_pause(-1)[1]
-        time.sleep(max(moment - now, 0))
+    def _settle_until(self, moment: float) -> None:
+        """Again and again, since the first time takes long, and freed memory soon goes stale."""
+        until = time.monotonic() + moment - self.longest_pause(-1)[1]
+        time.sleep(max(until - time.monotonic() - _SETTLE_SECONDS, 0))
+        settle(self._size)
+        while time.monotonic() < until - _SETTLE_SECONDS / 4:
+            settle(self._size)
 
     def standstill(self, take_image: Callable[[], object], due: float = 0) -> tuple[float, float]:
         """An image that comes by a timer is `due` then, and must find the memory as fresh."""
         self._change.touch()
         wait_for(lambda: not self._change.exists(), "the program to change its memory")
         self.wait_for_more("still ", 2)
-        self._sleep_until(due - _SETTLE_SECONDS)
-        settle(self._size)
-        self.wait_for_more("still ", 2)
         before = len(self.said("still "))
+        self._settle_until(due)
         take_image()
         self.wait_for_more("still ", 2)
         return self.longest_pause(before)
