@@ -1,13 +1,16 @@
 """What an engine for process images has to do."""
 
+import os
+import re
 import shutil
+import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from ...model.errors import CheckpointError
+from ...model.errors import CheckpointError, reason
 from .host import Host
 
 Note = dict[str, Any]
@@ -71,3 +74,15 @@ class Engine(ABC):
         memory moves within an image whenever some below it is added. So name each piece for its
         process and its address. A file with no pieces is stored whole.
         """
+
+
+def version_of(command: str, pattern: str) -> str:
+    """The pattern's group, in what the command says to --version."""
+    try:
+        said = subprocess.run([command, "--version"], capture_output=True, check=False)
+    except OSError as error:
+        raise CheckpointError(f"cannot run {command}: {reason(error)}") from None
+    text = os.fsdecode(said.stdout + said.stderr).strip()
+    if not (found := re.search(pattern, text)):
+        raise CheckpointError(f"{command} does not say its version: {text[:200]!r}")
+    return found[1]

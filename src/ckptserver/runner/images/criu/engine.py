@@ -2,13 +2,12 @@
 
 import os
 import re
-import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ....model.errors import CheckpointError, Incompatible, Invalid, reason
-from ..engine import Engine, Note, find_command
+from ....model.errors import CheckpointError, Incompatible, Invalid
+from ..engine import Engine, Note, find_command, version_of
 from ..host import Host
 from ..namespaces import SHARED_MEMORY, pass_on_capabilities
 from ..obstacles import SOCKET
@@ -51,14 +50,7 @@ class Criu(Engine):
 
     def __init__(self) -> None:
         self._command = find_command("criu", self.name)
-        try:
-            said = subprocess.run([self._command, "--version"], capture_output=True, check=False)
-        except OSError as error:
-            raise CheckpointError(f"cannot run {self._command}: {reason(error)}") from None
-        text = os.fsdecode(said.stdout + said.stderr).strip()
-        if not (found := re.search(r"Version: (\d\S*)", text)):
-            raise CheckpointError(f"{self._command} does not say its version: {text[:200]!r}")
-        self.version = found[1]
+        self.version = version_of(self._command, r"Version: (\d\S*)")
         if _numbers(self.version) < _OLDEST:
             raise CheckpointError(
                 f"{self._command} is CRIU {self.version}, and --image criu needs 4.0 or later"

@@ -3,13 +3,12 @@
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ....model.errors import CheckpointError, Incompatible, Invalid, reason
-from ..engine import Engine, Note, find_command
+from ....model.errors import CheckpointError, Incompatible, Invalid
+from ..engine import Engine, Note, find_command, version_of
 from ..host import Host
 from ..obstacles import SOCKET
 from . import gaps, images
@@ -36,14 +35,7 @@ class Dmtcp(Engine):
     def __init__(self) -> None:
         self._launcher = find_command("dmtcp_launch", self.name)
         self._restarter = find_command("dmtcp_restart", self.name)
-        try:
-            said = subprocess.run([self._launcher, "--version"], capture_output=True, check=False)
-        except OSError as error:
-            raise CheckpointError(f"cannot run {self._launcher}: {reason(error)}") from None
-        text = os.fsdecode(said.stdout + said.stderr).strip()
-        if not (found := re.search(r"\(DMTCP\) (\d\S*)", text)):
-            raise CheckpointError(f"{self._launcher} does not say its version: {text[:200]!r}")
-        self.version = found[1]
+        self.version = version_of(self._launcher, r"\(DMTCP\) (\d\S*)")
         if not self.version.startswith(f"{_SERIES}."):
             raise CheckpointError(
                 f"{self._launcher} is DMTCP {self.version}, and --image dmtcp needs {_SERIES}"
