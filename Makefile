@@ -235,13 +235,12 @@ condor-test: $(READY)
 	CONDOR_INSTALLED="$$folder" CONDOR_SUITES="$(CONDOR_SUITES)" \
 		$(BIN)/pytest --quiet -m slow tests/system/htcondor $(ARGS)
 
-## Slurm, Grid Engine and PyTorch
+## Slurm and Grid Engine
 
 SCHEDULER_PACKAGES := gridengine-client gridengine-exec gridengine-master gromacs iproute2 munge \
 	procps slurm-wlm
-TORCH_PYTHON ?= build/pytorch/bin/python
 
-.PHONY: scheduler-test recipe-test pytorch-test
+.PHONY: scheduler-test recipe-test
 
 OWN_HOST := unshare --net --uts --mount --pid --fork --kill-child --mount-proc \
 	tests/system/schedulers/enter.sh
@@ -257,12 +256,20 @@ scheduler-test: $(READY)
 	$(OWN_HOST) $(BIN)/pytest --quiet -m slow --numprocesses 6 --maxschedchunk 1 --timeout 600 \
 		tests/system/schedulers $(ARGS)
 
-pytorch-test: $(READY) $(TORCH_PYTHON)
-	TORCH_PYTHON=$(abspath $(TORCH_PYTHON)) $(BIN)/pytest --quiet -m slow tests/system/pytorch $(ARGS)
+## PyTorch, Lightning and Hugging Face's Trainer
 
-build/pytorch/bin/python:
-	$(PYTHON) -m venv build/pytorch
-	build/pytorch/bin/pip install --quiet torch==2.13.0 --editable . || { rm -r build/pytorch; false; }
+TRAINING := build/training
+
+.PHONY: training-test
+
+training-test: $(TRAINING)/ready
+	$(TRAINING)/bin/pytest --quiet -m slow tests/system/training $(ARGS)
+
+$(TRAINING)/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt \
+		--editable '.[dev,dcp,lightning,transformers]' h5py torchdata
+	touch $@
 
 ## The files under deploy/
 

@@ -1,9 +1,7 @@
-"""The manual's PyTorch example. `make pytorch-test` runs it."""
+"""The manual's PyTorch example. `make training-test` runs it."""
 
-import os
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -18,19 +16,14 @@ STEPS = 4000
 
 @pytest.mark.timeout(600)
 def test_evicted_training_ends_with_the_weights_of_undisturbed_training(server, tmp_path):
-    if "TORCH_PYTHON" not in os.environ:
-        pytest.skip("`make pytorch-test` installs PyTorch")
-
     def start(job, node):
-        path = f"{tmp_path}:{Path(os.environ['TORCH_PYTHON']).parent}:/usr/bin:/bin"
-        env = {"PATH": path, "PYTHONPATH": str(ROOT / "src"), "OMP_NUM_THREADS": "1"}
+        env = {"PATH": f"{BIN}:/usr/bin:/bin", "OMP_NUM_THREADS": "1"}
         env |= server.env() | {"SCRATCH": str(tmp_path / node)}
         script = blocks("jobs/run", "sh")[1].replace("run train", f"run {job}")
         return running(
             ["sh", "-c", script, "job", str(STEPS)], env, cwd=ROOT, stdout=subprocess.PIPE
         )
 
-    (tmp_path / "ckpt").symlink_to(BIN / "ckpt")
     with start("calm", "calm") as job:
         ends_with(job, 0)
     with start("train", "first") as job:
