@@ -6,7 +6,14 @@ import os
 import pytest
 
 from ckptserver import CheckpointError, Client, NoSpace, Unavailable
-from ckptserver.storage.bucket.backend import Fault, Full, Throttled, Unreadable
+from ckptserver.storage.bucket.backend import (
+    Declined,
+    Fault,
+    Full,
+    Throttled,
+    Transient,
+    Unreadable,
+)
 from ckptserver.storage.local.upload import SpoolUpload
 from tests.support.trees import MIB, contents, noise
 
@@ -86,12 +93,32 @@ def test_an_engine_that_fails_midway_marks_nothing(join, bucket, tree, target, i
     assert [each.state for each in cold.client().list("sim")] == ["good"]
 
 
-def test_a_store_that_fills_the_bucket_takes_back_what_it_sent(join, bucket, tree):
+@pytest.mark.parametrize(
+    ("refused", "part"), [("manifest", None), ("jobs/", None), ("jobs/", (0, 2)), ("part-", (0, 2))]
+)
+def test_a_store_that_fills_the_bucket_takes_back_what_it_sent(join, bucket, tree, refused, part):
     client = join().client()
-    refusing(bucket, Full("quota"), lambda method, key: method == "put" and "manifest" in key)
+    refusing(bucket, Declined("quota"), lambda method, key: method == "put" and refused in key)
+    with pytest.raises(NoSpace, match="is full"):
+        client.store("sim", [tree({"f": "1"})], label="step", part=part)
+    assert bucket.names("data") == []
+
+
+@pytest.mark.parametrize("answers", [[Full], [Transient, Declined]])
+def test_data_stays_if_a_full_bucket_may_have_taken_its_commit(join, bucket, tree, answers):
+    client, faults, unanswered = join().client(), iter(answers), []
+
+    def around(call, method, key, _):
+        if method == "put" and key.startswith("jobs/") and (fault := next(faults, None)):
+            unanswered.append(call)
+            raise fault("quota")
+        return call()
+
+    bucket.faults.around = around
     with pytest.raises(NoSpace, match="is full"):
         client.store("sim", [tree({"f": "1"})])
-    assert bucket.names("data") == []
+    unanswered[0]()
+    assert [each.state for each in client.verify("sim")] == ["good"]
 
 
 def test_only_a_bucket_with_a_store_may_be_full_at_the_start(join, bucket, tree, target):

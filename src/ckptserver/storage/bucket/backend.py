@@ -34,6 +34,10 @@ class Full(Fault):
     """There is no room, or a quota is used up."""
 
 
+class Declined(Full):
+    """The engine has answered so, and has not done the write."""
+
+
 class Transient(Fault):
     """Another try may succeed."""
 

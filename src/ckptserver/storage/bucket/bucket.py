@@ -10,7 +10,17 @@ from typing import NamedTuple, TypeVar
 from ...model.blocks import Buffer
 from ...model.errors import NoSpace, Unavailable, failure
 from ...system import backoff
-from .backend import Backend, Fault, Full, Listed, Object, Throttled, Transient, Unreadable
+from .backend import (
+    Backend,
+    Declined,
+    Fault,
+    Full,
+    Listed,
+    Object,
+    Throttled,
+    Transient,
+    Unreadable,
+)
 
 T = TypeVar("T")
 
@@ -51,6 +61,10 @@ class Pauses:
 
 class Undelivered(Unavailable):
     """Every try to read one object failed, and not for lack of an answer."""
+
+
+class NotWritten(NoSpace):
+    """The bucket is full, and no try of this write was done or can still be done."""
 
 
 class Bucket:
@@ -126,7 +140,7 @@ class Bucket:
         return found
 
     def _request(self, call: Callable[[], T], repeated: type[Fault] = Transient) -> T:
-        pauses, unreadable = Pauses(), True
+        pauses, unreadable, declined = Pauses(), True, True
         while True:
             if (outage := self.outage) is not None:
                 self.meters.error()
@@ -135,9 +149,10 @@ class Bucket:
                 return self._once(call)
             except Fault as fault:
                 self.meters.error()
+                declined &= isinstance(fault, Declined | Throttled)
                 if isinstance(fault, Full):
                     full = f"the bucket {self.url} is full ({fault})"
-                    raise NoSpace(
+                    raise (NotWritten if declined else NoSpace)(
                         f"{full}; remove jobs with `ckpt rm`, or tell its admin"
                     ) from None
                 unreadable &= isinstance(fault, Unreadable)

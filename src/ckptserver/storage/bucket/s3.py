@@ -14,7 +14,7 @@ import structlog
 from ...model.blocks import Buffer
 from ...model.errors import CheckpointError, Invalid, local_failure
 from ...system.disk import durable
-from .backend import Fault, Full, Listed, Object, Throttled, Transient, Unreadable
+from .backend import Declined, Fault, Listed, Object, Throttled, Transient, Unreadable
 
 try:
     from obstore import exceptions
@@ -164,7 +164,7 @@ def _faults(rights: str, reading: bool = False) -> Iterator[None]:
     except (exceptions.BaseError, OSError, ValueError) as error:
         status, code, cause = _examine(error)
         if {status, code} & _FULL:
-            raise Full(cause) from None
+            raise Declined(cause) from None
         if {status, code} & _THROTTLED:
             raise Throttled(cause) from None
         if reading and status == 500:

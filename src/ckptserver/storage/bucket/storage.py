@@ -6,17 +6,18 @@ from functools import partial
 from itertools import repeat
 
 from ...config.settings import Settings
-from ...model.errors import Damaged, NotFound
+from ...model.errors import CheckpointError, Damaged, NotFound
 from ...model.job import JobState
 from ...model.names import Job
 from ...system.periodic import PeriodicTasks
 from ..interface import Transition, Upload
 from ..local.disk import LocalDisk
+from .bucket import NotWritten
 from .collector import Collector
 from .data.cache import Cache
 from .data.reader import BucketData, BucketReader
 from .data.upload import BucketUpload
-from .data.uploader import Uploader
+from .data.uploader import UploadedData, Uploader
 from .jobs import index
 from .jobs.catalog import Catalog
 from .jobs.records import JobObject
@@ -74,10 +75,26 @@ class BucketStorage(Catalog):
         if upload is None:
             return self.change(job, transition)[1].state_of(job)
         assert isinstance(upload, BucketUpload)
-        _, after = self.change(job, transition, [upload.uploaded])
+        with self.first_naming(job, upload.uploaded):
+            _, after = self.change(job, transition, [upload.uploaded])
         if upload.uploaded.data_id in after.referenced:
             self.keep_copy(upload)
         return after.state_of(job)
+
+    @contextmanager
+    def first_naming(self, job: Job, data: UploadedData) -> Iterator[None]:
+        """Around the write that first names the data. If a full bucket declines it, the data goes.
+
+        Packs that are sent together all pass the quota's check, and may leave the bucket over it.
+        It would then decline every write for good, even the collector's mark.
+        """
+        try:
+            yield
+        except NotWritten:
+            folder = data_folder(key_of(job), data.data_id)
+            with suppress(CheckpointError):
+                self._bucket.delete([f"{folder}/{name}" for name in data.sizes])
+            raise
 
     def keep_copy(self, upload: BucketUpload) -> None:
         # If this fails, a restore reads the bucket.

@@ -117,16 +117,18 @@ class BucketGroups:
         """The job's state afterwards, and whether the group has taken `data`."""
         job_key, members, stored = key_of(job), self._members, self._storage.read(job)
         rules.writing_run(stored.state_of(job), summary.run)
-        while (group := named(stored.groups, new.name)) is None:
-            self._raise_format()
-            _, stored = self._storage.change(job, partial(_begin, group=new, summary=summary))
         size = sum(data.sizes.values())
         member = Member(data.data_id, len(data.sizes), size, _NEVER_SEEN, summary)
-        if not members.has_data(job_key, member, stored):
-            raise Collected({data.data_id})
-        member = member._replace(collections=stored.collections)
+        with self._storage.first_naming(job, data):
+            while (group := named(stored.groups, new.name)) is None:
+                self._raise_format()
+                _, stored = self._storage.change(job, partial(_begin, group=new, summary=summary))
+            if not members.has_data(job_key, member, stored):
+                raise Collected({data.data_id})
+            member = member._replace(collections=stored.collections)
+            swapped = members.swap(job_key, group, rank, member, None)
         earlier, etag, pauses = None, None, Pauses(RACE_PAUSE)
-        while not members.swap(job_key, group, rank, member, etag):
+        while not swapped:
             found, etag = members.get(job_key, group, rank)
             if found and found.data_id == member.data_id:
                 break  # only the reply was lost
@@ -137,6 +139,7 @@ class BucketGroups:
                 earlier = found
             if not pauses.wait():
                 raise failure("busy", "other servers keep replacing this part; try again")
+            swapped = members.swap(job_key, group, rank, member, etag)
         if etag is not None:
             self._storage.collector.notice(job_key)
         if self._is_safe(job, group, member, stored := self._storage.read(job)):
