@@ -11,6 +11,7 @@ from ckptserver.model.manifest import ManifestWriter, read_entries
 from ckptserver.model.names import Job
 from ckptserver.model.summary import Summary, encode_summary
 from ckptserver.model.tree import FILE, FOLDER, Entry
+from ckptserver.storage.interface import Origin
 
 JOB = Job("alice", "sim")
 
@@ -29,7 +30,8 @@ def fill(upload, files, /, job=JOB, reuse=False, base=None, **facts):
             block = content[offset : offset + MIB]
             manifest.add_block(len(block), digest_of(block))
             if reuse:
-                upload.reuse(offset, len(block), digest_of(block), base)
+                origin = base and Origin(base, path, offset)
+                upload.reuse(offset, len(block), digest_of(block), origin)
             elif block == bytes(MIB):
                 upload.write_zeros(offset, MIB)
             else:

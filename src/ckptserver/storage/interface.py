@@ -84,6 +84,14 @@ class Reader(Protocol):
     def close(self) -> None: ...
 
 
+class Origin(NamedTuple):
+    """Where an earlier checkpoint is said to have a block."""
+
+    base: Reader
+    path: bytes
+    offset: int
+
+
 class Upload(Protocol):
     """A checkpoint in the making. Nobody sees it until `Storage.update` takes it."""
 
@@ -104,8 +112,8 @@ class Upload(Protocol):
 
     def write_zeros(self, offset: int, size: int) -> None: ...
 
-    def reuse(self, offset: int, size: int, digest: bytes, base: Reader | None) -> None:
-        """Take a block from an earlier connection or from `base`, or raise `stale-block`."""
+    def reuse(self, offset: int, size: int, digest: bytes, origin: Origin | None) -> None:
+        """Take a block from an earlier connection or from `origin`, or raise `stale-block`."""
 
     def end_file(self, size: int) -> None: ...
 

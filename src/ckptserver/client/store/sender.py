@@ -5,7 +5,7 @@ from contextlib import closing
 
 from ...model.blocks import BLOCK_SIZE, Buffer, ZeroCount, digest_at, zero_digest
 from ...model.errors import Unavailable
-from ...model.fields import Fields, count
+from ...model.fields import Fields, count, flag
 from ...model.manifest import read_digests
 from ...model.tree import FILE, FOLDER, Entry
 from ...protocol import compression, frames
@@ -13,6 +13,7 @@ from ...protocol.frames import expect
 from ...protocol.requests import Store
 from ..net.connection import Connection
 from ..results import Stored, read_result
+from .held import BlockIndex
 from .sources import Source
 
 OnSent = Callable[[Entry], object]
@@ -21,6 +22,8 @@ OnSent = Callable[[Entry], object]
 _BLOCKS_PER_LOOK = 16
 _SMALL_BYTES = 64 << 10
 _SMALL_ENTRIES = 64
+# To send so little costs less than to have the server open another file for it.
+_WORTH_NO_SEARCH = 4 << 10
 
 
 class Sender:
@@ -37,8 +40,12 @@ class Sender:
         self._files = 0
         self._blocks = 0
         self._held: list[dict[str, bytearray]] = []
+        self._previous: dict[str, bytearray] = {}
+        self._previous_index: BlockIndex | None = None
         self._file_held: list[bytearray] = []
-        self._index = 0
+        self._origin: bytes | bytearray = b""
+        """The digests of the previous checkpoint's file that the server would copy from."""
+        self._index = self._shift = 0
         self._attempts = 0
         self._ready = False
         self.answer: Fields | None = None
@@ -79,7 +86,7 @@ class Sender:
         self._connection, self._ready = connection, False
         self.size = self._files = 0
         self._zeros = ZeroCount()
-        self._held = []
+        self._held, self._previous, self._previous_index = [], {}, None
         if self._request.part is not None:
             connection.check_feature("parts")
         if self._request.retain:
@@ -107,6 +114,8 @@ class Sender:
         lists = range(count(expect(message, "ready"), "held"))
         self._held = [read_digests(connection.manifest_chunks()) for _ in lists]
         connection.policy.resumed(sum(len(each) for held in self._held for each in held.values()))
+        if self._held and connection.offers("any-block") and flag(message, "previous"):
+            self._previous = self._held.pop()
 
     def entry(self, entry: Entry) -> None:
         fields = entry.to_fields()
@@ -114,7 +123,8 @@ class Sender:
         self._files += entry.kind != FOLDER
         self._announced = self._request.size is not None or not entry.open_ended
         self._file_held = [held[fields["path"]] for held in self._held if fields["path"] in held]
-        self._index = 0
+        self._origin = self._previous.get(fields["path"], b"")
+        self._index = self._shift = 0
 
     def block(self, size: int, digest: bytes, content: Buffer | None) -> None:
         """With no `content`, the block must be zeros or one that the server holds."""
@@ -124,7 +134,9 @@ class Sender:
         self._zeros.add(size, digest, self._announced)
         if (content is None or content[0] == content[-1] == 0) and digest == zero_digest(size):
             connection.queue(frames.pack_header(frames.ZEROS, 0, size, digest))
-        elif any(digest_at(digests, index) == digest for digests in self._file_held):
+        elif self._is_held(index, digest) or (
+            (size > _WORTH_NO_SEARCH or content is None) and self._point_to(index, digest)
+        ):
             connection.queue(frames.pack_header(frames.HELD, 0, size, digest))
         elif content is None:
             raise Unavailable(
@@ -144,6 +156,23 @@ class Sender:
             connection.flush()
             connection.take_notices()
         connection.policy.reached(self.size)
+
+    def _is_held(self, index: int, digest: bytes) -> bool:
+        """Whether the server has the block where it would look for it now."""
+        return digest_at(self._origin, index + self._shift) == digest or any(
+            digest_at(digests, index) == digest for digests in self._file_held
+        )
+
+    def _point_to(self, index: int, digest: bytes) -> bool:
+        """Tell the server where else the previous checkpoint has the block, if it does."""
+        if self._previous_index is None:
+            self._previous_index = BlockIndex(self._previous)
+        if (found := self._previous_index.find(digest)) is None:
+            return False
+        path, block = found
+        self._connection.queue_message({"type": "origin", "path": path, "block": block})
+        self._origin, self._shift = self._previous[path], block - index
+        return True
 
     def commit(self) -> Stored:
         connection = self._connection

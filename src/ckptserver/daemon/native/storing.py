@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from ...model.fields import Fields, count
+from ...model import paths
+from ...model.fields import Fields, count, required
 from ...model.tree import KINDS, parse_entry
 from ...protocol import compression, frames
 from ...protocol.frames import Header, unexpected
@@ -31,7 +32,8 @@ async def serve_store(session: Session, message: Fields) -> Fields:
 async def _receive(session: Session, incoming: Incoming) -> None:
     channel, transfer, lists = session.channel, incoming.transfer, incoming.held_lists()
     session.idle.check_room(transfer.job)
-    await channel.send_message({"type": "ready", "run": transfer.run, "held": len(lists)})
+    ready = {"type": "ready", "run": transfer.run, "held": len(lists)}
+    await channel.send_message(ready | {"previous": True} if incoming.has_base else ready)
     for chunks in lists:
         await channel.send_list(chunks)
     while True:
@@ -52,8 +54,11 @@ async def _receive(session: Session, incoming: Incoming) -> None:
             await incoming.add_data(header.size, fill, header.digest)
         elif message["type"] in KINDS:
             incoming.add_entry(parse_entry(message))
+        elif message["type"] == "origin":
+            path = paths.check_path(paths.from_text(required(message, "path", str)))
+            incoming.set_origin(path, count(message, "block"))
         else:
-            raise unexpected(message, "an entry, 'commit' or 'abort'")
+            raise unexpected(message, "an entry, 'origin', 'commit' or 'abort'")
 
 
 async def _fill(channel: Channel, header: Header, transfer: Transfer, block: memoryview) -> int:

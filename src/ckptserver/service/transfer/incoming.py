@@ -9,7 +9,7 @@ import trio
 from attrs import define, field
 
 from ...model import limits
-from ...model.blocks import ZeroCount, digest_of, zero_digest
+from ...model.blocks import BLOCK_SIZE, ZeroCount, digest_of, zero_digest
 from ...model.errors import CheckpointError, Damaged, Unavailable, failure, server_failure
 from ...model.fields import dump
 from ...model.manifest import ManifestWriter
@@ -17,7 +17,7 @@ from ...model.summary import Summary, encode_summary
 from ...model.tree import FILE, FOLDER, Entry
 from ...protocol.frames import bad_digest
 from ...protocol.requests import Store
-from ...storage.interface import Reader, Upload
+from ...storage.interface import Origin, Reader, Upload
 from ...storage.usage import FILE_COST, FOLDER_COST, Usage, checkpoint_overhead, padding
 from ...system.disk.buffers import BufferPool
 from ...system.disk.writequeue import WriteQueue
@@ -66,7 +66,9 @@ class Incoming:
     """Is told all that the store takes so far, before it is written."""
     _report_base: Callable[[Damaged | Unavailable], None]
     """Blocking. At once, so that no other commit takes a damaged base for good."""
-    _path: bytes = b""
+    _base_path: bytes = b""
+    _base_offset: int = 0
+    """With the path, where the base has the next block if that is held."""
     _batch_done: trio.Event = field(factory=trio.Event)
     _acknowledged: int = 0
     _tree_overhead: int = 0
@@ -84,6 +86,11 @@ class Incoming:
         self._queue = WriteQueue(self._pool, self.upload.flush, wake)
         if not self._grant.is_open:
             self._put(self.upload.open)
+
+    @property
+    def has_base(self) -> bool:
+        """If so, the last of the held lists is the previous checkpoint's."""
+        return self._base is not None
 
     def held_lists(self) -> list[Batches[bytes]]:
         """Manifest lines for the blocks that need not travel. Read each list to its end."""
@@ -135,7 +142,7 @@ class Incoming:
     def add_entry(self, entry: Entry) -> None:
         self._end_file()
         self._manifest.add_entry(entry)
-        self._path, self._open_ended = entry.path, entry.open_ended
+        self._base_path, self._base_offset, self._open_ended = entry.path, 0, entry.open_ended
         self.transfer.files = self._manifest.files
         if entry.kind == FILE:
             self._tree_overhead += FILE_COST
@@ -168,9 +175,16 @@ class Incoming:
                 self.add_zeros(size, digest)
         return size
 
+    def set_origin(self, path: bytes, block: int) -> None:
+        """From here on, the open file runs alongside this file of the base, from this block."""
+        self._base_path, self._base_offset = path, block * BLOCK_SIZE
+
     async def add_held(self, size: int, digest: bytes) -> None:
+        origin = None
+        if self._base is not None and self._base_offset + size <= limits.MAX_SIZE:
+            origin = Origin(self._base, self._base_path, self._base_offset)
         offset = await self._add_stored(size, digest)
-        self._put(partial(self._reuse, self._path, offset, size, digest), covers=size)
+        self._put(partial(self._reuse, offset, size, digest, origin), covers=size)
 
     def add_zeros(self, size: int, digest: bytes) -> None:
         if digest != zero_digest(size):
@@ -178,17 +192,17 @@ class Incoming:
         offset = self._add_block(size, digest)
         self._put(partial(self.upload.write_zeros, offset, size), covers=size)
 
-    def _reuse(self, path: bytes, offset: int, size: int, digest: bytes) -> None:
+    def _reuse(self, offset: int, size: int, digest: bytes, origin: Origin | None) -> None:
         try:
-            self.upload.reuse(offset, size, digest, self._base)
+            self.upload.reuse(offset, size, digest, origin)
         except Unavailable as error:
             self._report_base(error)
             raise
         except CheckpointError:
             # The client's word is not enough to condemn a checkpoint; its manifest is.
             try:
-                if self._base is not None:
-                    verify_place(self._base, path, [offset])
+                if origin is not None:
+                    verify_place(origin.base, origin.path, [origin.offset])
             except (Damaged, Unavailable) as fault:
                 self._report_base(fault)
                 if isinstance(fault, Unavailable):
@@ -205,6 +219,7 @@ class Incoming:
     def _add_block(self, size: int, digest: bytes) -> int:
         offset, announced = self._manifest.add_block(size, digest), self._grant.request.size
         self.transfer.settled = self._manifest.size
+        self._base_offset += size
         if announced is not None and self._manifest.size > announced:
             raise _wrong_total("bytes", announced, self._manifest.size)
         self._zeros.add(size, digest, announced is not None or not self._open_ended)

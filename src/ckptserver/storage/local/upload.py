@@ -14,7 +14,7 @@ from ...system.disk import durable, folders
 from ...system.disk.blockfile import BlockFile, blocks_of
 from ...system.disk.buffers import BufferPool
 from ...system.disk.syncbatch import SyncBatch
-from ..interface import Reader, as_damage
+from ..interface import Origin, as_damage
 from ..usage import FILE_COST, FOLDER_COST, NOTHING, Usage, padding
 from .layout import FILES, MANIFEST
 
@@ -44,7 +44,7 @@ class SpoolUpload:
         self._files_fd: int | None = None
         self._manifest: int | None = None
         self._borrowed: list[memoryview] = []
-        self._path = b""
+        self._path = self._base_path = b""
         self._file: BlockFile | None = None
         self._base_file: BlockFile | None = None
         self._in_place = bytearray()
@@ -127,20 +127,23 @@ class SpoolUpload:
         if digest_at(self._in_place, offset // BLOCK_SIZE) not in (b"", zero_digest(size)):
             self._open_file.write(offset, blocks.ZEROS[:size])
 
-    def reuse(self, offset: int, size: int, digest: bytes, base: Reader | None) -> None:
+    def reuse(self, offset: int, size: int, digest: bytes, origin: Origin | None) -> None:
         if digest_at(self._in_place, offset // BLOCK_SIZE) == digest:
             return
-        block = None if base is None else self._read_base(base, offset, size)
+        block = None if origin is None else self._read_base(origin, size)
         if block is None or len(block) != size or digest_of(block) != digest:
             name = paths.shown(self._path)
             raise failure("stale-block", f"the server no longer holds a block of {name}")
         self._open_file.write(offset, block)
 
-    def _read_base(self, base: Reader, offset: int, size: int) -> memoryview | None:
+    def _read_base(self, origin: Origin, size: int) -> memoryview | None:
+        base, path, offset = origin
+        if path != self._base_path:
+            self._close_base_file()
         with suppress(Damaged), as_damage("the base"):
             if self._base_file is None:
-                self._base_file = BlockFile(base.open_file(self._path))
-            base.fetch(self._path, offset, size)
+                self._base_file, self._base_path = BlockFile(base.open_file(path)), path
+            base.fetch(path, offset, size)
             return self._base_file.read(offset, self._borrow()[:size])
         return None
 
@@ -155,6 +158,9 @@ class SpoolUpload:
             file.flush()
             self._file = None
             self._batch.add(file.fd)
+        self._close_base_file()
+
+    def _close_base_file(self) -> None:
         base_file, self._base_file = self._base_file, None
         if base_file is not None:
             durable.let_go(base_file.fd)

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 from ....model.blocks import Buffer
 from ....model.errors import CheckpointError, Damaged, NoSpace, failure
-from ...interface import Reader
+from ...interface import Origin
 from ...local.upload import SpoolUpload, UploadClaim
 from .packs import Block
 from .uploader import Uploader
@@ -23,8 +23,8 @@ class BucketUpload(SpoolUpload):
         super().write(offset, block, digest)
         self._uploader.add(Block(self._path, offset, len(block), digest))
 
-    def reuse(self, offset: int, size: int, digest: bytes, base: Reader | None) -> None:
-        super().reuse(offset, size, digest, base)
+    def reuse(self, offset: int, size: int, digest: bytes, origin: Origin | None) -> None:
+        super().reuse(offset, size, digest, origin)
         self._uploader.add(Block(self._path, offset, size, digest))
 
     def flush(self) -> None:
