@@ -15,6 +15,7 @@ R = TypeVar("R", bound=_Result)
 
 
 def read_result(kind: type[R], fields: dict[str, Any], **more: Any) -> R:
+    fields = {"pins": [], **fields}  # an older server has none
     return kind(**{name: fields.get(name) for name in kind.__annotations__} | more)
 
 
@@ -51,6 +52,7 @@ class CheckpointInfo(_Result):
     state: str
     damage: str | None
     label: str | None
+    pins: list[str]
     files: int
     bytes: int
     overhead_bytes: int | None
@@ -74,6 +76,9 @@ class JobInfo(_Result):
     run: int
     checkpoints: int
     newest: int | None
+    pins: list[str]
+    keep: int | None
+    """The job's own count of checkpoints to keep, if it has asked for one."""
     bytes: int
     time: float
     pending_bytes: int | None

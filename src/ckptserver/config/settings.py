@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from attrs import field, frozen
 
-from ..model.errors import Invalid
+from ..model.errors import Invalid, failure
 from .address import DEFAULT_PORT, parse_host_port
 from .folder_url import folder_url
 from .units import parse_age, parse_size, parse_time
@@ -154,6 +154,9 @@ class Settings:
     )
 
     keep: int = _setting(_count, "2", "N", "good checkpoints kept for each job")
+    max_keep: int = _setting(
+        _count, "10", "N", "the most that a job may ask to keep, if that is more than --keep"
+    )
     quota: int | None = _setting(_or_off(parse_size), "off", "SIZE", "what each owner may store")
     min_free: int | None = _setting(
         parse_size, None, "SIZE", "space that stores leave free, if not 1% of the disk up to 1GiB"
@@ -220,3 +223,15 @@ class Settings:
     condor_grant_timeout: float = _setting(
         _period, "30s", "TIME", "how long a data port waits for its job"
     )
+
+    @property
+    def most_kept(self) -> int:
+        return max(self.keep, self.max_keep)
+
+    def check_keep(self, keep: int | None) -> None:
+        if keep is not None and keep > self.most_kept:
+            raise failure(
+                "limit",
+                f"this server lets a job keep at most {self.most_kept} checkpoints, not {keep}; "
+                "ask for fewer and pin the ones that matter, or have its admin raise --max-keep",
+            )

@@ -86,6 +86,13 @@ def text_map(fields: Mapping[str, Any], name: str) -> dict[str, str]:
     return value
 
 
+def texts(fields: Mapping[str, Any], name: str) -> tuple[str, ...]:
+    value = optional(fields, name, list) or []
+    if not all(type(item) is str for item in value):
+        raise failure("protocol", f"the field '{name}' must be a list of text")
+    return tuple(value)
+
+
 _READERS: dict[object, Callable[[Mapping[str, Any], str], object]] = {
     str: partial(required, kind=str),
     str | None: partial(optional, kind=str),
@@ -95,6 +102,7 @@ _READERS: dict[object, Callable[[Mapping[str, Any], str], object]] = {
     float: lambda fields, name: optional_seconds(fields, name) or 0.0,
     float | None: optional_seconds,
     Mapping[str, str]: text_map,
+    tuple[str, ...]: texts,
 }
 
 

@@ -4,16 +4,33 @@ Each transition is a pure function from one state to the next, or raises. A stor
 under the job's lock and makes the difference durable, so the rules of a job live only here.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 
 from attrs import evolve, field, frozen
 
-from .errors import Damaged, Finished, Invalid, NotFound, Superseded
-from .limits import KEYS_REMEMBERED
+from .blocks import digest_of
+from .errors import Damaged, Finished, Invalid, NotFound, Superseded, failure
+from .limits import KEYS_REMEMBERED, MAX_PINS
 from .names import Job, plural
 from .parts import Group, Part
 from .summary import Summary
+
+
+@frozen(kw_only=True)
+class Retention:
+    """What a job's owner has asked of pruning."""
+
+    pins: Mapping[str, int] = field(factory=dict)
+    keep: int | None = None
+    """In place of the server's count."""
+    keeps_more: bool = False
+    """Whether that was more than the server's count, when it was last asked for."""
+
+    @property
+    def is_protective(self) -> bool:
+        """Whether a server that ignored it would prune what must stay."""
+        return bool(self.pins) or self.keeps_more
 
 
 @frozen(kw_only=True)
@@ -37,6 +54,11 @@ class Record:
     """The id of the latest removal, so that a repeat of it does no more."""
     removal_of: int | None = None
     """The number that it named, or 0 for the whole job. The first release did not note this."""
+    retention: Retention = Retention()
+    staged: tuple[int, Retention] | None = None
+    """What replaces `retention` once this number is given, which makes a spool's commit atomic."""
+    pinnings: Mapping[str, int] = field(factory=dict)
+    """The latest requests to pin or unpin, and the checkpoint that each was about."""
 
 
 @frozen
@@ -58,7 +80,18 @@ class JobState:
 
     @property
     def highest(self) -> int:
-        return max(self.record.floor, *self.checkpoints, *self.record.removed, 0)
+        record = self.record
+        return max(record.floor, *self.checkpoints, *record.removed, *self.pins.values(), 0)
+
+    @property
+    def pins(self) -> Mapping[str, int]:
+        return self.record.retention.pins
+
+    def pins_on(self, number: int) -> list[str]:
+        return sorted(name for name, pinned in self.pins.items() if pinned == number)
+
+    def keep(self, usual: int) -> int:
+        return self.record.retention.keep or usual
 
     @cached_property
     def summaries(self) -> dict[int, Summary]:
@@ -165,6 +198,29 @@ def choose(state: JobState, number: int | None = None, label: str | None = None)
     )
 
 
+def _pinned(state: JobState, name: str) -> int:
+    check_exists(state)
+    if name not in state.pins:
+        known = f"its pins are {', '.join(sorted(state.pins))}" if state.pins else "it has no pins"
+        raise NotFound(f"{state.job} has no checkpoint pinned as {name}; {known}")
+    return state.pins[name]
+
+
+def choose_pinned(state: JobState, name: str) -> int:
+    """No other checkpoint will do in its place, and one that is lost is never "none"."""
+    number = _pinned(state, name)
+    if number not in state.checkpoints:
+        problem = f"checkpoint {number} has gone from the server's disk"
+    elif state.condition(number) == "good":
+        return number
+    else:
+        problem = describe_unusable(state, number)
+    raise Damaged(
+        f"the pin {name} of {state.job} cannot be used, since {problem}; "
+        "see `ckpt ls`, and name a checkpoint with --number or move the pin"
+    )
+
+
 def check_part(state: JobState, number: int, part: Part | None) -> None:
     """Never NotFound, which a rank would take as leave to start from zero."""
     parts, which = state.summaries[number].parts, f"checkpoint {number} of {state.job}"
@@ -216,17 +272,22 @@ def _worth_keeping(numbers: list[int], contents: Mapping[int, str], keep: int) -
     return sorted(numbers, key=lambda n: (newest[contents[n]] != n, -n))[:keep]
 
 
+def _exempt(state: JobState) -> set[int]:
+    return {*state.pins.values(), *(n for n, each in state.summaries.items() if each.retain)}
+
+
 def surplus(state: JobState, keep: int) -> list[int]:
     """What pruning takes. An empty or a repeated checkpoint never pushes out a different one.
 
     `keep` good checkpoints with data stay, and up to as many empty ones between and after them.
-    One that is unusable stays until `keep` newer ones have replaced it.
+    One that is unusable stays until `keep` newer ones have replaced it. One that is pinned or
+    retained stays in any case, and is not counted.
     """
     if len(state.checkpoints) <= keep:
         return []
     summaries = state.summaries
     contents = _contents(summaries)
-    retained = {number for number, summary in summaries.items() if summary.retain}
+    retained = _exempt(state)
     counted = [number for number in state.good if number not in retained]
     full = _worth_keeping([n for n in counted if summaries[n].bytes], contents, keep)
     since = min(full, default=0) if len(full) == keep else 0
@@ -239,6 +300,79 @@ def surplus(state: JobState, keep: int) -> list[int]:
 
     good = set(counted)
     return [n for n in state.checkpoints if n not in kept and (n in good or is_replaced(n))]
+
+
+def surplus_of_next(state: JobState, keep: int, pins: Collection[str]) -> list[int]:
+    """What the next commit of new data prunes at least, if it takes these pins."""
+    return surplus(_unpinned(state, pins), keep if pins else keep - 1)
+
+
+def _retaining(state: JobState, retention: Retention) -> JobState:
+    return evolve(state, record=evolve(state.record, retention=retention))
+
+
+def _unpinned(state: JobState, names: Collection[str]) -> JobState:
+    pins = {name: number for name, number in state.pins.items() if name not in names}
+    return _retaining(state, evolve(state.record.retention, pins=pins))
+
+
+def check_room_for_pins(state: JobState, names: Iterable[str]) -> None:
+    if (count := len({*state.pins, *names})) > MAX_PINS:
+        raise failure(
+            "limit",
+            f"{state.job} would have {count} pins, and the limit is {MAX_PINS}; "
+            "move one that it has, or take one off with `ckpt unpin`",
+        )
+
+
+def _with_pins(state: JobState, names: Collection[str], number: int) -> JobState:
+    check_room_for_pins(state, names)
+    pins = {**state.pins, **dict.fromkeys(names, number)}
+    return _retaining(state, evolve(state.record.retention, pins=pins))
+
+
+def set_keep(state: JobState, keep: int | None, usual: int) -> JobState:
+    """With no `keep`, the job keeps the count that it has."""
+    if keep is None:
+        return state
+    return _retaining(state, evolve(state.record.retention, keep=keep, keeps_more=keep > usual))
+
+
+def pinning(*request: object) -> str:
+    """What a request to pin or unpin is remembered by, so that a repeat of it does no more."""
+    return digest_of(repr(request).encode()).hex()
+
+
+def _noting(state: JobState, request: str, number: int, now: float) -> JobState:
+    pinnings = dict([*state.record.pinnings.items(), (request, number)][-KEYS_REMEMBERED:])
+    return _recorded(state, evolve(state.record, pinnings=pinnings, changed=now))
+
+
+def pin(
+    state: JobState, name: str, number: int | None, run: int | None, request: str, now: float
+) -> JobState:
+    """It prunes nothing, so a pin that was moved by mistake can be moved back."""
+    if request in state.record.pinnings:
+        return state
+    _check_current(state, run)
+    number = choose(state, number)
+    return _noting(_with_pins(state, [name], number), request, number, now)
+
+
+def unpin(state: JobState, name: str, run: int | None, request: str, now: float) -> JobState:
+    if request in state.record.pinnings:
+        return state
+    _check_current(state, run)
+    return _noting(_unpinned(state, [name]), request, _pinned(state, name), now)
+
+
+def check_unpinned(state: JobState, numbers: Iterable[int]) -> None:
+    for number in numbers:
+        if names := state.pins_on(number):
+            raise Invalid(
+                f"checkpoint {number} of {state.job} is pinned as {', '.join(names)}; "
+                "to remove it, first use `ckpt unpin`"
+            )
 
 
 def start(
@@ -298,11 +432,14 @@ def commit(state: JobState, summary: Summary, keep: int, spare_labels: bool = Fa
             raise reused_id("upload id", f"checkpoint {number} of {state.job}")
         return state
     state = admit(state, summary)
-    state = evolve(state, checkpoints={**state.checkpoints, state.highest + 1: summary})
+    number = state.highest + 1
+    state = evolve(state, checkpoints={**state.checkpoints, number: summary})
+    state = set_keep(_with_pins(state, summary.pins, number), summary.keep, keep)
+    keep = state.keep(keep)
     doomed = surplus(state, keep)
     if spare_labels:
-        summaries = state.summaries
-        newest = [n for n in state.good if not summaries[n].retain][-keep:]
+        summaries, exempt = state.summaries, _exempt(state)
+        newest = [n for n in state.good if n not in exempt][-keep:]
         labels = {None, *(summaries[n].label for n in newest if n not in doomed)}
         doomed = [n for n in doomed if n not in newest or summaries[n].label in labels]
     return _without(state, doomed)
@@ -312,7 +449,9 @@ def finish(state: JobState, run: int | None, now: float) -> JobState:
     _check_current(state, run)
     if state.record.finished is None:
         state = _recorded(state, evolve(state.record, finished=now, tombstone=None, changed=now))
-    return _without(state, surplus(state, 1))
+    # The results are the newest checkpoint. If that is pinned, no older one takes its place.
+    doomed = surplus(_unpinned(state, state.pins), 1)
+    return _without(state, set(doomed).difference(state.pins.values()))
 
 
 def reject(state: JobState, number: int, undo: bool, now: float) -> JobState:
@@ -332,7 +471,7 @@ def set_damage(state: JobState, number: int, damage: str | None) -> JobState:
 
 
 def remove(state: JobState, number: int | None, removal: str, now: float) -> JobState:
-    """Remove one checkpoint, or with no number the job, which leaves a tombstone."""
+    """Remove one checkpoint, or with no number the job and its pins, which leaves a tombstone."""
     record = state.record
     if record.removal == removal:
         if record.removal_of not in (None, number or 0) or number in state.checkpoints:
@@ -343,6 +482,8 @@ def remove(state: JobState, number: int | None, removal: str, now: float) -> Job
     numbers = set(state.checkpoints) if number is None else {number}
     if number is None:
         record = Record(run=record.run + 1, tombstone=now)
+    else:
+        check_unpinned(state, numbers)
     record = evolve(
         record,
         floor=state.highest,

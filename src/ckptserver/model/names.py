@@ -1,4 +1,4 @@
-"""Job names, labels and metadata, and how users' text is shown."""
+"""Job names, labels, pins and metadata, and how users' text is shown."""
 
 import re
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from . import limits
 from .errors import Invalid, failure
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_PIN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.=+@-]*")
 
 
 class Job(NamedTuple):
@@ -45,6 +46,23 @@ def check_owner(owner: str) -> str:
 
 def check_label(label: str | None, what: str = "label") -> str | None:
     return None if label is None else check_text(what, label, limits.MAX_LABEL_BYTES)
+
+
+def check_pin(name: str | None) -> str | None:
+    """A pin's name needs no quoting as a step of a URL, where it may stand for a number."""
+    if name is None:
+        return None
+    if not _PIN.fullmatch(check_text("pin's name", name, limits.MAX_PIN_BYTES)):
+        raise Invalid(
+            f"{name!r} cannot name a pin; begin with a letter or a digit, "
+            "and use only ASCII letters, digits and _ . = + @ -"
+        )
+    if name.isdigit() or name.lower() == "latest":
+        raise Invalid(
+            f"{name!r} cannot name a pin, since numbers and `latest` already name checkpoints; "
+            "choose a name such as best or step-100"
+        )
+    return name
 
 
 def parse_job(text: str, caller: str) -> Job:

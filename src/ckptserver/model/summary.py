@@ -31,6 +31,9 @@ class Summary(NamedTuple):
     """A digest of its files and links, whatever their order, modes and times."""
     overhead: int | None = None
     """The disk that it takes beyond `stored_bytes`."""
+    pins: tuple[str, ...] = ()
+    keep: int | None = None
+    """What its store asked of the job. The record says what holds now."""
 
 
 def parse_summary(fields: Fields) -> Summary:

@@ -10,7 +10,7 @@ from ..model.limits import MAX_MESSAGE_BYTES
 
 MAGIC = b"CKPT\r\n\x1a\n"
 VERSION = 1
-FEATURES = ("zstd", "retain", "parts", "any-part", "any-block")
+FEATURES = ("zstd", "retain", "parts", "any-part", "any-block", "pins", "keep")
 # Parts join through any servers of this store.
 SPREAD_PARTS = "spread-parts"
 PLATFORM_KEYS = ("host", "os", "kernel", "arch", "libc", "client")

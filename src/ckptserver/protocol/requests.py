@@ -13,10 +13,17 @@ from ..model import fields, limits
 from ..model.blocks import check_zeros
 from ..model.errors import Invalid, failure
 from ..model.fields import Fields
-from ..model.names import check_label, check_pairs, check_text, parse_job
+from ..model.names import check_label, check_pairs, check_pin, check_text, parse_job
 from ..model.parts import check_part, check_storable
 
 _ENDINGS = ("evicted", "failed", "interrupted")
+_FEATURES = {"pin": "pins", "keep": "keep"}
+
+
+def check_keep(keep: int | None) -> int | None:
+    if fields.check_number("count to keep", keep) == 0:
+        raise Invalid("a job must keep at least 1 checkpoint, not 0")
+    return keep
 
 
 @dataclass_transform(kw_only_default=True)
@@ -38,10 +45,17 @@ class Request(SimpleNamespace):
             fields.check_number(name, values.get(name))
         if "key" in values:
             check_text("key", values["key"], limits.MAX_KEY_BYTES)
+        check_pin(values.get("pin"))
+        check_keep(values.get("keep"))
         self.check()
 
     def check(self) -> None:
         """Raises if the fields break a rule of this kind of request."""
+
+    @property
+    def features(self) -> list[str]:
+        """What the server must offer, or it would ignore a field and do something else."""
+        return [feature for name, feature in _FEATURES.items() if vars(self).get(name)]
 
     @classmethod
     def from_message(cls, message: Fields) -> Self:
@@ -70,6 +84,12 @@ class Store(Request, kind="store"):
     deadline: float | None = None
     delta: bool = False
     retain: bool = False
+    pin: str | None = None
+    keep: int | None = None
+
+    @property
+    def pins(self) -> tuple[str, ...]:
+        return () if self.pin is None else (self.pin,)
 
     def check(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_-]{16,64}", self.upload):
@@ -87,6 +107,8 @@ class Restore(Request, kind="restore"):
     job: str
     number: int | None = None
     label: str | None = None
+    pin: str | None = None
+    """A `number` overrides it, so a restore that reconnects stays with its checkpoint."""
     part: int | None = None
     parts: int | None = None
     run: int | None = None
@@ -103,6 +125,7 @@ class Start(Request, kind="start"):
     key: str
     reopen: bool = False
     after: int | None = None
+    keep: int | None = None
 
 
 class Finish(Request, kind="finish"):
@@ -133,6 +156,21 @@ class Reject(Request, kind="reject"):
     job: str
     number: int
     undo: bool = False
+
+
+class Pin(Request, kind="pin"):
+    job: str
+    key: str
+    pin: str
+    number: int | None = None
+    run: int | None = None
+
+
+class Unpin(Request, kind="unpin"):
+    job: str
+    key: str
+    pin: str
+    run: int | None = None
 
 
 class Remove(Request, kind="remove"):

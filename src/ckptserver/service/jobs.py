@@ -49,12 +49,19 @@ class Jobs:
 
     def start(self, caller: Caller, request: requests.Start) -> Fields:
         job = caller.job(request.job)
+        self._settings.check_keep(request.keep)
         self._space.check_room_for(job)
-        start = partial(rules.start, key=request.key, reopen=request.reopen, now=time.time())
-        before, after = self._states.update(job, partial(start, after=request.after))
+
+        def start(state: JobState) -> JobState:
+            state = rules.start(state, request.key, request.reopen, time.time(), request.after)
+            return rules.set_keep(state, request.keep, self._settings.keep)
+
+        before, after = self._states.update(job, start)
         run, resume_from = after.record.run, after.record.resume_from
         if run != before.record.run:
             self._record(caller, job, "start", run=run, resume_from=resume_from, **caller.platform)
+        if after.record.retention.keep != before.record.retention.keep:
+            self._record(caller, job, "keep", run=run, keep=request.keep)
         stored = max((n for n in after.good if after.summaries[n].run == run), default=None)
         return {"job": str(job), "number": run, "resume_from": resume_from, "stored": stored}
 
@@ -93,6 +100,28 @@ class Jobs:
             event = "unreject" if undo else "reject"
             self._record(caller, job, event, run=after.record.run, number=number)
         return checkpoint_view(after, number)
+
+    def pin(self, caller: Caller, request: requests.Pin) -> Fields:
+        job, name, number, run = caller.job(request.job), request.pin, request.number, request.run
+        key = rules.pinning(request.key, request.kind, name, number)
+        pin = partial(rules.pin, name=name, number=number, run=run, request=key, now=time.time())
+        before, after = self._states.update(job, pin)
+        number, previous = after.record.pinnings[key], before.pins.get(name)
+        if before.pins != after.pins:
+            facts = {"pin": name, "number": number, "previous": previous}
+            self._record(caller, job, "pin", run=after.record.run, **facts)
+        rules.check_exists(after, number)
+        return checkpoint_view(after, number)
+
+    def unpin(self, caller: Caller, request: requests.Unpin) -> Fields:
+        job, name, run = caller.job(request.job), request.pin, request.run
+        key = rules.pinning(request.key, request.kind, name)
+        unpin = partial(rules.unpin, name=name, run=run, request=key, now=time.time())
+        before, after = self._states.update(job, unpin)
+        number = after.record.pinnings[key]
+        if before.pins != after.pins:
+            self._record(caller, job, "unpin", run=after.record.run, pin=name, number=number)
+        return {"job": str(job), "number": number}
 
     def remove(self, caller: Caller, request: requests.Remove) -> Fields:
         job, number, removal = caller.job(request.job), request.number, request.key

@@ -60,9 +60,12 @@ class Restores:
                 transfer.run = state.record.run
             if group is not None:
                 return RestoreGrant(None, state, []), self._storage.pending.open(state, group)
-            number = rules.choose(state, request.number, request.label)
-            if part is not None and request.number is None:
-                rules.check_no_fall_back(state, number, request.label)
+            if request.pin is not None and request.number is None:
+                number = rules.choose_pinned(state, request.pin)
+            else:
+                number = rules.choose(state, request.number, request.label)
+                if part is not None and request.number is None:
+                    rules.check_no_fall_back(state, number, request.label)
             rules.check_part(state, number, part)
             if number in tried:
                 raise failure("busy", f"checkpoint {number} is changing; try again")
@@ -82,7 +85,7 @@ class Restores:
 
 
 def _warnings(state: JobState, number: int, request: Restore) -> list[str]:
-    if request.number is not None:
+    if request.number is not None or request.pin is not None:
         rejected = state.condition(number) == "rejected"
         return [rules.describe_unusable(state, number)] if rejected else []
     skipped = [n for n in state.checkpoints if n > number and state.condition(n) != "good"]

@@ -30,7 +30,7 @@ from .transfer.record import OK, Ended, Transfer
 def _terms(store: Store | Summary) -> int:
     """What a retry must state again. A hash, since the metadata may be long."""
     pairs = (frozenset(each.items()) for each in (store.meta, store.require))
-    return hash((store.label, store.parts, store.retain, *pairs))
+    return hash((store.label, store.parts, store.retain, store.pins, store.keep, *pairs))
 
 
 def _check_same(request: Store, first: Summary, first_terms: int) -> None:

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -19,9 +19,11 @@ from ..model.job import JobState
 from ..model.limits import FREE_OVERHEAD
 from ..model.names import Job
 from ..model.parts import Group
+from ..protocol.requests import Store
 from ..storage.interface import Space, Storage
 from ..storage.usage import NOTHING, Usage, checkpoints_usage, job_overhead, job_usage
 from .pending import SHARED_USAGE_SECONDS
+from .recent import Recent
 from .transfer.record import Transfer
 from .transfer.reservations import Holdings, Ledger, Reservation, Standing
 
@@ -41,6 +43,14 @@ class _Shortage(NamedTuple):
     of_disk: bool = False
 
 
+class _NextCommit(NamedTuple):
+    """What a job's latest store, with the other parts of its step, has asked of pruning."""
+
+    step: object = None
+    pins: frozenset[str] = frozenset()
+    keep: int = 0
+
+
 @define
 class SpaceAccounts:
     """Its methods block. An owner's usage is read on first need, and then follows updates."""
@@ -52,19 +62,38 @@ class SpaceAccounts:
     _readings: Iterator[int] = field(factory=lambda: itertools.count(1))
     _scanned: dict[str, float] = field(factory=dict)
     _next_holders_line: float = 0.0
+    _next_commits: Recent[Job, _NextCommit] = field(factory=lambda: Recent(16384))
 
     @property
     def outstanding(self) -> int:
         return self.ledger.promised.data
 
     def holdings(self, state: JobState) -> Holdings:
+        _, pins, keep = self._next_commits.get(state.job, _NextCommit())
+        pruned = rules.surplus_of_next(state, keep or state.keep(self._settings.keep), pins)
         # Damage is the server's fault, and must not keep a job from storing again.
-        doomed = {*rules.surplus(state, self._settings.keep - 1), *state.record.damaged}
+        doomed = {*pruned, *state.record.damaged}
         credit = checkpoints_usage([each for n, each in state.summaries.items() if n in doomed])
         groups = self._pending(state)
         steps = tuple(each for each in groups.items() if each[0].parts)
         pending = sum(groups.values(), NOTHING)
         return Holdings(job_usage(state), pending, credit, state.exists, steps)
+
+    @contextmanager
+    def expecting(self, transfer: Transfer, request: Store) -> Iterator[None]:
+        """Reserve in this block: a store's pin and count change what its commit will prune."""
+        job, step = transfer.job, (transfer.run, request.label, request.parts)
+        before = self._next_commits.get(job, _NextCommit())
+        others = before if request.parts and before.step == step else _NextCommit()
+        keep = max(others.keep, request.keep or 0)
+        self._next_commits.put(job, _NextCommit(step, others.pins.union(request.pins), keep))
+        try:
+            yield
+        except NoSpace:
+            if request.pins or request.keep:  # the job's other stores must not pay for it
+                self._next_commits.put(job, before)
+                self.refresh(job)
+            raise
 
     def refresh(self, job: Job) -> None:
         """Call after each update. It reads the job itself, since callers may come in any order."""

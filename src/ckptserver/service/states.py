@@ -84,8 +84,10 @@ class JobStates:
         if part is not None or group is not None:
             with self.pending(job) as pending:
                 return pending.put(job, group, part, summary, upload)
-        _, state = self.update(job, lambda old: self._commit_rule(old, summary), upload)
-        return StoreResult(state.number_of(summary.upload), summary)
+        before, after = self.update(job, lambda old: self._commit_rule(old, summary), upload)
+        if (number := after.number_of(summary.upload)) is not None:
+            self._recorder.retention(before, after, number)
+        return StoreResult(number, summary)
 
     def set_damage(self, job: Job, number: int, damage: str | None) -> None:
         """Mark a checkpoint as damaged, or clear its mark."""

@@ -120,6 +120,8 @@ class Stores:
         if result := self._retries.first_answer(state, transfer.run, request):
             raise _Repeated(result)
         transfer.run = rules.writing_run(state, transfer.run)
+        self._settings.check_keep(request.keep)
+        rules.check_room_for_pins(state, request.pins)
         return state
 
     def _admit(
@@ -133,7 +135,8 @@ class Stores:
         held.callback(self._space.release, reservation)
         upload = self._storage.claim_upload(transfer.job, request.upload)
         held.callback(self._let_go, lambda: upload.close(keep=transfer.may_resume))
-        self._space.reserve(reservation, least_usage(request), upload.earlier)
+        with self._space.expecting(transfer, request):
+            self._space.reserve(reservation, least_usage(request), upload.earlier)
         return state, upload, reservation
 
     def _open(

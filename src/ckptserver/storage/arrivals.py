@@ -83,4 +83,6 @@ def join(first: Summary, parts: Sequence[Summary], last: str) -> Summary:
         entries_bytes=0,
         entries_digest=digest_of(b"").hex(),
         content=digest_of(contents.encode()).hex(),
+        pins=tuple(sorted({name for each in parts for name in each.pins})),
+        keep=max((each.keep for each in parts if each.keep), default=None),
     )

@@ -20,11 +20,19 @@ def append(path: str, event: Fields) -> None:
 
 
 def shortened(events: list[Fields]) -> bytes:
-    """The newest events of half the bound. Starts outlast the rest, since they name the runs."""
+    """The newest events of half the bound. Starts outlast the rest, since they name the runs.
+
+    So does the last word on each pin and on the count to keep, from which a record is rebuilt.
+    """
     room = {"start": MAX_BYTES // 8, "part": MAX_BYTES // 8, "other": MAX_BYTES // 4}
-    kept = []
+    room["retention"] = MAX_BYTES // 16
+    kept, settled = [], set()
     for event in reversed(events):
         line, kind = dump(event) + b"\n", _kind(event)
+        if event.get("event") in ("pin", "unpin", "keep"):
+            about = repr(event.get("pin"))
+            kind = kind if about in settled else "retention"
+            settled.add(about)
         room[kind] -= len(line)
         if room[kind] >= 0:
             kept.append(line)

@@ -16,6 +16,9 @@ _SENTENCES = {
     "commit": "committed {what}",
     "reject": "{user} rejected {what}",
     "unreject": "{user} took back the rejection of {what}",
+    "pin": "pinned {what} as {pin}",
+    "unpin": "took the pin {pin} off {what}",
+    "keep": "set the count of checkpoints to keep to {keep}",
     "damage": "{what} was found damaged: {detail}",
     "parts-dropped": "{detail}",
     "finish": "finished",
@@ -98,6 +101,7 @@ def _sentence(events: list[Fields], run_host: str | None) -> str:
         return "saving new work again" if over else f"OVERDUE: {waited}: {event.get('detail')}"
     if event["event"] not in ("store", "restore"):
         facts = {"user": event.get("user", "someone"), "detail": event.get("detail"), "what": what}
+        facts |= {"pin": event.get("pin"), "keep": event.get("keep")}
         return _SENTENCES.get(event["event"], "{kind}").format(kind=event["event"], **facts)
     elsewhere = len(events) == 1 and event.get("host", run_host) != run_host
     where = f" on {event['host']}" if elsewhere else ""

@@ -1,4 +1,4 @@
-"""The commands that change a job: `ckpt start`, `finish`, `reject` and `rm`."""
+"""The commands that change a job: `ckpt start`, `finish`, `pin`, `unpin`, `reject` and `rm`."""
 
 import os
 
@@ -22,6 +22,7 @@ def start(arguments: list[str]) -> None:
     parser.add_argument("job", metavar="JOB")
     parser.add_argument("--key", metavar="K", help="calls with the same key share one run")
     parser.add_argument("--reopen", action="store_true", help="run a finished job again")
+    options.add_keep(parser)
     parser.add_argument(
         "--shell",
         action="store_true",
@@ -31,7 +32,7 @@ def start(arguments: list[str]) -> None:
     if flags.shell and flags.json:
         parser.error("give either --shell or --json")
     with options.connect(flags) as client:
-        run = client.start(flags.job, key=flags.key, reopen=flags.reopen)
+        run = client.start(flags.job, key=flags.key, reopen=flags.reopen, keep=flags.keep)
     if origin.is_inherited() and os.environ.get("CKPT_JOB", run.job) != run.job:
         warn(
             "CKPT_JOB is inherited from the job that submitted this one, so CKPT_RUN would be "
@@ -49,7 +50,7 @@ def _exports(run: Run) -> list[str]:
 def finish(arguments: list[str]) -> None:
     parser = options.command(
         "finish",
-        "Record that a job has finished. Its newest checkpoint stays, and older ones go.\n"
+        "Record that a job has finished. Its newest and its pinned checkpoints stay, and others go.\n"
         "`start` and `store` then exit 9, and `restore` still works.",
         "ckpt finish sim",
     )
@@ -59,7 +60,42 @@ def finish(arguments: list[str]) -> None:
     with options.connect(flags) as client:
         job = client.finish(flags.job, run=flags.run)
     kept = f"checkpoint {job.newest} is kept" if job.newest else "it has no checkpoint"
-    show(flags, job, [f"{job.job} has finished; {kept}"])
+    pins = f", and what is pinned as {', '.join(job.pins)}" if job.pins else ""
+    show(flags, job, [f"{job.job} has finished; {kept}{pins}"])
+
+
+def pin(arguments: list[str]) -> None:
+    parser = options.command(
+        "pin",
+        "Give the newest good checkpoint a name, and keep it from being pruned for as long as it\n"
+        "has that name. If another checkpoint of the job has the name, the pin moves.",
+        "ckpt pin train best",
+        "ckpt pin train paper-v1 --number 7",
+    )
+    parser.add_argument("job", metavar="JOB")
+    parser.add_argument("name", metavar="NAME")
+    options.add_number(parser, "this checkpoint, and not the newest")
+    options.add_run(parser)
+    flags = parser.parse_args(arguments)
+    with options.connect(flags) as client:
+        pinned = client.pin(flags.job, flags.name, number=flags.number, run=flags.run)
+    show(flags, pinned, [f"checkpoint {pinned.number} of {pinned.job} is pinned as {flags.name}"])
+
+
+def unpin(arguments: list[str]) -> None:
+    parser = options.command(
+        "unpin",
+        "Take a pin off. Its checkpoint stays until the job's next store or `finish` prunes it.",
+        "ckpt unpin train best",
+    )
+    parser.add_argument("job", metavar="JOB")
+    parser.add_argument("name", metavar="NAME")
+    options.add_run(parser)
+    flags = parser.parse_args(arguments)
+    with options.connect(flags) as client:
+        number = client.unpin(flags.job, flags.name, run=flags.run)
+    result = {"pin": flags.name, "number": number}
+    show(flags, result, [f"checkpoint {number} of {flags.job} is no longer pinned as {flags.name}"])
 
 
 def reject(arguments: list[str]) -> None:
@@ -81,7 +117,8 @@ def reject(arguments: list[str]) -> None:
 def rm(arguments: list[str]) -> None:
     parser = options.command(
         "rm",
-        "Remove one checkpoint, a whole job, or all idle jobs that you may see.",
+        "Remove one checkpoint, a whole job, or all idle jobs that you may see.\n"
+        "A pinned checkpoint goes only with its whole job.",
         "ckpt rm sim --number 3",
         "ckpt rm sim",
         "ckpt rm --idle 30d --dry-run",

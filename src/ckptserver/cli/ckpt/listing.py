@@ -1,6 +1,7 @@
 """`ckpt ls` and `ckpt verify`."""
 
-from collections.abc import Iterable, Sequence
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 
 from ...client.results import CheckpointInfo, JobInfo
 from ...config.units import format_size
@@ -18,21 +19,43 @@ _SIZES = {
     "broken_bytes": ">BROKEN",
     "overhead_bytes": ">OVERHEAD",
 }
+# What the runner notes for itself.
+_PRIVATE_META = "ckpt-run."
+_LONGEST_VALUE = 40
+_MOST_PAIRS = 8
 
 
-def table_with_sizes(
+def _meta_text(meta: Mapping[str, str]) -> str:
+    """Quoted as it would be typed, so that no value can pass for a further pair."""
+
+    def shown(text: str) -> str:
+        return shlex.quote(text[:_LONGEST_VALUE]) + "..." * (len(text) > _LONGEST_VALUE)
+
+    own = [pair for pair in meta.items() if not pair[0].startswith(_PRIVATE_META)]
+    pairs = [f"{shown(key)}={shown(value)}" for key, value in own[:_MOST_PAIRS]]
+    return " ".join(pairs) + f" (+{len(own) - len(pairs):,})" * (len(own) > len(pairs))
+
+
+def table_with_extras(
     columns: Sequence[str], rows: Iterable[Sequence[object]], facts: Sequence[Fields]
 ) -> list[str]:
-    """Each row's `facts` add a column for each other use of the disk that is worth a look."""
+    """Each row's `facts` add those further columns that are worth a look."""
     shown = [
         name
         for name in _SIZES
         if sum(each.get(name) or 0 for each in facts) > FREE_OVERHEAD * (name == "overhead_bytes")
     ]
-    more = ([format_size(each[name]) for name in shown] for each in facts)
+    more = {_SIZES[name]: [format_size(each[name]) for each in facts] for name in shown}
+    more[">KEEP"] = [str(each.get("keep") or "") for each in facts]
+    more["PINS"] = [",".join(each.get("pins", ())) for each in facts]
+    more["META"] = [_meta_text(each.get("meta", {})) for each in facts]
+    more = {title: cells for title, cells in more.items() if any(cells)}
     return table(
-        [*columns, *(_SIZES[name] for name in shown)],
-        ((*row, *sizes) for row, sizes in zip(rows, more, strict=True)),
+        [*columns, *more],
+        (
+            (*row, *(cell or None for cell in cells))
+            for row, *cells in zip(rows, *more.values(), strict=True)
+        ),
     )
 
 
@@ -46,7 +69,7 @@ def pending_lines(steps: Iterable[Fields]) -> list[str]:
 
 def job_table(jobs: list[JobInfo]) -> list[str]:
     columns = ("JOB", "STATE", ">RUN", ">NEWEST", ">KEPT", ">SIZE", "CHANGED")
-    return table_with_sizes(columns, map(_job_row, jobs), [vars(job) for job in jobs])
+    return table_with_extras(columns, map(_job_row, jobs), [vars(job) for job in jobs])
 
 
 def _job_row(job: JobInfo) -> tuple[object, ...]:
@@ -63,7 +86,8 @@ def _checkpoint_row(each: CheckpointInfo) -> tuple[object, ...]:
 def ls(arguments: list[str]) -> None:
     parser = options.command(
         "ls",
-        "List your jobs, or one job's checkpoints, oldest first.",
+        "List your jobs, or one job's checkpoints, oldest first, with their pins and metadata.\n"
+        "Long metadata is cut short, except with --json.",
         "ckpt ls",
         "ckpt ls sim --json",
     )
@@ -78,7 +102,7 @@ def ls(arguments: list[str]) -> None:
         # In JSON this is a list of checkpoints, and a step that waits is none.
         status = {} if flags.json else client.status(pending=True, job=flags.job)
     columns = (">NUMBER", "STATE", "STORED", ">RUN", "HOST", ">FILES", ">SIZE", "LABEL")
-    lines = table_with_sizes(columns, map(_checkpoint_row, found), [vars(each) for each in found])
+    lines = table_with_extras(columns, map(_checkpoint_row, found), [vars(each) for each in found])
     return show(flags, found, lines + pending_lines(status.get("pending", ())), is_data=True)
 
 

@@ -19,6 +19,8 @@ COMMANDS = {
     "verify": ("listing", "have the server read a job's checkpoints back"),
     "start": ("jobs", "begin a run, which fences the earlier ones"),
     "finish": ("jobs", "record that a job has finished"),
+    "pin": ("jobs", "name a checkpoint, and keep it from being pruned"),
+    "unpin": ("jobs", "take a pin off"),
     "reject": ("jobs", "set a checkpoint aside"),
     "rm": ("jobs", "remove a checkpoint, a job, or idle jobs"),
     "history": ("history", "show a job's runs, and the work lost at each eviction"),

@@ -7,6 +7,7 @@ from typing import Any
 from ...client.api import Client
 from ...config.units import parse_time
 from ...model.errors import Invalid
+from ...protocol.requests import check_keep
 from ..common import Parser, argument
 from .display import warn
 
@@ -47,6 +48,15 @@ def command(
 
 def add_number(parser: Parser, help: str, required: bool = False) -> None:
     parser.add_argument("--number", metavar="N", type=whole_number, help=help, required=required)
+
+
+def add_keep(parser: Parser) -> None:
+    parser.add_argument(
+        "--keep",
+        metavar="N",
+        type=argument(lambda text: check_keep(whole_number(text))),
+        help="how many checkpoints this job keeps from now on",
+    )
 
 
 def add_run(parser: Parser) -> None:

@@ -12,13 +12,14 @@ from ..streams import writing_stdout
 from . import options
 from .display import ProgressDisplay, show
 
-_CHOICE = ("number", "label", "part", "require", "force", "compress")
+_CHOICE = ("number", "label", "pin", "part", "require", "force", "compress")
 
 
 def _add_choice(parser: Parser) -> None:
     parser.add_argument("job", metavar="JOB")
     options.add_number(parser, "this checkpoint, and no other")
     parser.add_argument("--label", metavar="L", help="the newest checkpoint with this label")
+    parser.add_argument("--pin", metavar="NAME", help="the checkpoint with this pin, and no other")
     parser.add_argument(
         "--part",
         metavar="I[/N]",
@@ -37,6 +38,7 @@ def restore(arguments: list[str]) -> None:
         "checked. Exit 3, and no other status, means that there is no such checkpoint.",
         "ckpt restore sim --to /scratch/sim",
         "ckpt restore sim --label step-100 --to state --exact",
+        "ckpt restore train --pin best --to model",
         "ckpt restore fluid --part all --to results",
         usage="ckpt restore JOB [options]",
     )

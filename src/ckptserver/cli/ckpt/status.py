@@ -5,7 +5,7 @@ from ...model.fields import Fields
 from ...model.names import plural
 from . import options
 from .display import show
-from .listing import pending_lines, table_with_sizes
+from .listing import pending_lines, table_with_extras
 
 
 def status(arguments: list[str]) -> None:
@@ -22,18 +22,23 @@ def status(arguments: list[str]) -> None:
     lines = _overview(facts)
     if flags.owners:
         columns = ("OWNER", ">JOBS", ">CHECKPOINTS", ">SIZE", ">OF QUOTA")
-        lines += ["", *table_with_sizes(columns, map(_owner_row, facts["owners"]), facts["owners"])]
+        lines += [
+            "",
+            *table_with_extras(columns, map(_owner_row, facts["owners"]), facts["owners"]),
+        ]
     show(flags, facts, lines, is_data=True)
 
 
 def _overview(facts: Fields) -> list[str]:
     quota = "no quota" if facts["quota"] is None else f"{format_size(facts['quota'])} an owner"
+    most = facts.get("max_keep", 0)
+    asked = f" (up to {most:,} with --keep)" * (most > facts["keep"])
     incomplete = facts.get("pending_complete") is False
     return [
         f"server    ckptserver {facts['version']}, up {format_time(facts['uptime'])}",
         f"you       {facts['owner']}{' (admin)' if facts['admin'] else ''}",
         f"space     {format_size(facts['free_bytes'])} free of {format_size(facts['total_bytes'])}",
-        f"keeps     {plural(facts['keep'], 'checkpoint')} a job, {quota}",
+        f"keeps     {plural(facts['keep'], 'checkpoint')} a job{asked}, {quota}",
         f"stores    {facts['stores_active']} active, {facts['stores_queued']} queued",
         f"restores  {facts['restores_active']} active, {facts['restores_queued']} queued",
         *pending_lines(facts.get("pending", ())),

@@ -46,6 +46,7 @@ def _size(text: str) -> int | str:
 def add_notes(parser: Parser) -> None:
     add = parser.add_argument
     add("--label", metavar="L", help="a name for this checkpoint")
+    add("--pin", metavar="NAME", help="move this pin to it, so that it is not pruned")
     add("--meta", metavar="K=V", type=_pair, action="append", default=[], help="a note; repeatable")
 
 
@@ -64,6 +65,7 @@ def _parser() -> Parser:
     add("job", metavar="JOB")
     add("paths", metavar="PATH", nargs="*")
     add_notes(parser)
+    options.add_keep(parser)
     add("--part", metavar="I/N", help="one of N parts, from 0; the last one commits them all")
     options.add_run(parser)
     options.add_deadline(parser)
@@ -102,13 +104,15 @@ def store(arguments: list[str]) -> None:
     flags = _parse(arguments)
     with options.connect(flags) as client, ProgressDisplay(flags, "storing") as display:
         common = options.pick(flags, "label", "run", "part", "deadline", "require", "compress")
+        common |= options.pick(flags, "pin", "keep")
         common |= {"meta": dict(flags.meta), "delta": not flags.no_delta, "progress": display}
         if flags.name is None:
             stored = client.store(flags.job, flags.paths, **common)
         else:
             stored = _store_stream(client, flags, common)
     summary = display.summary(stored)
-    show(flags, stored, [f"stored {_what(stored, flags.part)}: {summary}"])
+    pinned = f", pinned as {flags.pin}" if flags.pin and stored.number else ""
+    show(flags, stored, [f"stored {_what(stored, flags.part)}{pinned}: {summary}"])
 
 
 def _what(stored: Stored, part: str | None) -> str:

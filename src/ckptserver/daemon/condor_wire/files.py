@@ -223,6 +223,9 @@ class Files:
                 await read_image(outgoing)  # only to see that it can be read
             await self._run(self._jobs.commit_pending, caller, source.job, source.group)
         else:
+            if source.group is None:
+                state = await self._run(self._jobs.state, caller, source.job)
+                rules.check_unpinned(state, state.checkpoints)
             await self._copy(caller, source, target, order)
             await self._remove(caller, source)
         await self._replaced(target, order, finished=not self._open_stores(target))
@@ -270,6 +273,7 @@ class Files:
         else:
             found = bool(state.checkpoints or state.unreadable)
             numbers = list(state.checkpoints)  # oldest first, so that a crash rolls nothing back
+            rules.check_unpinned(state, numbers)
             other_stays = self._find(caller, File(job, STAGED)) is not None
         if other_stays or job_in_use:
             for number in numbers:

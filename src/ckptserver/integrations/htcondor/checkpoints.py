@@ -144,5 +144,6 @@ def discard(ops: Operations, job: str, label: str) -> None:
 
 def _remove(ops: Operations, checkpoints: Iterable[CheckpointInfo]) -> None:
     for each in checkpoints:
-        with suppress(NotFound):
-            ops.remove(each.job, each.number)
+        if not each.pins:
+            with suppress(NotFound):
+                ops.remove(each.job, each.number)

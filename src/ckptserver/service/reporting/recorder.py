@@ -9,6 +9,7 @@ import structlog
 
 from ...model.errors import CheckpointError
 from ...model.fields import Fields
+from ...model.job import JobState
 from ...model.names import Job
 from ...storage.interface import Storage
 from ...system.stalls import Outlet
@@ -71,6 +72,15 @@ class Recorder:
         levels = {"damage": log.error, "parts-dropped": log.warning}
         levels.get(event, log.info)(event, job=str(job), **facts)
         self._append_history(job, event, facts)
+
+    def retention(self, before: JobState, after: JobState, number: int) -> None:
+        """What the commit of this checkpoint has changed of the job's pins and its count."""
+        job, summary = after.job, after.summaries[number]
+        for name in summary.pins if number not in before.checkpoints else ():
+            facts = {"pin": name, "number": number, "previous": before.pins.get(name)}
+            self.event(job, "pin", {"run": summary.run, **facts})
+        if summary.keep and after.record.retention.keep != before.record.retention.keep:
+            self.event(job, "keep", {"run": summary.run, "keep": summary.keep})
 
     def _append_history(self, job: Job, event: str, facts: Fields) -> None:
         line = {"event": event, "time": time.time(), **facts}

@@ -22,6 +22,7 @@ def checkpoint_view(state: JobState, number: int, summary: Summary | None = None
         "state": state.condition(number),
         "damage": state.damage(number),
         "label": summary and summary.label,
+        "pins": state.pins_on(number),
         "files": summary.files if summary else 0,
         "bytes": summary.bytes if summary else 0,
         "overhead_bytes": checkpoint_usage(summary).overhead if summary else 0,
@@ -46,6 +47,8 @@ def job_view(state: JobState) -> Fields:
         "run": state.record.run,
         "checkpoints": len(state.checkpoints),
         "newest": good[-1] if good else None,
+        "pins": sorted(state.pins),
+        "keep": state.record.retention.keep,
         "bytes": state.stored_bytes,
         "time": state.changed,
     }

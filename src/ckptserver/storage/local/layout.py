@@ -4,14 +4,21 @@ import fcntl
 import hashlib
 import os
 import re
+import threading
 from functools import lru_cache
+
+import structlog
 
 from ...model.errors import CheckpointError
 from ...model.fields import count, dump, load, required
 from ...model.names import Job
 from ...system.disk import durable
 
-FORMAT_VERSION = 1
+log = structlog.get_logger()
+
+FORMAT_VERSION = 2
+# A spool stays at this until it needs more, so that its site can go back to the first release.
+_FIRST_FORMAT = 1
 
 RECORD = "job.json"
 HISTORY = "history"
@@ -96,6 +103,8 @@ class Layout:
         self.remote = f"{self.root}/REMOTE"
         self.cache = f"{self.root}/cache"
         self.pending = f"{self.root}/aside"
+        self._raising = threading.Lock()
+        self._raised = False
 
     def owner(self, owner: str) -> str:
         return f"{self.jobs}/{component(owner)}"
@@ -113,7 +122,7 @@ class Layout:
             self._lock(lock)
             if not os.path.exists(self.format):
                 durable.sync_path(self.root)
-                durable.replace_file(self.format, new_format(FORMAT_VERSION))
+                durable.replace_file(self.format, new_format(_FIRST_FORMAT))
             store_id = read_format(durable.read_file(self.format), FORMAT_VERSION, self.root)
             self._check_jobs_remain()
             # Both syncs at every start, since an earlier daemon may have died before either.
@@ -125,6 +134,19 @@ class Layout:
             os.close(lock)
             raise
         return lock, store_id
+
+    def raise_format(self) -> None:
+        """Once this returns, no daemon that knows only the first format opens the spool."""
+        with self._raising:
+            if self._raised:
+                return
+            fields = load(durable.read_file(self.format))
+            if count(fields, "format") == FORMAT_VERSION:
+                durable.sync_folder(self.root)  # an earlier try may have failed just there
+            else:
+                durable.replace_file(self.format, dump(fields | {"format": FORMAT_VERSION}) + b"\n")
+                log.warning("format-raised", detail="0.1.0 can no longer serve this spool")
+            self._raised = True
 
     def _check_jobs_remain(self) -> None:
         """With a new, empty `jobs/`, every job would be told that it has no checkpoint."""

@@ -80,6 +80,8 @@ def _load_state(folder: str, job: Job, older: Mapping[int, Summary]) -> JobState
         events = history.read(f"{folder}/{HISTORY}")
         return guess_state(job, _summaries(folder, numbers, {}), events, str(error))
     present = set(numbers)
+    if record.staged and max([record.floor, *numbers]) >= record.staged[0]:
+        record = evolve(record, retention=record.staged[1], staged=None)
     if record.tombstone is not None:
         # A power cut can undo a prune that came before the removal, which then does not list it.
         record = evolve(record, removed=record.removed | {n for n in numbers if n <= record.floor})

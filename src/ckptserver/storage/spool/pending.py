@@ -32,6 +32,7 @@ class SpoolGroups:
     _update: Callable[[Job, Transition, str], JobState]
     """If the transition adds a checkpoint, that is the given folder."""
     _discard: Callable[[str], None]
+    _raise_format: Callable[[], None]
     _known: dict[Job, dict[str, Arrivals]] = field(factory=dict)
     _stale: set[Job] = field(factory=set)
     _without: set[Job] = field(factory=set)
@@ -83,6 +84,8 @@ class SpoolGroups:
             arrivals = groups.setdefault(group.name, Arrivals(group))
             try:
                 state = self._update(job, partial(rules.admit, summary=summary), "")
+                if summary.pins:  # or an older daemon could commit the group without them
+                    self._raise_format()
                 self._folders(job).add(group, rank, upload)
                 arrivals.group = arrivals.group._replace(run=group.run)
                 arrivals.add(rank, summary)

@@ -11,9 +11,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 
+from attrs import evolve
+
 from ...model.errors import SHORTAGE_ERRNOS, NoSpace, NotFound, reason
 from ...model.fields import Fields
-from ...model.job import JobState
+from ...model.job import JobState, Record
 from ...model.names import Job
 from ...model.record import guess_state, record_fields
 from ...model.summary import checksummed
@@ -53,6 +55,7 @@ class Spool(LocalDisk):
             lambda job: PendingFolders(self.layout.job(job), self.trash),
             self._commit_folder,
             self._discard_urgently,
+            self._raise_format,
         )
 
     def load(self, job: Job) -> JobState:
@@ -92,10 +95,14 @@ class Spool(LocalDisk):
             self._synced.discard(new.job)
             self.ballast.with_room(partial(os.makedirs, folder, 0o700, exist_ok=True))
         self._sync_path_once(folder, new.job)
-        if (new.record, new.known, new.unreadable) != (old.record, old.known, old.unreadable):
-            content = checksummed(record_fields(new.job, new.record))
+        record = _to_write(old, new)
+        if new.record.retention.is_protective:
+            self._raise_format()
+        if (record, new.known, new.unreadable) != (old.record, old.known, old.unreadable):
+            content = checksummed(record_fields(new.job, record))
             write = partial(durable.replace_file, f"{folder}/{RECORD}", content)
-            self.ballast.with_room(write, urgent=frees_space)
+            # On a full disk, a pin must come off before its checkpoint can be removed.
+            self.ballast.with_room(write, urgent=frees_space or len(new.pins) < len(old.pins))
         for number in new.checkpoints.keys() - old.checkpoints.keys():
             publish(f"{folder}/{number_name(number)}")
         # The change is durable by now, so a failure to clear up must not be called its failure.
@@ -106,6 +113,9 @@ class Spool(LocalDisk):
             if frees_space:
                 # The record forgets a removal once the folder is gone, so it must stay gone.
                 self._synced.discard(new.job)
+
+    def _raise_format(self) -> None:
+        self.ballast.with_room(self.layout.raise_format)
 
     def _check_inodes(self, owner: str) -> None:
         """The last inodes are for the stores of the jobs there are, and for other owners."""
@@ -240,6 +250,17 @@ class Spool(LocalDisk):
 
     def history(self, job: Job) -> list[Fields]:
         return within(READ_SECONDS, partial(history.read, f"{self.layout.job(job)}/{HISTORY}"))
+
+
+def _to_write(old: JobState, new: JobState) -> Record:
+    """A commit's pins are staged, so they take effect by the same rename as its checkpoint.
+
+    What a failed commit has staged is dropped here, before its number can be given again.
+    """
+    before, after = old.record.retention, new.record.retention
+    if after != before and new.checkpoints.keys() - old.checkpoints.keys():
+        return evolve(new.record, retention=before, staged=(max(new.checkpoints), after))
+    return evolve(new.record, staged=None)
 
 
 def _subfolders(folder: str) -> list[str]:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 
+import structlog
 from attrs import evolve, field, frozen
 
 from ....model.errors import CheckpointError, Damaged, failure
@@ -15,7 +16,9 @@ from ....model.record import parse_record, record_fields
 from ....model.summary import checksummed, load_checksummed, parse_summary
 from ....system.locks import KeyedLocks
 from ..bucket import RACE_PAUSE, Bucket, Pauses
-from ..layout import DATA, HISTORY, JOBS, RECEIPT, is_id, new_id
+from ..layout import DATA, HISTORY, JOBS, RECEIPT, is_id, new_id, raise_format
+
+log = structlog.get_logger()
 
 _WRITES_REMEMBERED = 32
 
@@ -52,6 +55,11 @@ class JobObject:
             for number, ids in self.data.items()
             if len(ids) == 1 and number in summaries and summaries[number].parts
         ]
+
+    @property
+    def needs_format_2(self) -> bool:
+        protects = self.state is not None and self.state.record.retention.is_protective
+        return bool(protects or self.groups or self.indexed)
 
     @property
     def referenced(self) -> set[str]:
@@ -100,6 +108,7 @@ class Records:
         self._bucket = bucket
         # Writers on one server take turns, so that only servers race each other.
         self._locks = KeyedLocks(threading.Lock)
+        self._format_raised = False
 
     def read(self, job_key: str) -> Version:
         if (found := self._bucket.get(f"{JOBS}/{job_key}")) is None:
@@ -124,6 +133,8 @@ class Records:
         with self._locks[job_key]:
             old, write, pauses = self.read(job_key), new_id(), Pauses(RACE_PAUSE)
             while (stored := edit(old)) != old.stored:
+                if stored.needs_format_2 and not old.stored.needs_format_2:
+                    self._raise_format()
                 if self._bucket.swap(f"{JOBS}/{job_key}", _encode(stored, old, write), old.etag):
                     break
                 patient = pauses.wait()
@@ -134,6 +145,11 @@ class Records:
                 if not patient or old.revision - before.revision > len(old.writes):
                     raise failure("busy", "other servers keep changing this job; try again")
             return stored
+
+    def _raise_format(self) -> None:
+        if not self._format_raised and raise_format(self._bucket):
+            log.warning("format-raised", detail="servers of 0.1.0 now stop; upgrade them")
+        self._format_raised = True
 
 
 def _encode(stored: JobObject, old: Version, write: str) -> bytes:
@@ -155,7 +171,7 @@ def _encode(stored: JobObject, old: Version, write: str) -> bytes:
     }
     fields |= {name: value for name, value in others.items() if value}
     # A server of format 1 that has not stopped yet cannot read this, so it leaves the job alone.
-    return checksummed({"format": 2, "job": fields} if stored.groups or stored.indexed else fields)
+    return checksummed({"format": 2, "job": fields} if stored.needs_format_2 else fields)
 
 
 @lru_cache(32)
