@@ -110,6 +110,7 @@ def commit_all(contents, keep, state=None, noted=True):
     state = state or JobState(Job("alice", "sim"))
     for content in contents:
         facts = dict.fromkeys(Summary._fields, 0) | {"upload": str(state.highest), "parts": None}
+        facts |= {"pins": (), "keep": None}
         facts |= {"bytes": len(content), "entries_digest": f"lines of {content}"}
         facts |= {"content": f"content {content}" if noted else None}
         state = rules.commit(state, Summary(**facts), keep)

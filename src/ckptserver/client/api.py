@@ -60,6 +60,8 @@ class Client:
         *,
         label: str | None = None,
         meta: Mapping[str, str] | None = None,
+        pin: str | None = None,
+        keep: int | None = None,
         run: int | None = None,
         part: PartName | None = None,
         deadline: Time | None = None,
@@ -72,9 +74,12 @@ class Client:
 
         They are named as `cp -r` would name them: "state" as state/..., "state/." as its contents.
         With `part=(I, N)` they are one of N parts, and the last to arrive commits them all.
+        The `pin` moves to the checkpoint as it commits. The job remembers `keep`.
         """
         policy = self._ops.policy(deadline, progress)
-        request = store_request(job, run, part, require, label=label, meta=meta, delta=delta)
+        request = store_request(
+            job, run, part, require, label=label, meta=meta, pin=pin, keep=keep, delta=delta
+        )
         several = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
         return self._ops.store(request, scan(several, self._ops.warn), policy, compress)
 
@@ -84,6 +89,8 @@ class Client:
         *,
         label: str | None = None,
         meta: Mapping[str, str] | None = None,
+        pin: str | None = None,
+        keep: int | None = None,
         run: int | None = None,
         part: PartName | None = None,
         deadline: Time | None = None,
@@ -98,7 +105,16 @@ class Client:
         `size` is the exact sum of their sizes, if known: the server then reserves the room first.
         """
         request = store_request(
-            job, run, part, require, label=label, meta=meta, delta=delta, size=size
+            job,
+            run,
+            part,
+            require,
+            label=label,
+            meta=meta,
+            pin=pin,
+            keep=keep,
+            delta=delta,
+            size=size,
         )
         policy = self._ops.policy(deadline, progress)
         return Upload(
@@ -112,6 +128,7 @@ class Client:
         *,
         number: int | None = None,
         label: str | None = None,
+        pin: str | None = None,
         part: PartName | None = None,
         exact: bool = False,
         require: Iterable[str] = (),
@@ -123,12 +140,12 @@ class Client:
         """Restore the newest good checkpoint into the folder `to`.
 
         Nothing there changes until all is fetched and checked. Other files stay, unless `exact`.
-        A damaged checkpoint gives way to the next older one, unless `number` or `part` is given.
+        A damaged checkpoint gives way to an older one, unless `number`, `pin` or `part` is given.
         With `part="all"`, the parts are restored as one tree.
         """
         if not os.fspath(to):
             raise Invalid("the folder to restore into is empty text; write . for the current one")
-        request = restore_request(job, number, label, part)
+        request = restore_request(job, number, label, part, pin)
         policy = self._ops.policy(deadline, progress)
         opener = self._ops.opener(
             request, policy, require, force, compress, merged=part == ALL_PARTS
@@ -142,6 +159,7 @@ class Client:
         *,
         number: int | None = None,
         label: str | None = None,
+        pin: str | None = None,
         part: PartName | None = None,
         require: Iterable[str] = (),
         force: bool = False,
@@ -149,7 +167,7 @@ class Client:
         progress: OnProgress | None = None,
     ) -> Checkpoint:
         """The newest good checkpoint, to read files from in a `with` block."""
-        request = restore_request(job, number, label, part)
+        request = restore_request(job, number, label, part, pin)
         policy = self._ops.policy(None, progress)
         merged = part == ALL_PARTS
         return Checkpoint(
@@ -177,8 +195,18 @@ class Client:
         request = requests.Reject(job=job, number=number, undo=undo)
         return read_result(CheckpointInfo, self._ops.ask(request))
 
+    def pin(
+        self, job: str, name: str, *, number: int | None = None, run: int | None = None
+    ) -> CheckpointInfo:
+        """Move this pin to the newest good checkpoint, or to `number`. Pruning then spares it."""
+        return self._ops.pin(job, name, number, run)
+
+    def unpin(self, job: str, name: str, *, run: int | None = None) -> int:
+        """Take a pin off. Returns the number of the checkpoint that had it."""
+        return self._ops.unpin(job, name, run)
+
     def remove(self, job: str, *, number: int | None = None) -> str:
-        """Remove one checkpoint, or the whole job. Returns the job's full name."""
+        """Remove one checkpoint that has no pin, or the whole job. Returns the job's full name."""
         return self._ops.remove(job, number)
 
     def remove_idle(self, idle: Time, *, dry_run: bool = False) -> builtins.list[JobInfo]:
@@ -186,12 +214,14 @@ class Client:
         request = requests.RemoveIdle(idle=parse_time(idle), dry_run=dry_run)
         return self._ops.results(JobInfo, request)
 
-    def start(self, job: str, *, key: str | None = None, reopen: bool = False) -> Run:
+    def start(
+        self, job: str, *, key: str | None = None, reopen: bool = False, keep: int | None = None
+    ) -> Run:
         """Begin a run, which fences the earlier ones. Calls with the same `key` share one run."""
-        return self._ops.start(job, key, reopen)
+        return self._ops.start(job, key, reopen, keep=keep)
 
     def finish(self, job: str, *, run: int | None = None) -> JobInfo:
-        """Record that the job has finished. Only its newest checkpoint is kept."""
+        """Record that the job has finished. Only its newest checkpoint and pinned ones stay."""
         return self._ops.finish(job, run)
 
     def status(

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from ..config.units import parse_time
-from ..model.errors import CheckpointError
-from ..model.fields import Fields, optional, required
+from ..model.errors import CheckpointError, Invalid
+from ..model.fields import Fields, count, optional, required
 from ..model.names import printable
 from ..model.parts import PartName, parse_part
 from ..model.tree import Entry
@@ -67,12 +67,20 @@ def store_request(
 
 
 def restore_request(
-    job: str, number: int | None = None, label: str | None = None, part: PartName | None = None
+    job: str,
+    number: int | None = None,
+    label: str | None = None,
+    part: PartName | None = None,
+    pin: str | None = None,
 ) -> requests.Restore:
     """For all parts, give the opener `merged` too."""
+    if pin is not None and (number, label) != (None, None):
+        raise Invalid("a pin names one checkpoint, so give no number or label with it")
     rank, of = (None, None) if part is None or part == ALL_PARTS else parse_part(part)
     run = run_number(job, None)
-    return requests.Restore(job=job, number=number, label=label, part=rank, parts=of, run=run)
+    return requests.Restore(
+        job=job, number=number, label=label, pin=pin, part=rank, parts=of, run=run
+    )
 
 
 class Operations:
@@ -138,10 +146,15 @@ class Operations:
         return self.results(CheckpointInfo, requests.List(job=job))
 
     def start(
-        self, job: str, key: str | None = None, reopen: bool = False, after: int | None = None
+        self,
+        job: str,
+        key: str | None = None,
+        reopen: bool = False,
+        after: int | None = None,
+        keep: int | None = None,
     ) -> Run:
         key = _new_id() if key is None else key
-        request = requests.Start(job=job, key=key, reopen=reopen, after=after)
+        request = requests.Start(job=job, key=key, reopen=reopen, after=after, keep=keep)
         run = read_result(Run, answer := self.ask(request))
         if stored := answer.get("stored"):
             self.warn(
@@ -159,6 +172,17 @@ class Operations:
         request = requests.Leave(job=run.job, run=run.number, ending=ending, detail=detail)
         with suppress(CheckpointError):
             Context().run(self._exchange, request, RetryPolicy(0))
+
+    def pin(
+        self, job: str, name: str, number: int | None = None, run: int | None = None
+    ) -> CheckpointInfo:
+        run = run_number(job, run)
+        request = requests.Pin(job=job, pin=name, number=number, run=run, key=_new_id())
+        return read_result(CheckpointInfo, self.ask(request))
+
+    def unpin(self, job: str, name: str, run: int | None = None) -> int:
+        request = requests.Unpin(job=job, pin=name, run=run_number(job, run), key=_new_id())
+        return count(self.ask(request), "number")
 
     def remove(self, job: str, number: int | None) -> str:
         request = requests.Remove(job=job, number=number, key=_new_id())

@@ -48,10 +48,8 @@ def check_label(label: str | None, what: str = "label") -> str | None:
     return None if label is None else check_text(what, label, limits.MAX_LABEL_BYTES)
 
 
-def check_pin(name: str | None) -> str | None:
+def check_pin(name: str) -> str:
     """A pin's name needs no quoting as a step of a URL, where it may stand for a number."""
-    if name is None:
-        return None
     if not _PIN.fullmatch(check_text("pin's name", name, limits.MAX_PIN_BYTES)):
         raise Invalid(
             f"{name!r} cannot name a pin; begin with a letter or a digit, "

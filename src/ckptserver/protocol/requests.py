@@ -45,7 +45,8 @@ class Request(SimpleNamespace):
             fields.check_number(name, values.get(name))
         if "key" in values:
             check_text("key", values["key"], limits.MAX_KEY_BYTES)
-        check_pin(values.get("pin"))
+        if values.get("pin") is not None or self.kind in ("pin", "unpin"):
+            check_pin(values["pin"])
         check_keep(values.get("keep"))
         self.check()
 

@@ -50,7 +50,7 @@ def _exports(run: Run) -> list[str]:
 def finish(arguments: list[str]) -> None:
     parser = options.command(
         "finish",
-        "Record that a job has finished. Its newest and its pinned checkpoints stay, and others go.\n"
+        "Record that a job has finished. Only its newest checkpoint and pinned ones stay.\n"
         "`start` and `store` then exit 9, and `restore` still works.",
         "ckpt finish sim",
     )

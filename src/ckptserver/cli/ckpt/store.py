@@ -46,7 +46,6 @@ def _size(text: str) -> int | str:
 def add_notes(parser: Parser) -> None:
     add = parser.add_argument
     add("--label", metavar="L", help="a name for this checkpoint")
-    add("--pin", metavar="NAME", help="move this pin to it, so that it is not pruned")
     add("--meta", metavar="K=V", type=_pair, action="append", default=[], help="a note; repeatable")
 
 
@@ -65,6 +64,7 @@ def _parser() -> Parser:
     add("job", metavar="JOB")
     add("paths", metavar="PATH", nargs="*")
     add_notes(parser)
+    add("--pin", metavar="NAME", help="move this pin to the checkpoint, so that it is not pruned")
     options.add_keep(parser)
     add("--part", metavar="I/N", help="one of N parts, from 0; the last one commits them all")
     options.add_run(parser)
