@@ -1,12 +1,11 @@
-"""The client for trio."""
+"""The client for asyncio and for trio."""
 
 import inspect
-import threading
 
 import pytest
-import trio
 
 from ckptserver import AsyncClient, Client, Invalid, NotFound
+from tests.support.loops import under_both, until
 from tests.support.proxy import DOWN, UP, Fault, Proxy
 from tests.support.trees import MIB, contents, make_tree, noise, snapshot
 
@@ -15,11 +14,11 @@ def connect(server, via=None):
     return AsyncClient((via or server).address, token=server.token(), timeout="10m")
 
 
-async def cancel_when(event, call, *arguments):
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(call, *arguments)
-        assert await trio.to_thread.run_sync(event.wait, 30)
-        nursery.cancel_scope.cancel()
+async def cancel_when(loop, event, call, *arguments):
+    async with loop.tasks() as (start, cancel):
+        start(call, *arguments)
+        await until(loop, event.is_set)
+        cancel()
 
 
 def test_it_has_every_call_of_the_blocking_client():
@@ -29,7 +28,8 @@ def test_it_has_every_call_of_the_blocking_client():
     assert inspect.signature(AsyncClient) == inspect.signature(Client)
 
 
-async def test_many_jobs_store_and_restore_at_once(server, tree, target):
+@under_both
+async def test_many_jobs_store_and_restore_at_once(loop, server, tree, target):
     async def round_trip(client, name):
         assert (await client.store(name, tree({"a": name}))).number == 1
         await client.restore(name, to=target / name)
@@ -37,17 +37,18 @@ async def test_many_jobs_store_and_restore_at_once(server, tree, target):
         with pytest.raises(NotFound):
             await client.list(name)
 
-    async with connect(server) as client, trio.open_nursery() as nursery:
+    async with connect(server) as client, loop.tasks() as (start, _):
         for index in range(10):
-            nursery.start_soon(round_trip, client, str(index))
+            start(round_trip, client, str(index))
     assert contents(target) == {f"{index}/a": b"%d" % index for index in range(10)}
 
 
-async def test_files_are_written_and_read_and_callbacks_run_in_the_loop(server):
-    data, threads = noise(2 * MIB), set()
+@under_both
+async def test_files_are_written_and_read_and_callbacks_run_in_the_task(loop, server):
+    data, tasks = noise(2 * MIB), set()
 
     def note(progress):
-        threads.add(threading.current_thread())
+        tasks.add(loop.current_task())
 
     async with connect(server) as client:
         async with client.upload("sim", progress=note) as upload, upload.open("a") as file:
@@ -56,47 +57,63 @@ async def test_files_are_written_and_read_and_callbacks_run_in_the_loop(server):
         async with client.checkpoint("sim", progress=note) as saved, saved.open("a") as file:
             await file.seek(-3, 2)
             assert (await file.read(), await file.tell()) == (data[-3:], len(data))
-    assert threads == {threading.current_thread()}
+    assert tasks == {loop.current_task()}
 
 
-async def test_a_cancelled_store_commits_nothing(server, proxy, tree):
+@under_both
+async def test_a_cancelled_store_commits_nothing(loop, server, proxy, tree):
     stall = Fault(UP, "stall", after=MIB)
     async with connect(server, proxy(server, stall)) as client:
-        await cancel_when(stall.struck, client.store, "sim", tree({"a": noise(3 * MIB)}))
+        await cancel_when(loop, stall.struck, client.store, "sim", tree({"a": noise(3 * MIB)}))
         assert (await client.store("sim", tree({"a": "1"}))).number == 1
 
 
-async def test_a_cancelled_restore_leaves_its_target(server, client, proxy, tree, target):
+@under_both
+async def test_a_cancelled_restore_leaves_its_target(loop, server, client, proxy, tree, target):
     client.store("sim", tree({"a": noise(3 * MIB)}))
     make_tree(target, {"a": "old"})
     before, stall = snapshot(target), Fault(DOWN, "stall", after=MIB + 1)
     async with connect(server, proxy(server, stall)) as slow:
-        await cancel_when(stall.struck, slow.restore, "sim", target)
+        await cancel_when(loop, stall.struck, slow.restore, "sim", target)
     assert snapshot(target) == before
 
 
-async def test_retrying_can_be_cancelled(nowhere):
+@under_both
+async def test_retrying_can_be_cancelled(loop, nowhere):
     async with AsyncClient(nowhere, timeout="10m") as client:
-        with trio.move_on_after(0.2) as scope:
-            await client.list("sim")
-    assert scope.cancelled_caught
+        with pytest.raises(loop.TooSlow):
+            async with loop.fail_after(0.1):
+                await client.list("sim")
+
+
+@under_both
+async def test_an_error_in_a_callback_ends_the_call(loop, server, tree):
+    async with connect(server) as client:
+        with pytest.raises(ZeroDivisionError):
+            await client.store("sim", tree({"a": "1"}), progress=lambda _: 1 / 0)
+        assert await client.jobs() == []
 
 
 @pytest.mark.parametrize("file_is_open", [True, False])
-async def test_an_upload_cancelled_in_its_block_is_aborted(server, file_is_open):
+@under_both
+async def test_an_upload_cancelled_in_its_block_is_aborted(loop, server, file_is_open):
     async with connect(server) as client:
-        with trio.CancelScope() as scope:
-            async with client.upload("sim") as upload:
+        with pytest.raises(loop.TooSlow):  # noqa: PT012
+            async with loop.fail_after(60) as cancel, client.upload("sim") as upload:
                 async with upload.open("a") as file:
                     await file.write(b"half")
                     if file_is_open:
-                        scope.cancel()
-                scope.cancel()
-    assert (scope.cancelled_caught, upload.result) == (True, None)
+                        cancel()
+                if not file_is_open:
+                    cancel()
+    assert upload.result is None
     assert [(each["kind"], each["cause"]) for each in server.transfers(1)] == [("R F", "aborted")]
 
 
-async def test_a_read_that_was_cancelled_cannot_go_on_from_the_wrong_place(server, client, tree):
+@under_both
+async def test_a_read_that_was_cancelled_cannot_go_on_from_the_wrong_place(
+    loop, server, client, tree
+):
     client.store("sim", tree({"image": noise(20 * MIB)}))
     stall = Fault(DOWN, "stall", after=18 * MIB)
     with Proxy(server, stall) as proxy:
@@ -105,9 +122,6 @@ async def test_a_read_that_was_cancelled_cannot_go_on_from_the_wrong_place(serve
             reader.checkpoint("sim") as saved,
             saved.open("image") as file,
         ):
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(file.read, 20 * MIB)
-                await trio.to_thread.run_sync(stall.struck.wait)
-                nursery.cancel_scope.cancel()
+            await cancel_when(loop, stall.struck, file.read, 20 * MIB)
             with pytest.raises(Invalid, match="open it again"):
                 await file.read(MIB)

@@ -1,4 +1,4 @@
-"""The trio client: each operation of `Client`, run in a thread that cancellation stops.
+"""The async client: each operation of `Client`, run in a thread that cancellation stops.
 
 The protocol is implemented once, and hashing and disk work stay off the event loop.
 """
@@ -6,17 +6,14 @@ The protocol is implemented once, and hashing and disk work stay off the event l
 import contextlib
 import functools
 import io
-import math
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-import trio
-
 from .api import Client
 from .config import StrPath
-from .net.retry import check_cancelled
+from .loops.threads import Threads
 from .operations import Time
 from .restore.checkpoint import Checkpoint
 from .results import Stored
@@ -27,57 +24,46 @@ T = TypeVar("T")
 W = TypeVar("W")
 
 
-async def _in_thread(work: Callable[[], T]) -> T:
-    def cancellable() -> T:
-        check_cancelled.set(trio.from_thread.check_cancelled)
-        return work()
-
-    # trio's shared limiter would let a few long transfers starve the program's other threads.
-    return await trio.to_thread.run_sync(cancellable, limiter=trio.CapacityLimiter(math.inf))
-
-
-def _in_trio(callback: Callable[[T], object] | None) -> Callable[[T], object] | None:
-    return None if callback is None else lambda value: trio.from_thread.run_sync(callback, value)
-
-
 @asynccontextmanager
 async def _entered(
-    make: Callable[[], AbstractContextManager[T]], wrap: Callable[[T], W]
+    threads: Threads, make: Callable[[], AbstractContextManager[T]], wrap: Callable[[Threads, T], W]
 ) -> AsyncIterator[W]:
     stack = contextlib.ExitStack()
-    inside = await _in_thread(lambda: stack.enter_context(make()))
     try:
-        yield wrap(inside)
-        await _in_thread(stack.close)
+        # Under asyncio this may be cancelled and yet have entered.
+        yield wrap(threads, await threads.run(lambda: stack.enter_context(make())))
+        await threads.run(stack.close)
     except BaseException as error:
-        with trio.CancelScope(shield=True):
-            await _in_thread(functools.partial(stack.__exit__, type(error), error, None))
+        leave = functools.partial(stack.__exit__, type(error), error, None)
+        await threads.run(leave, shielded=True)
         raise
 
 
 class AsyncFile:
     """A file of an upload or of a checkpoint."""
 
-    def __init__(self, file: io.BufferedIOBase) -> None:
+    def __init__(self, threads: Threads, file: io.BufferedIOBase) -> None:
+        self._threads = threads
         self._file = file
 
     async def write(self, data: bytes | bytearray | memoryview) -> int:
-        return await _in_thread(lambda: self._file.write(data))
+        return await self._threads.run(lambda: self._file.write(data))
 
     async def read(self, size: int = -1) -> bytes:
-        return await _in_thread(lambda: self._file.read(size))
+        return await self._threads.run(lambda: self._file.read(size))
 
     async def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        return await _in_thread(lambda: self._file.seek(offset, whence))
+        return await self._threads.run(lambda: self._file.seek(offset, whence))
 
     async def tell(self) -> int:
-        return await _in_thread(self._file.tell)
+        return await self._threads.run(self._file.tell)
 
 
 class AsyncUpload:
     """Like `Upload`."""
 
-    def __init__(self, upload: Upload) -> None:
+    def __init__(self, threads: Threads, upload: Upload) -> None:
+        self._threads = threads
         self._upload = upload
 
     @property
@@ -87,13 +73,14 @@ class AsyncUpload:
     def open(
         self, name: StrPath, *, size: int | None = None
     ) -> AbstractAsyncContextManager[AsyncFile]:
-        return _entered(lambda: self._upload.open(name, size=size), AsyncFile)
+        return _entered(self._threads, lambda: self._upload.open(name, size=size), AsyncFile)
 
 
 class AsyncCheckpoint:
     """Like `Checkpoint`."""
 
-    def __init__(self, saved: Checkpoint) -> None:
+    def __init__(self, threads: Threads, saved: Checkpoint) -> None:
+        self._threads = threads
         self._saved = saved
         self.job, self.number, self.label = saved.job, saved.number, saved.label
         self.meta, self.finished, self.names = saved.meta, saved.finished, saved.names
@@ -102,13 +89,15 @@ class AsyncCheckpoint:
     def open(
         self, name: StrPath, *, part: int | None = None
     ) -> AbstractAsyncContextManager[AsyncFile]:
-        return _entered(lambda: self._saved.open(name, part=part), AsyncFile)
+        return _entered(self._threads, lambda: self._saved.open(name, part=part), AsyncFile)
 
 
-def _bound(method: Callable[..., T], client: Client, args: Any, options: Any) -> Callable[[], T]:
+def _bound(
+    method: Callable[..., T], owner: "AsyncClient", args: Any, options: Any
+) -> Callable[[], T]:
     if "progress" in options:
-        options["progress"] = _in_trio(options["progress"])
-    return functools.partial(method, client, *args, **options)
+        options["progress"] = owner._threads.in_loop(options["progress"])
+    return functools.partial(method, owner._client, *args, **options)
 
 
 def _call(
@@ -116,25 +105,26 @@ def _call(
 ) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
     @functools.wraps(method)
     async def call(self: "AsyncClient", /, *args: P.args, **options: P.kwargs) -> T:
-        return await _in_thread(_bound(method, self._client, args, options))
+        return await self._threads.run(_bound(method, self, args, options))
 
     return call
 
 
 def _block(
-    method: Callable[Concatenate[Client, P], AbstractContextManager[T]], wrap: Callable[[T], W]
+    method: Callable[Concatenate[Client, P], AbstractContextManager[T]],
+    wrap: Callable[[Threads, T], W],
 ) -> Callable[Concatenate["AsyncClient", P], AbstractAsyncContextManager[W]]:
     @functools.wraps(method)
     def block(
         self: "AsyncClient", /, *args: P.args, **options: P.kwargs
     ) -> AbstractAsyncContextManager[W]:
-        return _entered(_bound(method, self._client, args, options), wrap)
+        return _entered(self._threads, _bound(method, self, args, options), wrap)
 
     return block
 
 
 class AsyncClient:
-    """`Client` for trio: the same calls, awaited, and `async with` for its blocks.
+    """`Client` for asyncio and trio: the same calls, awaited, and `async with` for its blocks.
 
     Callbacks run in the calling task. A cancelled store may or may not have committed; a cancelled
     restore leaves its target as it was, or whole.
@@ -150,18 +140,18 @@ class AsyncClient:
         timeout: Time | None = None,
         on_warning: Callable[[str], object] | None = None,
     ) -> None:
+        self._threads = Threads()
         self._client = Client(
             server,
             token=token,
             token_file=token_file,
             ca_file=ca_file,
             timeout=timeout,
-            on_warning=_in_trio(on_warning),
+            on_warning=self._threads.in_loop(on_warning),
         )
 
     async def aclose(self) -> None:
-        self._client.close()
-        await trio.lowlevel.cancel_shielded_checkpoint()
+        await self._threads.run(self._client.close, shielded=True)
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,0 +1,1 @@
+"""What `AsyncClient` needs of an event loop: blocking calls in threads that cancellation stops."""
