@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        # Every run of `ckpt` would pay for these imports, and trio's takes longer than the run.
+        # Every run of `ckpt` would pay for these imports.
         if name == "AsyncClient":
             from .client.async_api import AsyncClient
 
