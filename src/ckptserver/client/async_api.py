@@ -168,6 +168,8 @@ class AsyncClient:
     jobs = _call(Client.jobs)
     verify = _call(Client.verify)
     reject = _call(Client.reject)
+    pin = _call(Client.pin)
+    unpin = _call(Client.unpin)
     remove = _call(Client.remove)
     remove_idle = _call(Client.remove_idle)
     start = _call(Client.start)

@@ -275,6 +275,8 @@ class Incoming:
             parts=request.parts,
             content=manifest.content,
             overhead=self._overhead,
+            pins=request.pins,
+            keep=request.keep,
         )
         self.upload.add_manifest(manifest.take() + encode_summary(summary))
         self.upload.seal()
