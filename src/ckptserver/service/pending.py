@@ -125,9 +125,10 @@ class PendingUploads:
         if not pending.is_whole(job, group):
             return state, []
         passed = self._look(job, overtaken(self._live(state), group))
-        state = pending.commit(job, group, last, self._commit_rule)
+        before, state = state, pending.commit(job, group, last, self._commit_rule)
         if (number := state.number_of(last)) is None:
             return state, []
+        self._recorder.retention(before, state, number)
         return state, self._report(job, passed, f"a later step has become checkpoint {number}")
 
     def _keep_in_bounds(self, state: JobState, group: Group) -> list[str]:

@@ -10,7 +10,6 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-import structlog
 from attrs import evolve
 
 from ....model import job as rules
@@ -30,14 +29,12 @@ from ..data.uploader import UploadedData, Uploader
 from ..jobs import index
 from ..jobs.catalog import Collected
 from ..jobs.records import JobObject
-from ..layout import INDEX, data_folder, key_of, manifest_name, new_id, raise_format
+from ..layout import INDEX, data_folder, key_of, manifest_name, new_id
 from .leftovers import leftovers
 from .members import Member, Members, several_at_once
 
 if TYPE_CHECKING:
     from ..storage import BucketStorage
-
-log = structlog.get_logger()
 
 _JOINS_REMEMBERED = 32
 _NEVER_SEEN = -1
@@ -86,7 +83,6 @@ class BucketGroups:
         self._members = members
         self._disk = disk
         self._committing = KeyedLocks(threading.Lock)
-        self._format_raised = False
 
     def groups(self, state: JobState) -> tuple[Group, ...]:
         self._members.forget_others(key_of(state.job), state.groups)
@@ -106,11 +102,6 @@ class BucketGroups:
             self._storage.cached_parts.note(state, summary, rank, upload.uploaded.data_id)
         return state
 
-    def _raise_format(self) -> None:
-        if not self._format_raised and raise_format(self._bucket):
-            log.warning("format-raised", detail="servers of 0.1.0 now stop; upgrade them")
-        self._format_raised = True
-
     def _add(
         self, job: Job, new: Group, rank: int, summary: Summary, data: UploadedData, replace: bool
     ) -> tuple[JobState, bool]:
@@ -121,7 +112,6 @@ class BucketGroups:
         member = Member(data.data_id, len(data.sizes), size, _NEVER_SEEN, summary)
         with self._storage.first_naming(job, data):
             while (group := named(stored.groups, new.name)) is None:
-                self._raise_format()
                 _, stored = self._storage.change(job, partial(_begin, group=new, summary=summary))
             if not members.has_data(job_key, member, stored):
                 raise Collected({data.data_id})
@@ -274,7 +264,6 @@ class BucketGroups:
         try:
             with closing(folders.open(group, rank)) as reader:
                 data, summary = uploader.send_all(reader), reader.summary
-            self._raise_format()
             self._storage.change(job, partial(_begin_earlier, group=group, summary=summary))
             return self._add(job, group, rank, summary, data, replace=False)[0]
         finally:
