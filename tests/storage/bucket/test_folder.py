@@ -76,6 +76,19 @@ def test_a_reader_syncs_what_a_dead_writer_may_not_have(folder):
     assert {f"{folder}/{RECORD}#", f"{folder}/jobs/alice", f"{folder}/jobs"} <= set(synced)
 
 
+def test_names_are_listed_with_no_call_for_each_object(folder):
+    def listed():
+        made = []
+        with calls.intercepted(folder, lambda call, name, *_: made.append(name) or call()):
+            return sorted(on(folder).names(os.path.dirname(PART))), made
+
+    on(folder).put(PACK, b"")
+    _, for_one = listed()
+    on(folder).put(PART, b"")
+    assert listed() == (["pack-0", "part-0"], for_one)
+    assert for_one
+
+
 @pytest.mark.parametrize("key", [RECORD, PACK, PART])
 def test_what_another_host_has_written_is_seen_through_the_caches_of_nfs(folder, key):
     def seen(bucket, caches):

@@ -72,5 +72,8 @@ class Backend(Protocol):
         The folder "" is the whole bucket.
         """
 
+    def names(self, folder: str) -> list[str]:
+        """Of the objects in a folder that has no folders. It may cost far less than `objects`."""
+
     def folders(self, folder: str) -> list[str]:
         """The names in `folder` that have something below them. Empty ones may be among them."""

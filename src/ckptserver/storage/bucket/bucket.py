@@ -133,6 +133,12 @@ class Bucket:
         if last is None:
             self._confirm_absence()
 
+    def names(self, folder: str) -> list[str]:
+        """Of the objects in a folder that has no folders."""
+        if not (found := self._request(lambda: self._backend.names(folder))):
+            self._confirm_absence()
+        return found
+
     def folders(self, folder: str) -> list[str]:
         """The names in `folder` that have something below them. Some engines list empty ones."""
         if not (found := self._request(lambda: self._backend.folders(folder))):

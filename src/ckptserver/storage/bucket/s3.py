@@ -151,6 +151,9 @@ class S3:
                 for each in page:
                     yield Listed(each["path"][len(prefix) :], each["size"], each["e_tag"])
 
+    def names(self, folder: str) -> list[str]:
+        return [each.name for each in self.objects(folder, None)]
+
     def folders(self, folder: str) -> list[str]:
         with _faults("s3:ListBucket"):
             found = self._store.list_with_delimiter(folder)["common_prefixes"]

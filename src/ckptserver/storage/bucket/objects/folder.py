@@ -162,6 +162,9 @@ class SharedFolder:
         entries = self._call(lambda tree: tree.entries(_checked(folder) if folder else TOP))
         return {name: is_folder for name, is_folder in (entries or {}).items() if name[0] != "."}
 
+    def names(self, folder: str) -> list[str]:
+        return [name.removesuffix(SUFFIX) for name in self._entries(folder)]
+
     def folders(self, folder: str) -> list[str]:
         entries = self._entries(folder)
         return sorted(name for name in entries if entries[name] and SUFFIX not in name)

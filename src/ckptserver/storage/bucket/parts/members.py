@@ -122,7 +122,7 @@ class Members:
             self._key(job_key, group, seen.absent)
         ):
             return False
-        there = self._list(job_key, group)
+        there = set(map(rank_in, self._bucket.names(data_folder(job_key, group.id))))
         missing = [rank for rank in ranks if rank not in there]
         seen.absent = random.choice(missing) if missing else None
         return not missing
