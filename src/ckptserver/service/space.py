@@ -77,7 +77,8 @@ class SpaceAccounts:
         groups = self._pending(state)
         steps = tuple(each for each in groups.items() if each[0].parts)
         pending = sum(groups.values(), NOTHING)
-        return Holdings(job_usage(state), pending, credit, state.exists, steps)
+        pinned = sum(each.stored_bytes for n, each in state.summaries.items() if state.pins_on(n))
+        return Holdings(job_usage(state), pending, credit, state.exists, steps, pinned)
 
     @contextmanager
     def expecting(self, transfer: Transfer, request: Store) -> Iterator[None]:
@@ -237,7 +238,8 @@ class SpaceAccounts:
         used = standing.used + kept
         size += NOTHING if account.holdings.exists else job_overhead()
         more = (used + size).counted - used.counted
-        return _quota_error(transfer.job.owner, quota, f"{format_size(more)} more", used, size)
+        what, pinned = f"{format_size(more)} more", account.holdings.pinned
+        return _quota_error(transfer.job.owner, quota, what, used, size, pinned)
 
     def _over_disk(
         self, size: Usage, covered: Usage, promised: Usage, space: Space
@@ -257,11 +259,14 @@ class SpaceAccounts:
         return min(_DEFAULT_MIN_FREE, space.total // 100) if chosen is None else chosen
 
 
-def _quota_error(owner: str, quota: int, what: str, used: Usage, more: Usage) -> NoSpace:
+def _quota_error(
+    owner: str, quota: int, what: str, used: Usage, more: Usage, pinned: int = 0
+) -> NoSpace:
     overhead = (used + more).overhead - FREE_OVERHEAD
     hint = f"; files, folders, links and jobs count for {format_size(overhead)} beyond their data"
+    pins = f"; this job's pins hold {format_size(pinned)}, which `ckpt unpin` lets go"
     return NoSpace(
         f"{owner}'s quota of {format_size(quota)} has no room for {what} "
-        f"({format_size(used.counted)} in use){hint * (overhead > 0)}; "
+        f"({format_size(used.counted)} in use){hint * (overhead > 0)}{pins * bool(pinned)}; "
         "remove old jobs or checkpoints with `ckpt rm`"
     )

@@ -45,6 +45,8 @@ class Holdings(NamedTuple):
     exists: bool = False
     steps: tuple[tuple[Group, Usage], ...] = ()
     """What each step in parts has of `pending`."""
+    pinned: int = 0
+    """The data in `stored` that pins hold."""
 
 
 @define
