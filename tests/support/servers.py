@@ -4,13 +4,14 @@ import argparse
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
 import urllib.error
 import urllib.request
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -33,6 +34,17 @@ def eventually(check, seconds=20):
         assert time.monotonic() < until, "the condition never came true"
         time.sleep(0.01)
     return result
+
+
+def reserve(port):
+    """Leaves a free port in TIME_WAIT, so that for a minute only a bind that names it gets it."""
+    with socket.create_server(("127.0.0.1", 0)) as other, socket.socket() as own:
+        own.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with suppress(OSError):  # it is still in use
+            own.bind(("127.0.0.1", port))
+            own.connect(other.getsockname())
+            with other.accept()[0]:
+                own.close()
 
 
 def run_ckpt(*arguments, env=(), **options):
@@ -168,6 +180,7 @@ class ThreadServer(Server):
             if thread.is_alive():
                 self._token.run_sync_soon(lambda: (self.daemon.stop(), self.daemon.stop()))
             thread.join()
+            reserve(self.port)
             if self._crash:
                 raise self._crash
 
@@ -201,5 +214,7 @@ class ProcessServer(Server):
     def stop(self, how=signal.SIGKILL):
         if self.process is not None:
             self.process.send_signal(how)
-            return self.process.wait(60)
+            status = self.process.wait(60)
+            reserve(self.port or 0)
+            return status
         return None
