@@ -17,7 +17,11 @@ from .restore.folder import restore_into
 from .restore.install import delete_stray
 from .restore.merge import ALL_PARTS
 from .results import CheckpointInfo, JobInfo, Restored, Run, RunInfo, Stored, read_result
+from .store.background import BackgroundUpload
+from .store.memory import BlockStock
+from .store.saves import ClientSaves, JobSaves
 from .store.sources import AnyPath, scan
+from .store.stream import StreamedUpload
 from .store.upload import Upload
 
 
@@ -42,10 +46,21 @@ class Client:
     ) -> None:
         config = load_config(server, token, token_file, ca_file, timeout)
         self._ops = Operations(config, on_warning)
+        self._stock = BlockStock()
 
     def close(self) -> None:
-        """Close the idle connections."""
-        self._ops.close()
+        """Wait for this client's background saves, and free its connections and its memory.
+
+        Raises the error of a background save that nobody has heard of.
+        """
+        try:
+            ClientSaves(self._ops.config).settle()
+        finally:
+            self._stock.clear()
+            self._ops.close()
+
+    def _saves(self, job: str) -> JobSaves:
+        return JobSaves(self._ops.config, job)
 
     def __enter__(self) -> Self:
         return self
@@ -81,7 +96,11 @@ class Client:
             job, run, part, require, label=label, meta=meta, pin=pin, keep=keep, delta=delta
         )
         several = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
-        return self._ops.store(request, scan(several, self._ops.warn), policy, compress)
+        self._saves(job).wait(policy.check)
+        stored = self._ops.store(request, scan(several, self._ops.warn), policy, compress)
+        if earlier := self._saves(job).unheard("a later one is stored"):
+            raise earlier
+        return stored
 
     def upload(
         self,
@@ -99,10 +118,13 @@ class Client:
         delta: bool = True,
         size: int | None = None,
         progress: OnProgress | None = None,
+        background: bool = False,
     ) -> Upload:
         """A checkpoint to write files into, for a `with` block.
 
         `size` is the exact sum of their sizes, if known: the server then reserves the room first.
+        With `background`, the files are seekable and go to memory. They are sent after the block,
+        while the program goes on, and `wait` gives the result.
         """
         request = store_request(
             job,
@@ -116,10 +138,9 @@ class Client:
             delta=delta,
             size=size,
         )
-        policy = self._ops.policy(deadline, progress)
-        return Upload(
-            self._ops.servers, request, policy, compress, self._ops.warn, self._ops.pass_on
-        )
+        if background:
+            return BackgroundUpload(self._ops, request, deadline, progress, compress, self._stock)
+        return StreamedUpload(self._ops, request, self._ops.policy(deadline, progress), compress)
 
     def restore(
         self,
@@ -199,6 +220,8 @@ class Client:
         self, job: str, name: str, *, number: int | None = None, run: int | None = None
     ) -> CheckpointInfo:
         """Move this pin to the newest good checkpoint, or to `number`. Pruning then spares it."""
+        if number is None:  # the newest must be the one that the caller has saved last
+            self._saves(job).settle()
         return self._ops.pin(job, name, number, run)
 
     def unpin(self, job: str, name: str, *, run: int | None = None) -> int:
@@ -207,6 +230,7 @@ class Client:
 
     def remove(self, job: str, *, number: int | None = None) -> str:
         """Remove one checkpoint that has no pin, or the whole job. Returns the job's full name."""
+        self._saves(job).wait()
         return self._ops.remove(job, number)
 
     def remove_idle(self, idle: Time, *, dry_run: bool = False) -> builtins.list[JobInfo]:
@@ -222,6 +246,7 @@ class Client:
 
     def finish(self, job: str, *, run: int | None = None) -> JobInfo:
         """Record that the job has finished. Only its newest checkpoint and pinned ones stay."""
+        self._saves(job).settle()
         return self._ops.finish(job, run)
 
     def status(

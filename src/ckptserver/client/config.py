@@ -194,13 +194,13 @@ def _token_in(text: str, source: str) -> Token:
 def run_number(job: str, run: int | None) -> int | None:
     """`run`, else CKPT_RUN, unless CKPT_JOB shows that to be the run of another job."""
     text, its_job = os.environ.get("CKPT_RUN", "").strip(), os.environ.get("CKPT_JOB")
-    if run is not None or not text or (its_job and not _may_be_same(str(job), its_job)):
+    if run is not None or not text or (its_job and not may_be_same(str(job), its_job)):
         return run
     if not (text.isascii() and text.isdigit() and len(text) < 19):
         raise Invalid(f"CKPT_RUN is {text!r}; it must be the number that `ckpt start` printed")
     return int(text)
 
 
-def _may_be_same(one: str, other: str) -> bool:
+def may_be_same(one: str, other: str) -> bool:
     """Only the server knows whose a bare name is."""
     return one in (other, other.partition("/")[2]) or other == one.partition("/")[2]

@@ -2,7 +2,7 @@
 
 import builtins
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
@@ -26,7 +26,7 @@ from .restore.merge import ALL_PARTS
 from .restore.receiver import Receiver
 from .results import CheckpointInfo, JobInfo, R, Run, Stored, read_result
 from .store.sender import OnSent, Sender
-from .store.sources import Source, Warn
+from .store.sources import Sendable, Warn
 
 Time = str | float
 Select = Callable[[CheckpointInfo, list[Entry]], list[Entry]]
@@ -191,7 +191,7 @@ class Operations:
     def store(
         self,
         request: requests.Store,
-        sources: builtins.list[Source],
+        sources: Sequence[Sendable],
         policy: RetryPolicy,
         compress: bool = False,
         on_sent: OnSent | None = None,

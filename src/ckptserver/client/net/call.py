@@ -56,6 +56,8 @@ class RetryingCall(AbstractContextManager["RetryingCall"]):
                 try:
                     if self._connection is None:
                         self._connection = self._acquire()
+                        for feature in self._request.features:
+                            self._connection.check_feature(feature)
                         self._on_connect(self._connection)
                     return action(self._connection)
                 except CheckpointError as error:

@@ -1,6 +1,5 @@
 """Reading a checkpoint's files straight from the server."""
 
-import errno
 import io
 import os
 import threading
@@ -16,6 +15,7 @@ from ...model.errors import CheckpointError, Invalid
 from ...model.tree import FILE, Entry
 from ...system.disk.buffers import BufferPool
 from ..config import StrPath
+from ..seeking import sought
 from .receiver import BlockRun, Gone, Receiver, add_block
 
 if TYPE_CHECKING:
@@ -151,11 +151,7 @@ class _RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        if whence not in (os.SEEK_SET, os.SEEK_CUR, os.SEEK_END):
-            raise io.UnsupportedOperation("seek from the start, the position or the end")
-        position = offset + (0, self._position, self._entry.size)[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, "seek before the start of the file")
+        position = sought(offset, whence, self._position, self._entry.size)
         if abs(position - self._position) > BLOCK_SIZE:
             self._read_in_a_row = 0
         self._position = position

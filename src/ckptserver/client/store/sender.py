@@ -1,6 +1,6 @@
 """The client's side of a `store` request, on one connection after another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from ...model.blocks import BLOCK_SIZE, Buffer, ZeroCount, digest_at, zero_digest
@@ -14,7 +14,7 @@ from ...protocol.requests import Store
 from ..net.connection import Connection
 from ..results import Stored, read_result
 from .held import BlockIndex
-from .sources import Source
+from .sources import Sendable
 
 OnSent = Callable[[Entry], object]
 """Is given each file with its digests, and again if a retry sends it again."""
@@ -55,7 +55,9 @@ class Sender:
         """Whether the server turned out to have committed an earlier attempt."""
         return self.answer is not None
 
-    def send(self, sources: list[Source], on_sent: OnSent | None, connection: Connection) -> Stored:
+    def send(
+        self, sources: Sequence[Sendable], on_sent: OnSent | None, connection: Connection
+    ) -> Stored:
         """One whole attempt, in one pass over each file."""
         total = self._request.size or 0
         buffer = memoryview(bytearray(min(total, BLOCK_SIZE)))
@@ -70,7 +72,7 @@ class Sender:
                     on_sent(source.entry._replace(digests=digests))
         return self.commit()
 
-    def _send_file(self, source: Source, buffer: memoryview) -> bytes:
+    def _send_file(self, source: Sendable, buffer: memoryview) -> bytes:
         digests = bytearray()
         with closing(source.blocks(buffer)) as blocks:
             for block, size, digest in blocks:

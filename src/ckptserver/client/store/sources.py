@@ -4,7 +4,7 @@ import os
 import stat
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ...model import paths
 from ...model.blocks import BLOCK_SIZE, digest_of, zero_digest
@@ -24,6 +24,18 @@ Blocks = Generator[tuple[memoryview | None, int, bytes], None, None]
 # A page is read in an instant, and small files are too many to ask about each.
 _ONE_PAGE = 4096
 _KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK}
+
+
+class Sendable(Protocol):
+    """An entry whose content can be read as often as a store has to begin again."""
+
+    @property
+    def entry(self) -> Entry: ...
+
+    @property
+    def allocated(self) -> int: ...
+
+    def blocks(self, buffer: memoryview) -> Blocks: ...
 
 
 class Source(NamedTuple):
