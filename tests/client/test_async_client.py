@@ -1,12 +1,15 @@
 """The client for asyncio and for trio."""
 
 import inspect
+import threading
+from functools import partial
 
 import pytest
 
-from ckptserver import AsyncClient, Client, Invalid, NotFound
-from tests.support.loops import under_both, until
+from ckptserver import AsyncClient, Client, Invalid, NotFound, Unavailable
+from tests.support.loops import Asyncio, Trio, under_both, until
 from tests.support.proxy import DOWN, UP, Fault, Proxy
+from tests.support.servers import eventually
 from tests.support.trees import MIB, contents, make_tree, noise, snapshot
 
 
@@ -125,3 +128,50 @@ async def test_a_read_that_was_cancelled_cannot_go_on_from_the_wrong_place(
             await cancel_when(loop, stall.struck, file.read, 20 * MIB)
             with pytest.raises(Invalid, match="open it again"):
                 await file.read(MIB)
+
+
+async def save_in_the_background(client, **options):
+    async with client.upload("sim", background=True, **options) as upload, upload.open("a") as file:
+        await file.write(b"x" * 2 * MIB)
+        await file.seek(0)
+        await file.write(b"head")
+    return upload
+
+
+@under_both
+async def test_a_background_save_outlives_a_cancelled_wait_and_close(loop, server, proxy):
+    stall, threads = Fault(UP, "stall", after=MIB), set()
+    client = connect(server, proxy(server, stall))
+    upload = await save_in_the_background(
+        client, progress=lambda _: threads.add(threading.current_thread())
+    )
+    with pytest.raises(loop.TooSlow):
+        async with loop.fail_after(0.01):
+            await upload.wait()
+    with pytest.raises(loop.TooSlow):
+        async with loop.fail_after(0):
+            await client.aclose()
+    stall.release.set()
+    await client.aclose()
+    assert upload.result.bytes == (await upload.wait()).bytes == 2 * MIB
+    assert threads == {threading.current_thread()}
+
+
+@under_both
+async def test_closing_raises_the_error_of_a_background_save(loop, nowhere):
+    warnings = []
+    with pytest.raises(Unavailable, match="background save"):
+        async with AsyncClient(nowhere, timeout=0, on_warning=warnings.append) as client:
+            await save_in_the_background(client)
+    await until(loop, lambda: any("background save" in each for each in warnings))
+
+
+@pytest.mark.parametrize("loop", [Trio, Asyncio])
+def test_a_background_save_outlives_its_loop(loop, server, proxy):
+    stall, done = Fault(UP, "stall", after=0), []
+    client = connect(server, proxy(server, stall))
+    loop.run(partial(save_in_the_background, client, run=0, progress=lambda p: done.append(p.done)))
+    stall.release.set()
+    eventually(lambda: 2 * MIB in done)
+    loop.run(client.aclose)
+    assert server.client().list("sim")[0].bytes == 2 * MIB

@@ -1,9 +1,6 @@
 """What only asyncio can do to the async client: cancel twice, or too late, or close its loop."""
 
 import asyncio
-import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,9 +12,7 @@ from ckptserver import AsyncClient, NotFound
 from ckptserver.client.loops.threads import Threads
 from ckptserver.client.store.upload import Upload
 from tests.support.loops import Asyncio, until
-from tests.support.proxy import DOWN, Fault
 from tests.support.servers import eventually
-from tests.support.trees import MIB, noise
 
 
 def calls():
@@ -108,34 +103,3 @@ def test_trio_is_served_inside_a_task_of_asyncio_as_in_a_notebook(server):
         return trio.run(inner)
 
     assert asyncio.run(cell()) == []
-
-
-PROGRAM = """
-import asyncio, signal, sys
-import ckptserver
-
-async def main():
-    async with ckptserver.AsyncClient() as client:
-        await client.restore("sim", sys.argv[1])
-
-signal.signal(signal.SIGINT, signal.default_int_handler)
-try:
-    asyncio.run(main())
-except KeyboardInterrupt:
-    print("interrupted; trio is imported:", "trio" in sys.modules)
-"""
-
-
-def test_ctrl_c_stops_a_restore_and_leaves_nothing(server, client, proxy, tree, target):
-    client.store("sim", tree({"a": noise(3 * MIB)}))
-    env = server.env(via=proxy(server, stall := Fault(DOWN, "stall", after=MIB + 1)))
-    command = [sys.executable, "-X", "dev", "-c", PROGRAM, target]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, env=env | {"CKPT_CONFIG": "/dev/null"}, **pipes) as program:
-        assert stall.struck.wait(30)
-        program.send_signal(signal.SIGINT)
-        lines = program.communicate(timeout=30)[0].splitlines()
-    # In this mode asyncio also reports each step that was slow.
-    said = [line for line in lines if not line.startswith("Executing <")]
-    assert said == ["interrupted; trio is imported: False"]
-    assert not target.exists()

@@ -35,7 +35,7 @@ async def _entered(
         await threads.run(stack.close)
     except BaseException as error:
         leave = functools.partial(stack.__exit__, type(error), error, None)
-        await threads.run(leave, shielded=True)
+        await threads.run(leave, closing=True)
         raise
 
 
@@ -69,6 +69,10 @@ class AsyncUpload:
     @property
     def result(self) -> Stored | None:
         return self._upload.result
+
+    async def wait(self, timeout: float | None = None) -> Stored:
+        """Like `Upload.wait`. If it is cancelled, the save goes on."""
+        return await self._threads.run(lambda: self._upload.wait(timeout))
 
     def open(
         self, name: StrPath, *, size: int | None = None
@@ -151,7 +155,8 @@ class AsyncClient:
         )
 
     async def aclose(self) -> None:
-        await self._threads.run(self._client.close, shielded=True)
+        """Like `Client.close`. If it is cancelled, the background saves go on."""
+        await self._threads.run(self._client.close, closing=True)
 
     async def __aenter__(self) -> Self:
         return self

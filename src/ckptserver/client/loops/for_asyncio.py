@@ -29,8 +29,8 @@ class AsyncioCall:
         """From the thread, which sends None at its end."""
         self._stopping = self._abandoned = False
 
-    async def run(self, work: Callable[[], T], shielded: bool) -> T:
-        if not shielded:
+    async def run(self, work: Callable[[], T], closing: bool) -> T:
+        if not closing:
             await asyncio.sleep(0)  # a task that is already cancelled must begin nothing
         outcome: Future[T] = Future()
         cancelled = None
@@ -42,13 +42,13 @@ class AsyncioCall:
                 try:
                     callback = await self._callbacks.get()
                 except asyncio.CancelledError as error:
-                    cancelled, self._stopping = error, not shielded
+                    cancelled, self._stopping = error, True
                     continue
                 if callback is None:
                     break
                 callback()
         except BaseException:  # the loop is being torn down, so nobody can wait for the thread
-            self._stopping, self._abandoned = not shielded, True
+            self._stopping = self._abandoned = True
             raise
         if cancelled is None:
             return outcome.result()

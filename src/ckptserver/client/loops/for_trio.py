@@ -15,10 +15,15 @@ class TrioCall:
         trio.lowlevel.current_task()
         self._token = trio.lowlevel.current_trio_token()
 
-    async def run(self, work: Callable[[], T], shielded: bool) -> T:
-        with trio.CancelScope(shield=shielded):
+    async def run(self, work: Callable[[], T], closing: bool) -> T:
+        def begun() -> T:
+            if closing:
+                self.in_task(lambda: setattr(scope, "shield", False))
+            return work()
+
+        with trio.CancelScope(shield=closing) as scope:
             # The shared limiter would let a few long transfers starve the program's other threads.
-            result = await trio.to_thread.run_sync(work, limiter=trio.CapacityLimiter(math.inf))
+            result = await trio.to_thread.run_sync(begun, limiter=trio.CapacityLimiter(math.inf))
         return result  # noqa: RET504 (mypy takes it that the scope could swallow an error)
 
     def check_cancelled(self) -> None:

@@ -19,7 +19,7 @@ _this_thread = threading.local()
 class Call(Protocol):
     """One call of one task. Only `run` is for the loop's thread."""
 
-    async def run(self, work: Callable[[], T], shielded: bool) -> T:
+    async def run(self, work: Callable[[], T], closing: bool) -> T:
         """Run `work` in a thread, and wait for its end even if cancelled."""
 
     def check_cancelled(self) -> None: ...
@@ -48,8 +48,8 @@ class Threads:
 
     _latest: Call
 
-    async def run(self, work: Callable[[], T], shielded: bool = False) -> T:
-        """Cancellation stops `work` at its next wait or block, unless it is `shielded`."""
+    async def run(self, work: Callable[[], T], closing: bool = False) -> T:
+        """Cancellation stops `work` at its next wait or block. If `closing`, it always begins."""
         call = self._latest = _new_call()
 
         def in_thread() -> T:
@@ -60,7 +60,7 @@ class Threads:
             finally:
                 del _this_thread.call
 
-        return await call.run(in_thread, shielded)
+        return await call.run(in_thread, closing)
 
     def in_loop(self, callback: Callable[[T], object] | None) -> Callable[[T], object] | None:
         return callback and (lambda value: self._call_back(partial(callback, value)))
