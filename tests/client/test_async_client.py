@@ -132,7 +132,8 @@ async def test_a_read_that_was_cancelled_cannot_go_on_from_the_wrong_place(
 
 async def save_in_the_background(client, **options):
     async with client.upload("sim", background=True, **options) as upload, upload.open("a") as file:
-        await file.write(b"x" * 2 * MIB)
+        await file.write(b"x" * 3 * MIB)
+        await file.truncate(2 * MIB)
         await file.seek(0)
         await file.write(b"head")
     return upload

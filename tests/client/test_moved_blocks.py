@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from ckptserver.client.store.held import BlockIndex
 from ckptserver.model.blocks import digest_at, digest_of
 from tests.support.proxy import UP, Fault, Proxy
+from tests.support.stores import restored, store
 from tests.support.trees import MIB, contents, flip_bit, noise
 from tests.support.wire import HELD, frame, logged_in
 
@@ -14,21 +15,6 @@ A, B, C, NEW = (noise(MIB, seed) for seed in range(4))
 END = noise(5000, 4)
 FIRST = {"100/model": A + B + END, "100/odd%\udcff": C, "100/tiny": b"tiny"}
 ways = pytest.mark.parametrize("stream", [False, True], ids=["paths", "stream"])
-
-
-def store(client, tree, files, stream=False):
-    if not stream:
-        return client.store("sim", tree(files))
-    with client.upload("sim") as upload:
-        for name, content in files.items():
-            with upload.open(name) as file:
-                file.write(content)
-    return upload.result
-
-
-def restored(client, target):
-    client.restore("sim", target)
-    return contents(target)
 
 
 @ways

@@ -12,6 +12,7 @@ import pytest
 from ckptserver import Unavailable
 from tests.support.proxy import DOWN, UP, Fault, Proxy
 from tests.support.servers import BIN, eventually
+from tests.support.stores import restored, store
 from tests.support.trees import MIB, contents, flip_bit, noise
 from tests.support.wire import ZEROS, frame, logged_in
 
@@ -25,21 +26,6 @@ ways = pytest.mark.parametrize("stream", [False, True], ids=["paths", "stream"])
 
 def size_of(files):
     return sum(map(len, files.values()))
-
-
-def store(client, tree, files, stream):
-    if not stream:
-        return client.store("sim", tree(files))
-    with client.upload("sim") as upload:
-        for name, content in files.items():
-            with upload.open(name) as file:
-                file.write(content)
-    return upload.result
-
-
-def restored(client, target):
-    client.restore("sim", target)
-    return contents(target)
 
 
 @shapes

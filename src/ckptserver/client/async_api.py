@@ -55,6 +55,9 @@ class AsyncFile:
     async def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         return await self._threads.run(lambda: self._file.seek(offset, whence))
 
+    async def truncate(self, size: int | None = None) -> int:
+        return await self._threads.run(lambda: self._file.truncate(size))
+
     async def tell(self) -> int:
         return await self._threads.run(self._file.tell)
 
