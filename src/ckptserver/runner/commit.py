@@ -5,33 +5,84 @@ import os
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal, overload
 from urllib.parse import unquote_to_bytes
 
 from ..client.results import Stored, read_result
 from ..model import limits, paths
 from ..model.errors import Invalid, Unavailable, failure, reason
-from ..model.names import check_label, check_pairs
+from ..model.names import check_label, check_pairs, check_pin
 from .commit_files import call_through, find_folder, is_named_after
 from .naming import origin
 from .notes import SAVED
 
 SOCKET_VARIABLE = "CKPT_RUN_SOCKET"
+SIGNALS_VARIABLE = "CKPT_RUN_SIGNALS"
+"""For a framework's callback, in JSON: the signals that mean "stop", and those that mean "save"."""
+_Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
+@overload
 def commit(
     *,
     label: str | None = None,
     meta: Mapping[str, str] | None = None,
-    saved: str | bytes | os.PathLike[str] | os.PathLike[bytes] | None = None,
-) -> Stored:
+    saved: _Path | None = None,
+    pin: str | None = None,
+    wait: Literal[True] = True,
+) -> Stored: ...
+@overload
+def commit(
+    *,
+    label: str | None = None,
+    meta: Mapping[str, str] | None = None,
+    saved: _Path | None = None,
+    pin: str | None = None,
+    wait: bool,
+) -> Stored | None: ...
+def commit(
+    *,
+    label: str | None = None,
+    meta: Mapping[str, str] | None = None,
+    saved: _Path | None = None,
+    pin: str | None = None,
+    wait: bool = True,
+) -> Stored | None:
     """Under `ckpt run`, say that the folder is whole, and return when it is durable.
 
-    `saved` is the file or folder that a resumed program will find in CKPT_SAVED.
+    `saved` is the file or folder that a resumed program will find in CKPT_SAVED. With `wait=False`
+    it returns None as soon as the files are fixed, and the next commit raises if their store fails.
     """
     meta = check_pairs("metadata", meta or {}, limits.MAX_META_BYTES)
+    answer = _commit(label, meta, saved, pin=None if pin is None else check_pin(pin), wait=wait)
+    if answer.get("pin") != pin:
+        raise failure("unsupported", "the folder is stored, but this `ckpt run` is too old to pin")
+    return read_result(Stored, answer) if wait else None
+
+
+def commit_routinely(label: str, saved: str) -> None:
+    """For a training loop, which should stand still as briefly as can be.
+
+    It does not wait, and a later commit may take its place. Only files that have changed since the
+    last commit are copied. `saved` is not, so it may be deleted but never rewritten.
+    """
+    _commit(label, {}, saved, wait=False, routine=True)
+
+
+def is_under_run() -> bool:
+    return bool(os.environ.get(SOCKET_VARIABLE)) and not origin.is_inherited()
+
+
+def check_reach() -> None:
+    """Raises unless a commit from this process would be taken."""
+    _commit(None, {}, None, trial=True)
+
+
+def _commit(
+    label: str | None, meta: dict[str, str], saved: _Path | None, **fields: Any
+) -> dict[str, Any]:
     name, run, folder, *_ = *os.environ.get(SOCKET_VARIABLE, "").split("/"), "", ""
-    request = {"type": "commit", "run": run, "label": check_label(label), "meta": meta}
+    request = {"type": "commit", "run": run, "label": check_label(label), "meta": meta, **fields}
     if not name:
         raise Invalid(
             "only a program under `ckpt run` can commit; elsewhere, use `ckpt store`, or pass "
@@ -59,7 +110,7 @@ def commit(
         ) from None
     if "error" in answer:
         raise failure(answer["code"], answer["error"])
-    return read_result(Stored, answer)
+    return answer
 
 
 def _inside(saved: bytes, socket_name: str, folder: bytes) -> bytes:

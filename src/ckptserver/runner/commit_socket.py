@@ -30,13 +30,19 @@ class CommitRequest(NamedTuple):
     caller: Caller
     label: str | None
     meta: dict[str, str]
+    pin: str | None = None
+    wait: bool = True
+    routine: bool = False
+    """See `commit_routinely`."""
+    trial: bool = False
+    """It only asks whether commits are taken."""
 
-    def answer(self, result: Stored | CheckpointError) -> None:
-        if isinstance(result, Stored):
-            _answer(self.caller, vars(result))
-        else:
+    def answer(self, result: Stored | CheckpointError | None) -> None:
+        if isinstance(result, CheckpointError):
             code = "unavailable" if result.exit_status == 4 else result.code
             _answer(self.caller, {"error": str(result), "code": code})
+        else:
+            _answer(self.caller, (vars(result) if result else {}) | {"pin": self.pin})
 
 
 def _answer(caller: Caller, fields: dict[str, Any]) -> None:
@@ -146,7 +152,9 @@ class CommitSocket:
                 case {"type": "commit", "run": str(run), "label": label, "meta": dict(meta)}:
                     # The first release's `ckpt commit` sends the folder along with the run.
                     if (run := run.partition("/")[0]) == str(self._run.number):
-                        yield CommitRequest(caller, label, meta)
+                        given = caller.request.keys() & {"pin", "wait", "routine", "trial"}
+                        more = {key: caller.request[key] for key in given}
+                        yield CommitRequest(caller, label, meta, **more)
                     else:
                         error = f"run {run} has been replaced"
                         _answer(caller, {"error": error, "code": "superseded"})

@@ -138,6 +138,9 @@ class JobRun:
                     f"{self._program} has exited {status} {times} without progress, so it is not "
                     f"started again; have it save its state in {options.folder or 'a checkpoint'}"
                 )
+            if isinstance(result, Emptied) and loop.owes_a_save:
+                loop.drain()
+                return self._fail(1, "has deleted files before their save was stored")
             if isinstance(result, Emptied) and self._progress.newest:
                 restore_deleted(self._progress, self._folder)
         if status == 0 and (self._is_done() if options.done_if else not self._was_warned(loop)):
@@ -207,6 +210,11 @@ class JobRun:
         self._options.tell(
             f"{result.job} has finished; checkpoint {result.number} holds its results"
         )
+        return self._last_word(loop)
+
+    def _last_word(self, loop: ProgramLoop) -> int:
+        if error := loop.take_unheard():
+            raise error
         return 0
 
     def _finish_own(self, progress: OwnStores) -> int:
@@ -222,13 +230,15 @@ class JobRun:
         progress = self._progress
         if self._signals.left == 0:
             return self._leave()
+        if loop.owes_a_save:
+            return self._fail(1, "has deleted its files, and its last save was not stored")
         if progress.newest is None:
             return self._fail(1, "has deleted its files before any were stored")
         self._ops.finish(progress.run.job, progress.run.number)
         self._options.tell(
             f"{progress.run.job} has finished with no results; checkpoint {progress.newest} is kept"
         )
-        return 0
+        return self._last_word(loop)
 
     def _fail(self, status: int, how: str = "") -> int:
         progress, number = self._progress, self._progress.newest

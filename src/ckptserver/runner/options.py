@@ -32,6 +32,7 @@ class RunOptions(NamedTuple):
     warn_after: float
     max_restarts: int
     reopen: bool
+    keep: int | None
     require: list[str]
     force: bool
     compress: bool

@@ -79,7 +79,9 @@ class JobProgress:
                 with suppress(NotFound):
                     self._consider_newest()
             try:
-                self.run = self._ops.start(job, reopen=self.options.reopen, after=after)
+                self.run = self._ops.start(
+                    job, reopen=self.options.reopen, after=after, keep=self.options.keep
+                )
             except (Superseded, Finished):
                 if after is None:
                     raise
@@ -160,7 +162,8 @@ class JobProgress:
         with suppress(CheckpointError):
             listed = self._ops.list(self.options.job)
             for number in spare([each for each in listed if each.number <= (self.newest or 0)]):
-                self._ops.remove(self.options.job, number)
+                if not any(each.pins for each in listed if each.number == number):
+                    self._ops.remove(self.options.job, number)
             self._may_have_spares = DOUBT in self._notes
 
     def stored_already(self, sources: Sequence[Source]) -> Stored | None:
@@ -181,6 +184,7 @@ class JobProgress:
         deadline: float | None,
         progress: OnProgress,
         retain: bool = False,
+        pin: str | None = None,
     ) -> Stored:
         options, before = self.options, self._content
         sources = list(sources)
@@ -195,6 +199,7 @@ class JobProgress:
             label=label,
             meta=meta,
             retain=retain or DOUBT in meta,
+            pin=pin,
         )
         # With the digests that were sent, judging progress needs no second reading.
         sent: list[Entry] = []

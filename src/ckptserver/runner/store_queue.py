@@ -1,5 +1,6 @@
 """Storing snapshots beside the running program: one at a time, and only the newest that waits."""
 
+import itertools
 import math
 import threading
 import time
@@ -11,6 +12,7 @@ from ..client.results import Progress, Stored
 from ..config.units import format_size, format_time
 from ..model.errors import CheckpointError, Finished, Invalid, Superseded
 from ..model.names import plural
+from ..model.tree import Entry
 from ..system.backoff import pauses
 from .notes import DOUBT, SAVED, doubt_of
 from .progress import JobProgress
@@ -24,6 +26,9 @@ _LONGEST_PAUSE = 300.0
 _STALLED_SECONDS = 2.0
 # A signal handler cannot notify a condition, so a pause is taken in slices.
 _SLICE_SECONDS = 0.1
+# Each holds memory and a copy of its files.
+_MOST_QUEUED = 3
+_serials = itertools.count()
 
 
 class _Withdrawn(BaseException):
@@ -43,6 +48,12 @@ class QueuedStore:
         """Those of a save that this store has taken the place of."""
         self.skip_if_stored = False
         self.retain = False
+        self.pin: str | None = None
+        self.is_promised = False
+        """Whether its program has gone on without hearing how it ends."""
+        self.is_special = False
+        """Whether a later save would not make up for it, as for a label or a pin."""
+        self.serial = next(_serials)
         self.waiting: list[Callable[[Result], None]] = []
         self.pause = 0.0
         self.failed_at = -math.inf
@@ -57,7 +68,11 @@ class QueuedStore:
         return {**self.notes, **self.meta, **self.snapshot.meta}
 
     def gives_way_to(self, later: "QueuedStore") -> bool:
-        """Whoever waits with a label or metadata must get a checkpoint that has them."""
+        """A label or metadata gets one attempt at a checkpoint of its own, and a pin any number."""
+        if self.pin is not None:
+            return later.pin == self.pin and bool(self.pause)
+        if self.is_special and not self.pause:
+            return False
         is_surer = doubt_of(self.all_meta) < doubt_of(later.all_meta)
         return not (is_surer or (self.waiting and (self.label is not None or self.meta)))
 
@@ -72,6 +87,10 @@ class StoreQueue:
     def __init__(self, progress: JobProgress, signals: Signals) -> None:
         self.fatal: BaseException | None = None
         """Why this run can never store again."""
+        self.owed: dict[bytes, Entry] | None = None
+        """The files of the last promised save, until that or a later one is stored."""
+        self._owed_serial = 0
+        self._unheard: dict[QueuedStore, CheckpointError] = {}
         self._progress = progress
         self._signals = signals
         self._changed = threading.Condition()
@@ -93,10 +112,30 @@ class StoreQueue:
         with self._changed:
             return not self._busy and all(store.pause for store in self._queued)
 
+    @property
+    def has_room(self) -> bool:
+        with self._changed:
+            return len(self._queued) < _MOST_QUEUED
+
     def submit(self, store: QueuedStore) -> None:
         with self._changed:
+            if store.is_promised:
+                self.owed = {each.entry.path: each.entry for each in store.snapshot.sources}
+                self._owed_serial = store.serial
             self._line_up([*self._queued, store])
+            if self._queued[0].pin is not None:  # its pause must not hold this one up
+                self._queued[0].failed_at = -math.inf
             self._changed.notify()
+
+    def take_unheard(self) -> CheckpointError | None:
+        """The failure of a promised save that nothing has made up for. It is told once."""
+        with self._changed:
+            unheard, self._unheard = self._unheard, {}
+        for store, error in reversed(unheard.items()):
+            name = f" ({store.pin or store.label})" if store.pin or store.label else ""
+            text = f"an earlier save{name} that did not wait was not stored: {error}"
+            return type(error)(text, error.code)
+        return None
 
     def _line_up(self, stores: list[QueuedStore]) -> None:
         queued: list[QueuedStore] = []
@@ -154,7 +193,7 @@ class StoreQueue:
                 self._progress.options.tell(f"nothing has changed since checkpoint {stored.number}")
                 return stored
             stored = self._progress.store(
-                sources, store.label, meta, left, self._on_progress, store.retain
+                sources, store.label, meta, left, self._on_progress, store.retain, store.pin
             )
         except CheckpointError as error:
             return error
@@ -188,18 +227,42 @@ class StoreQueue:
             if isinstance(result, Superseded | Finished):
                 self.fatal = result
             elif isinstance(result, CheckpointError):
-                hopeless = isinstance(result, Invalid) or result.code in (CHANGED, "limit")
+                hopeless = isinstance(result, Invalid) or result.code in (
+                    CHANGED,
+                    "limit",
+                    "unsupported",
+                )
                 is_surer = any(
                     doubt_of(store.all_meta) < doubt_of(e.all_meta) for e in self._queued
                 )
-                again = not (hopeless or self._draining or (self._queued and not is_surer))
+                is_replaced = self._queued and not is_surer and store.pin is None
+                again = not (hopeless or self._draining or is_replaced)
                 pause = self._pause(store.postpone())
                 retry = f" (it is tried again in {format_time(pause)})" if again else ""
                 self._progress.options.warn(f"a checkpoint was not stored{retry}: {result}")
-            while store.waiting:
-                store.waiting.pop()(result)
+            self._report(store, result)
+            if again and store.pin is not None:
+                for later in self._queued:  # saves commit in order, so these cannot go on either
+                    later.postpone()
+                    self._report(later, result)
             if again:
                 self._queued.insert(0, store)
             else:
                 store.snapshot.close()
             self._busy = False
+
+    def _report(self, store: QueuedStore, result: Result) -> None:
+        if isinstance(result, Stored):
+            if store.serial >= self._owed_serial:
+                self.owed = None
+            self._unheard = {
+                each: error
+                for each, error in self._unheard.items()
+                if each.is_special and each is not store
+            }
+        elif store.is_promised:
+            # Of the ordinary saves only the last counts, so that a long outage takes no memory.
+            self._unheard = {each: e for each, e in self._unheard.items() if each.is_special}
+            self._unheard[store] = result
+        while store.waiting:
+            store.waiting.pop()(result)

@@ -18,9 +18,12 @@ def commit(arguments: list[str]) -> None:
     parser.add_argument(
         "--saved", metavar="PATH", help="the file or folder that a resume names in CKPT_SAVED"
     )
+    parser.add_argument("--pin", metavar="NAME", help="move this pin to the new checkpoint")
+    parser.add_argument(
+        "--no-wait", action="store_true", help="return once the files are fixed, before the store"
+    )
     flags = parser.parse_args(arguments)
     if flags.server is not None or flags.timeout is not None:
         parser.error("give --server and --timeout to `ckpt run`")
-    show(
-        flags, program_side.commit(label=flags.label, meta=dict(flags.meta), saved=flags.saved), []
-    )
+    given = options.pick(flags, "label", "saved", "pin")
+    show(flags, program_side.commit(meta=dict(flags.meta), wait=not flags.no_wait, **given), [])

@@ -93,6 +93,7 @@ def _parser() -> Parser:
         default=5,
         help="how many in a row may be without progress (default 5)",
     )
+    options.add_keep(parser)
     add("--reopen", action="store_true", help="run a finished job again")
     options.add_transfer_options(
         parser, "resume only where this matches: os, kernel, arch, libc, host, or KEY=VALUE"
@@ -134,7 +135,10 @@ def _problems(flags: Namespace) -> Iterator[str]:
     if len(ways) > 1:
         yield f"{ways[0]} and {ways[1]} each bring a save about; give one of them"
     if flags.every is not None and not ways:
-        yield "--every needs a way to bring a save about: --save-signal, --save-command or --image"
+        yield (
+            "--every needs a way to bring a save about: --save-signal, --save-command or --image; "
+            "for Lightning or the Trainer, add --save-signal USR1 or use Checkpointer(every=...)"
+        )
     if flags.every == 0:
         yield "--every must be more than 0; leave it out to save only at an eviction"
     if flags.save_signal in (signal.SIGKILL, signal.SIGSTOP):
@@ -166,7 +170,7 @@ def run(arguments: list[str]) -> int:
         warn=warn,
         **options.pick(flags, "command", "done_if", "evict_signal", "deadline", "max_restarts"),
         **options.pick(flags, "every", "save_signal", "save_command", "image"),
-        **options.pick(flags, "reopen", "require", "force", "compress", "warn_after"),
+        **options.pick(flags, "reopen", "keep", "require", "force", "compress", "warn_after"),
     )
     with closing(Operations(load_config(flags.server, timeout=flags.timeout), warn)) as ops:
         if flags.server:

@@ -1,6 +1,7 @@
 """The likely reasons why no checkpoint comes, each with its cure."""
 
 import os
+import re
 import time
 from contextlib import suppress
 from typing import NamedTuple
@@ -14,6 +15,10 @@ from .activity import files_being_written
 from .saves import Saves
 
 _IF_RARE = "(if it saves this seldom on purpose, raise --warn-after)"
+_FRAMEWORKS = [
+    (rb"checkpoint-\d+/trainer_state\.json$", "transformers", "train(resume_from_checkpoint"),
+    (rb"(epoch=\d[^/]*|(^|/)last(-v\d+)?)\.ckpt$", "lightning", "fit(model, ckpt_path"),
+]
 
 
 class Cause(NamedTuple):
@@ -84,11 +89,13 @@ def _elsewhere(options: RunOptions, folder: Folder, since_ns: int) -> str:
 
 def unsaved_changes(options: RunOptions, folder: Folder, since_ns: int) -> Cause | None:
     """None if no file has changed. This walks the folder, so it is for rare use."""
-    changed, matched, watch = None, False, options.watch
+    changed, line, matched, watch = None, None, False, options.watch
     with suppress(OSError):
         for path, is_folder in folder.walk():
             watched = watch.cover(path)
             matched |= watched
+            if (cure := _line_for(path)) and not line and _changed(folder, path, since_ns):
+                line = cure
             if not is_folder and (watched or not changed) and _changed(folder, path, since_ns):
                 changed = paths.shown(path)
                 if watched:
@@ -97,10 +104,12 @@ def unsaved_changes(options: RunOptions, folder: Folder, since_ns: int) -> Cause
                         f"{changed} is written in place, and --watch sees only renames; use "
                         f"--watch-closed, or call `ckpt commit` {_IF_RARE}",
                     )
-            if changed and not watch:
+            if changed and line and not watch:
                 break
     if changed is None:
         return None
+    if line and not options.watch_closed:
+        return Cause("no-save", f"{line} {_IF_RARE}")
     changes = f"files in {options.folder} change, such as {changed}, but"
     if closed := ", ".join(options.watch_closed.texts):
         return Cause(
@@ -121,6 +130,18 @@ def unsaved_changes(options: RunOptions, folder: Folder, since_ns: int) -> Cause
         f"{changes} nothing {how} --watch {', '.join(watch.texts)}; correct the pattern, or "
         f"call `ckpt commit` {_IF_RARE}",
     )
+
+
+def _line_for(path: bytes) -> str | None:
+    """If a training framework has written this, the line that would have it stored."""
+    for pattern, module, call in _FRAMEWORKS:
+        if re.search(pattern, path):
+            return (
+                f"checkpoints such as {paths.shown(path)} are not committed; import Checkpointer "
+                f"from ckptserver.integrations.{module}, and write "
+                f"`Trainer(..., callbacks=[saver := Checkpointer()]).{call}=saver.resume_from)`"
+            )
+    return None
 
 
 def _changed(folder: Folder, path: bytes, since_ns: int) -> bool:

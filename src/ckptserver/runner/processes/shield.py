@@ -21,6 +21,7 @@ from .tree import Process
 
 _SWEEP_SECONDS = 0.25
 _LONGEST_PAUSE = 10.0  # while it only looks out for an mpirun
+_LONGEST_STOP = 3600.0  # more than any scheduler allows
 _SWEEP_REST = 50  # times as long as a sweep took
 # The options of srun that take no value, or only an attached one.
 _SRUN_SWITCHES = {
@@ -78,7 +79,9 @@ class Shield:
 
     def environment(self, env: Mapping[str, str], cwd: str) -> dict[str, str]:
         """mpirun resets the signals of its ranks, and starts daemons on their hosts."""
-        settings = {}
+        # torchrun kills its workers this long after it has passed TERM on, by default 30 s.
+        seconds = math.ceil(max(self._options.deadline or 0, _LONGEST_STOP))
+        settings = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(seconds)}
         if self._options.asks and _env_sets_signals():
             blocking = f"env --block-signal={signal.SIGTERM:d}"
             ignored = ",".join(f"{number:d}" for number in self._shielded)

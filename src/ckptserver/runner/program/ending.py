@@ -1,14 +1,14 @@
 """What the program leaves behind: its other processes, and a folder that may be worth nothing."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...client.restore.checkpoint import some_names
 from ...model import paths
-from ...model.tree import FOLDER
+from ...model.tree import FOLDER, Entry
 from ..options import RunOptions
 from ..processes.child import RESTART_STATUS, WHOLE, Child
 from ..processes.leftovers import Leftovers, Serve
-from ..progress import JobProgress
 from ..signals import Signals
 from ..workdir.folder import Folder
 from ..workdir.junk import is_emptied, lost_files
@@ -68,11 +68,16 @@ def see_out(
 
 
 def is_junk(
-    snapshot: Snapshot, progress: JobProgress, torn: list[bytes], final: bool, pending: bool
+    snapshot: Snapshot,
+    options: RunOptions,
+    stored: Mapping[bytes, Entry],
+    torn: list[bytes],
+    final: bool,
+    pending: bool,
 ) -> bool:
     """Warns if so. A program that has finished may well delete its state and keep the rest."""
-    sources, stored, warn = snapshot.sources, progress.entries, progress.options.warn
-    program, folder = progress.options.command[0], progress.options.folder
+    sources, warn = snapshot.sources, options.warn
+    program, folder = options.command[0], options.folder
     if is_emptied(sources, stored, pending):
         warn(
             f"{program} has left {folder} empty, so its last checkpoint stands; have it keep "

@@ -1,23 +1,30 @@
 """Serving the running program: its commits and watched saves, and the stores of them."""
 
+import json
 import math
 import os
 import select
+import signal
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
+from ...client.results import Stored
+from ...model import paths
 from ...model.errors import CheckpointError, Invalid
-from ..commit import SOCKET_VARIABLE
+from ...model.tree import Entry
+from ..commit import SIGNALS_VARIABLE, SOCKET_VARIABLE
 from ..commit_socket import CommitRequest, CommitSocket
+from ..notes import SAVED, saved_path
 from ..processes.child import Child
 from ..progress import JobProgress
 from ..signals import Signals
 from ..store_queue import QueuedStore, Result, StoreQueue
 from ..workdir.folder import Folder
 from ..workdir.held import remove_leftovers
+from ..workdir.junk import looks_same
 from ..workdir.snapshot import Snapshot
 from ..workdir.watching.watches import Watches
 from .ending import Ending, is_junk, see_out
@@ -59,11 +66,19 @@ class ProgramLoop:
 
     def _environment(self) -> dict[str, str]:
         env = self._progress.program_env() | {SOCKET_VARIABLE: self._commit_socket.address}
+        env[SIGNALS_VARIABLE] = json.dumps(self._meanings())
         if self._options.folder:
             env["CKPT_DIR"] = os.fsdecode(self._folder.path)
         else:
             env.pop("CKPT_DIR", None)
         return env
+
+    def _meanings(self) -> dict[str, list[int]]:
+        """A program that is asked to save is shielded from the warnings."""
+        options = self._options
+        stop = {*(() if options.asks else self._signals.warnings), options.stop_signal}
+        save = [options.save_signal] if options.save_signal else []
+        return {"stop": sorted(stop - {*save, signal.SIGKILL, signal.SIGSTOP}), "save": [*save]}
 
     def run_program(self, fatal_warnings: tuple[int, ...]) -> int | None:
         """Its status, or None if it was stopped for an eviction."""
@@ -120,7 +135,7 @@ class ProgramLoop:
             self._saves.failed(error)
             self._options.warn(f"a checkpoint was not stored: {error}")
             return error
-        state = self._progress, self._torn, bool(meta), not self._queue.idle
+        state = self._options, self._last_save(), self._torn, bool(meta), not self._queue.idle
         if not self._options.image and is_junk(store.snapshot, *state):
             store.snapshot.close()
             self._progress.repeats += 1
@@ -200,17 +215,54 @@ class ProgramLoop:
         if not self._options.folder:
             why = "`ckpt run` has no --dir, so there is nothing to commit"
             return request.answer(Invalid(f"{why}; add --dir, or use `ckpt store`"))
+        if request.trial:
+            return request.answer(None)
         try:
-            store = QueuedStore(self._take().steady(), request.label, request.meta)
+            snapshot = self._take(fixes=self._to_fix(request)).steady()
         except CheckpointError as error:
             self._saves.failed(error)
             self._options.warn(f"a checkpoint was not stored: {error}")
             return request.answer(error)
         # If the caller was killed, its program may have gone on writing before we looked.
         if not request.caller.is_waiting():
-            store.snapshot.close()
+            snapshot.close()
             return request.caller.reply(b"")
+        store = QueuedStore(snapshot, request.label, request.meta)
         if self._watcher:
             store.notes = self._watcher.forget()
-        store.waiting.append(request.answer)
+        is_named = request.label is not None or bool(request.meta.keys() - {SAVED})
+        store.pin = request.pin
+        store.is_special = request.pin is not None or (is_named and not request.routine)
+        has_room = self._queue.has_room or not store.is_special
+        store.is_promised = not request.wait and snapshot.is_fixed and has_room
+        if store.is_promised:
+            unheard = None if request.routine else self._queue.take_unheard()
+            self._submit(store)
+            return request.answer(unheard)
+        if not (request.wait or snapshot.is_fixed):
+            self._warn_once(
+                f"there is no room for a copy of the files in {self._options.folder}, so a commit "
+                "waits for its store; free twice their size, or --exclude what is not state"
+            )
+        store.waiting.append(partial(self._answer, request))
         return self._submit(store)
+
+    def _answer(self, request: CommitRequest, result: Result) -> None:
+        request.answer((isinstance(result, Stored) and self._queue.take_unheard()) or result)
+
+    def _to_fix(self, request: CommitRequest) -> Callable[[Entry], bool] | None:
+        if not request.routine:
+            return None if request.wait else lambda _: True
+        before, saved = self._last_save(), saved_path(request.meta) or b""
+        return lambda entry: not (saved in paths.lineage(entry.path) or looks_same(entry, before))
+
+    def _last_save(self) -> Mapping[bytes, Entry]:
+        return self._queue.owed or self._progress.entries
+
+    @property
+    def owes_a_save(self) -> bool:
+        """Whether the last save that did not wait has yet to be stored."""
+        return self._queue.owed is not None
+
+    def take_unheard(self) -> CheckpointError | None:
+        return self._queue.take_unheard()

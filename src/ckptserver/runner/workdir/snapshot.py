@@ -10,7 +10,7 @@ from ...client.restore.marker import marked_error
 from ...client.store.sources import Source, describe
 from ...model import paths
 from ...model.errors import CheckpointError, local_failure
-from ...model.tree import FILE, FOLDER, LINK
+from ...model.tree import FILE, FOLDER, LINK, Entry
 from . import links
 from .folder import Folder
 from .held import CHANGED, HeldSource, Holder, changed_error
@@ -27,11 +27,13 @@ class Snapshot:
         copy_up_to: float = -1,
         *,
         notes_fifos: bool = False,
+        fixes: Callable[[Entry], bool] | None = None,
     ) -> None:
         """Of the whole folder as it is now, with the program waiting.
 
         With a `moment_ns`, by the file system's clock, it starts empty: `add` each path.
-        Files of up to `copy_up_to` bytes are cloned or copied, as far as there is room.
+        Files of up to `copy_up_to` bytes are cloned or copied, as far as there is room, and so
+        are those that `fixes` picks.
         """
         if os.path.lexists(folder.locate(paths.MARKER)):
             raise marked_error(folder.path)
@@ -44,6 +46,7 @@ class Snapshot:
         self._folder = folder
         self._append_only = append_only
         self._warn = warn
+        self._fixes = fixes
         self._moment_ns = moment_ns
         self._meta: dict[str, str] = {}
         self._held: dict[bytes, HeldSource] = {}
@@ -77,8 +80,9 @@ class Snapshot:
 
     @property
     def is_fixed(self) -> bool:
-        """Whether nothing that the program does from now on can spoil it."""
-        return all(each.is_fixed for each in self._held.values())
+        """Whether the program can no longer spoil its files, or those that `fixes` has picked."""
+        loose = (each.entry for each in self._held.values() if not each.is_fixed)
+        return not any(map(self._fixes or (lambda _: True), loose))
 
     def attach(self, sources: Iterable[HeldSource], meta: Mapping[str, str]) -> None:
         """What is no file of the folder, but belongs to the same checkpoint."""
@@ -98,7 +102,8 @@ class Snapshot:
                 return
         with suppress(FileNotFoundError, NotADirectoryError):
             if source := describe(location := self._folder.locate(paths.check_path(path)), path):
-                self._hold(source, copy=source.entry.size <= copy_up_to)
+                picked = self._fixes is not None and self._fixes(source.entry)
+                self._hold(source, copy=picked or source.entry.size <= copy_up_to)
             elif self.fifos is not None and stat.S_ISFIFO(mode := os.lstat(location).st_mode):
                 self.fifos[path] = stat.S_IMODE(mode)
             else:
