@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "daemon": BASE | {"storage", "service"},
     "client": BASE,
     "runner": BASE | {"client"},
-    "integrations": BASE | {"client"},
+    "integrations": BASE | {"client", "runner"},
     "cli": BASE | {"storage", "service", "daemon", "client", "runner", "integrations"},
 }
 MOST_MODULES = 13
@@ -113,6 +113,12 @@ def test_imports_point_one_way():
     for part, allowed in MAY_IMPORT.items():
         used = {name[1] for name in imported_by(part) if name[0] == "ckptserver"}
         assert used - {part, "_version"} <= allowed, part
+
+
+def test_integrations_use_only_the_programs_side_of_the_runner():
+    """A framework's callback is part of the program, and commits as any program does."""
+    used = {name[2] for name in imported_by("integrations") if name[:2] == ["ckptserver", "runner"]}
+    assert used == {"commit"}
 
 
 def test_the_inner_parts_know_no_network():
