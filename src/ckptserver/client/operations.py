@@ -35,7 +35,7 @@ Select = Callable[[CheckpointInfo, list[Entry]], list[Entry]]
 _LISTINGS = ("list", "jobs", "owners", "history", "verify", "remove_idle")
 
 
-def _log_warning(text: str) -> None:
+def log_warning(text: str) -> None:
     import logging  # slow to import, and `ckpt` never needs it
 
     logging.getLogger("ckptserver").warning("%s", printable(text))
@@ -88,7 +88,7 @@ class Operations:
 
     def __init__(self, config: Config, warn: Warn | None = None) -> None:
         self.config = config
-        self.warn = warn or _log_warning
+        self.warn = warn or log_warning
         self.servers = Servers(config)
         self._ignored = [*config.ignored]
         self._last_warnings: builtins.list[object] = []

@@ -86,6 +86,9 @@ class Checkpoint:
 
     def open(self, name: StrPath, *, part: int | None = None) -> io.BufferedReader:
         """A seekable binary file, of any `part`. Every byte is checked before it is returned."""
+        return io.BufferedReader(_RemoteFile(self, part, self._entry(name, part)), 64 << 10)
+
+    def _entry(self, name: StrPath, part: int | None) -> Entry:
         receiver = self._held()
         if part is not None and part not in self._files:
             with self._lock, self._receiving():
@@ -99,7 +102,7 @@ class Checkpoint:
                 f"it has {some_names([*map(os.fsdecode, self._files[part])])}",
                 "no-such-file",
             )
-        return io.BufferedReader(_RemoteFile(self, part, entry), 64 << 10)
+        return entry
 
     def _copy(
         self, part: int | None, entry: Entry, position: int, target: memoryview, ahead: int
