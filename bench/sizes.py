@@ -18,6 +18,7 @@ class Sizes:
     storm_file: int
     rate_seconds: float
     model_width: int
+    training_state: int
 
 
 FULL = Sizes(
@@ -32,6 +33,7 @@ FULL = Sizes(
     storm_file=8 * MIB,
     rate_seconds=2,
     model_width=512,
+    training_state=512 * MIB,
 )
 QUICK = Sizes(
     big_file=40 * MIB,
@@ -45,6 +47,7 @@ QUICK = Sizes(
     storm_file=4 * MIB,
     rate_seconds=0.3,
     model_width=128,
+    training_state=32 * MIB,
 )
 
 

@@ -59,8 +59,11 @@ class Ckpt(Contender):
         return f"{self.host}:{self.port}"
 
     def client(self, via: str | None = None) -> ckptserver.Client:
+        return ckptserver.Client(**self.settings(via))
+
+    def settings(self, via: str | None = None) -> dict:
         ca_file = self._tls and self._tls.chain
-        return ckptserver.Client(self._url(via), token=self._token, ca_file=ca_file)
+        return {"server": self._url(via), "token": self._token, "ca_file": ca_file}
 
     def _url(self, via: str | None) -> str:
         return f"{'ckpts' if self._tls else 'ckpt'}://{via or self.address}"

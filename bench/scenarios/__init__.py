@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..lab import Lab
 from ..results import Row
-from . import images, links, loopback, parts, pytorch, rate, remote, scale, storm
+from . import images, links, loopback, parts, pytorch, rate, remote, scale, storm, training
 
 
 class Scenario(NamedTuple):
@@ -34,4 +34,5 @@ SCENARIOS = {
     "scale-jobs": Scenario(scale.many_jobs, 11),
     # Last, so that no other scenario forks its clients from a process that has loaded PyTorch.
     "torch": Scenario(pytorch.save, 3),
+    "training": Scenario(training.training, 7),
 }

@@ -218,7 +218,9 @@ def test_the_examples_of_the_library_run(run, client):
     for example in blocks("jobs/python", "python"):
         run(sys.executable, "-c", example)
     states = {job.job: job.state for job in client.jobs()}
-    assert states == {"alice/sim": "finished", "alice/train": "open", "alice/notes": "open"}
+    assert states == {"alice/sim": "finished"} | {
+        f"alice/{job}": "open" for job in ("train", "mesh", "notes")
+    }
 
 
 def test_the_rescue_example_gets_the_files_back(run, server, tmp_path):

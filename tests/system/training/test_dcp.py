@@ -1,6 +1,7 @@
 """Writer and Reader in one process."""
 
 import collections
+import inspect
 import os
 import threading
 
@@ -18,6 +19,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from ckptserver import CheckpointError, Damaged, Invalid, NoSpace, NotFound, Unavailable
 from ckptserver.client.store.saves import Saves
 from ckptserver.integrations.dcp import Reader, Writer, background, slices, writer
+from tests.support.manual import codes, table
 from tests.support.proxy import DOWN, UP, Fault
 from tests.support.servers import eventually
 from tests.support.spools import put
@@ -349,3 +351,10 @@ def test_h5py_numpy_and_torch_save_into_a_background_upload(client):
         assert (numpy.load(saved.open("b.npz"))["values"] == values).all()
         assert (numpy.load(saved.open("c.npy")) == values).all()
         assert (torch.load(saved.open("d.pt")).numpy() == values).all()
+
+
+def test_the_references_table_has_every_keyword():
+    rows = table("reference/dcp", "Class")
+    assert {codes(name)[0].partition("(")[0]: codes(words) for name, words in rows} == {
+        each.__name__: inspect.getfullargspec(each.__init__).kwonlyargs for each in (Writer, Reader)
+    }

@@ -17,7 +17,7 @@ def _never_cancelled() -> None: ...
 
 
 check_cancelled: ContextVar[Callable[[], None]] = ContextVar("cancel", default=_never_cancelled)
-"""Called at every step and wait. AsyncClient sets it to trio's check, which raises."""
+"""Called at every step and wait. AsyncClient sets it to a check that raises."""
 
 DEADLINE_PASSED = "the deadline passed before the transfer was done"
 WAIT_SLICE = 0.1
