@@ -57,6 +57,17 @@ def test_a_finished_job_expires_counted_from_its_finish(serve, pass_days):
         put(client, "done", run=0)
 
 
+def test_pinning_is_a_use_and_pins_expire_with_their_job(serve, pass_days):
+    server = serve("--expire-idle", "7d")
+    put(client := server.client())
+    pass_days(6)
+    client.pin("sim", "best")
+    pass_days(6)
+    assert left_after_sweep(server) == ["sim"]
+    pass_days(2)
+    assert left_after_sweep(server) == []
+
+
 def test_any_use_keeps_a_job_from_being_idle(serve, pass_days):
     server = serve("--expire-idle", "7d")
     client = server.client()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from ckptserver import CheckpointError, Damaged, Finished, Invalid, NotFound, Superseded
-from tests.support.spools import get, put, states, stored_file
+from tests.support.spools import get, pins, put, states, stored_file
 from tests.support.trees import flip_bit
 
 KEEP = 2
@@ -22,12 +22,14 @@ class Model:
         self.run = self.last_number = 0
         self.data, self.keys = {}, {}
         self.rejected, self.damaged = set(), set()
+        self.pins, self.keep = {}, KEEP
 
     def good(self):
         return sorted(self.data.keys() - self.rejected - self.damaged)
 
-    def prune(self, keep):
-        good = self.good()
+    def prune(self, keep, counting_pins=False):
+        pinned = {number: self.data[number] for number in self.pins.values()}
+        good = [n for n in self.good() if counting_pins or n not in pinned]
         while len(good) > keep:
             repeated = [n for n in good if any(self.data[n] == self.data[m] for m in good if m > n)]
             good.remove(victim := (repeated or good)[0])
@@ -36,6 +38,7 @@ class Model:
             newer = [self.data[each] for each in good if each > number]
             if len(newer) == keep and (len(set(newer)) == keep or self.data[number] in newer):
                 del self.data[number]
+        self.data |= pinned
 
     def fence(self, run):
         if run is not None and run != self.run:
@@ -56,12 +59,14 @@ class Model:
             raise Finished("")
         return self.run
 
-    def store(self, data, run):
+    def store(self, data, run, pin=None, keep=None):
         self.may_write(run)
         self.exists = True
         self.last_number += 1
         self.data[self.last_number] = data
-        self.prune(KEEP)
+        self.pins |= {pin: self.last_number} if pin else {}
+        self.keep = keep or self.keep
+        self.prune(self.keep)
         return self.last_number
 
     def restore(self, number):
@@ -69,6 +74,29 @@ class Model:
         if number in self.damaged:
             raise Damaged("")
         return self.data[number or self.newest()]
+
+    def restore_pinned(self, name):
+        if name not in self.pins:
+            raise NotFound("")
+        if self.pins[name] not in self.good():
+            raise Damaged("")
+        return self.data[self.pins[name]]
+
+    def pin(self, name, number, run):
+        self.fence(run)
+        self.restore(number)
+        self.pins[name] = number or self.newest()
+        return self.pins[name]
+
+    def unpin(self, name, run):
+        self.fence(run)
+        if name not in self.pins:
+            raise NotFound("")
+        return self.pins.pop(name)
+
+    def pins_by_number(self):
+        self.need()
+        return {n: sorted(name for name in self.pins if self.pins[name] == n) for n in self.data}
 
     def start(self, key, reopen):
         if self.finished and not reopen:
@@ -86,7 +114,7 @@ class Model:
     def finish(self, run):
         self.fence(run)
         self.exists = self.finished = True
-        self.prune(1)
+        self.prune(1, counting_pins=True)
 
     def reject(self, number, undo):
         self.need(number)
@@ -94,11 +122,13 @@ class Model:
 
     def remove(self, number):
         self.need(number)
+        if number in self.pins.values():
+            raise Invalid("")
         if number:
             del self.data[number]
         else:
             self.run, self.exists, self.finished = self.run + 1, False, False
-            self.data, self.keys = {}, {}
+            self.data, self.keys, self.pins, self.keep = {}, {}, {}, KEEP
 
     def states(self):
         self.need()
@@ -122,6 +152,8 @@ def agree(real, modelled):
 # Runs and numbers are drawn as distances from the latest, so that most of them hit something.
 RUNS = st.sampled_from([None, None, 0, 0, -1, 1])
 NUMBERS = st.sampled_from([0, 0, -1, -2, 1])
+PINS = st.sampled_from(["best", "paper"])
+KEEPS = st.sampled_from([None, None, None, 1, 3])
 
 
 class JobMachine(RuleBasedStateMachine):
@@ -143,13 +175,13 @@ class JobMachine(RuleBasedStateMachine):
     def number_at(self, offset):
         return None if offset is None else max(self.model.last_number + offset, 1)
 
-    @rule(run=RUNS, times=st.integers(1, 3))
-    def store(self, run, times):
+    @rule(run=RUNS, times=st.integers(1, 3), pin=st.none() | PINS, keep=KEEPS)
+    def store(self, run, times, pin, keep):
         data, run = next(self.contents), self.run_at(run)
         for _ in range(times):
             agree(
-                lambda: put(self.client, self.job, data, run=run),
-                lambda: self.model.store(data, run),
+                lambda: put(self.client, self.job, data, run=run, pin=pin, keep=keep),
+                lambda: self.model.store(data, run, pin, keep),
             )
 
     @rule()
@@ -175,6 +207,25 @@ class JobMachine(RuleBasedStateMachine):
     def restore(self, number):
         number = self.number_at(number)
         agree(lambda: get(self.client, self.job, number=number), lambda: self.model.restore(number))
+
+    @rule(name=PINS)
+    def restore_pinned(self, name):
+        agree(lambda: get(self.client, self.job, pin=name), lambda: self.model.restore_pinned(name))
+
+    @rule(name=PINS, number=st.none() | NUMBERS, run=RUNS)
+    def pin(self, name, number, run):
+        number, run = self.number_at(number), self.run_at(run)
+        agree(
+            lambda: self.client.pin(self.job, name, number=number, run=run).number,
+            lambda: self.model.pin(name, number, run),
+        )
+
+    @rule(name=PINS, run=RUNS)
+    def unpin(self, name, run):
+        run = self.run_at(run)
+        agree(
+            lambda: self.client.unpin(self.job, name, run=run), lambda: self.model.unpin(name, run)
+        )
 
     @rule(key=st.sampled_from([None, "a", "b"]), reopen=st.booleans())
     def start(self, key, reopen):
@@ -221,6 +272,7 @@ class JobMachine(RuleBasedStateMachine):
     @invariant()
     def the_listing_and_the_newest_agree(self):
         agree(lambda: states(self.client, self.job), self.model.states)
+        agree(lambda: pins(self.client, self.job), self.model.pins_by_number)
         self.restore(None)
 
 

@@ -282,6 +282,17 @@ def test_each_delete_takes_its_own_file_and_the_last_takes_the_job(server, shado
     assert shadow.restore() == b"again"
 
 
+def test_a_pinned_checkpoint_is_neither_pruned_nor_deleted_nor_renamed_away(shadow, root):
+    shadow.checkpoint(b"one")
+    root.pin(JOB, "best")
+    for content in (b"two", b"three", b"four"):
+        shadow.checkpoint(content)
+    assert shadow.delete() == 44
+    assert shadow.rename(NAME, "other") != 0
+    assert (shadow.restore(), shadow.exists("other")) == (b"four", 91)
+    assert [each.number for each in root.list(JOB)] == [1, 3, 4]
+
+
 def test_deleting_the_checkpoint_spares_a_store_of_its_successor(server, shadow):
     shadow.checkpoint(b"old")
     grant = shadow.ask_store(TMP, 3)

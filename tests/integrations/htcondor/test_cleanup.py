@@ -35,6 +35,12 @@ def test_the_first_call_removes_the_checkpoint_and_the_last_one_takes_the_job(sl
         assert client.jobs() == []
 
 
+def test_a_pinned_checkpoint_stays_and_so_does_its_job(slot, client):
+    client.pin(JOB, "best", number=1)
+    assert [slot.clean_up(label) for label in ("0000", "0001")] == [0, 0]
+    assert labels(client) == ["0000"]
+
+
 def test_every_checkpoint_with_the_label_goes_be_it_unusable(slot, client, tree):
     client.store(JOB, tree({"a": ""}), label="0000")
     client.reject(JOB, number=1)

@@ -76,6 +76,20 @@ def test_every_operation_is_durable_when_answered_and_atomic_before(tmp_path):
     rig.check_images()
 
 
+@pytest.mark.lengthy
+@pytest.mark.parametrize("first", [("store", "pinned"), ("store", "more"), ("pin", 1)])
+def test_a_pin_or_a_count_comes_with_its_commit_and_after_the_format(tmp_path, first):
+    rig = Rig(tmp_path)
+    with rig.disk.watching(), rig.server:
+        rig.perform("store", "one")
+        rig.perform(*first)
+        for label in ("two", "pinned anew", "three"):
+            rig.perform("store", label)
+        rig.perform("pin", None)
+        rig.perform("store", "four")
+    rig.check_images()
+
+
 def test_a_removed_job_never_brings_back_what_was_pruned_just_before(tmp_path, monkeypatch):
     monkeypatch.setattr("ckptserver.storage.spool.storage.Spool.reclaim", lambda spool: None)
     rig = Rig(tmp_path)

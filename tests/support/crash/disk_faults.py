@@ -18,6 +18,7 @@ EARLIER = {"model": noise(MIB) + b"earlier", "logs/out": b"step 1"}
 LATER = {"model": noise(MIB) + bytes(MIB) + noise(MIB, 1) + b"later", "logs/out": b"step 2"}
 CALLS = (*CHANGING, *READING, "close", "posix_fadvise")
 _STORE_MODULES = (
+    "ckptserver.service.jobs",
     "ckptserver.service.stores",
     "ckptserver.service.reporting.recorder",
     "ckptserver.service.transfer.incoming",

@@ -1,9 +1,11 @@
 """What a job must look like after a crash, given the answers that its client got."""
 
+import json
 import os
 import random
 import shutil
 from contextlib import closing
+from pathlib import Path
 from typing import NamedTuple
 
 from ckptserver.model.manifest import read_entries
@@ -12,7 +14,8 @@ from ckptserver.storage.spool.storage import Spool
 from ckptserver.system.disk.buffers import BufferPool
 from tests.support.trees import MIB, make_tree, noise
 
-KEEP = 2
+KEEP, MORE = 2, 3
+PIN = "best"
 _UNCHANGING_BLOCK = noise(MIB)
 
 
@@ -25,10 +28,17 @@ def files_of(label):
     return files
 
 
+def asked_by(label):
+    """A label also decides whether its store takes the pin, and asks to keep more."""
+    return {"pin": PIN if "pinned" in label else None, "keep": MORE if "more" in label else None}
+
+
 class Facts(NamedTuple):
     run: int = 0
     finished: bool = False
     highest: int = 0
+    pinned: int | None = None
+    keep: int = KEEP
     kept: tuple = ()
     """Numbers and labels, oldest first."""
     pruned: frozenset = frozenset()
@@ -36,15 +46,23 @@ class Facts(NamedTuple):
     key: str | None = None
 
     def allows(self, seen):
-        counters = self.run, self.finished, self.highest
-        return counters == seen[:3] and {*self.kept} <= {*seen.kept} <= {*self.kept, *self.pruned}
+        return self[:5] == seen[:5] and {*self.kept} <= {*seen.kept} <= {*self.kept, *self.pruned}
 
-    def _keeping(self, kept, count):
-        return self._replace(kept=kept[-count:], pruned=self.pruned | {*kept[:-count]})
+    def _keeping(self, kept, count, uncounted=None):
+        counted = [each for each in kept if each[0] != uncounted]
+        pruned = {each for each in counted[:-count] if each[0] != self.pinned}
+        kept = tuple(each for each in kept if each not in pruned)
+        return self._replace(kept=kept, pruned=self.pruned | pruned)
 
     def store(self, label):
-        number = self.highest + 1
-        return self._replace(highest=number)._keeping((*self.kept, (number, label)), KEEP)
+        number, asked = self.highest + 1, asked_by(label)
+        pinned, keep = number if asked["pin"] else self.pinned, asked["keep"] or self.keep
+        after = self._replace(highest=number, pinned=pinned, keep=keep)
+        return after._keeping((*self.kept, (number, label)), keep, pinned)
+
+    def pin(self, number):
+        """With no number, it takes the pin off."""
+        return self._replace(pinned=number)
 
     def start(self, key):
         if key == self.key:
@@ -88,7 +106,11 @@ def check(possible, seen):
 def call(client, job, operation, argument, scratch):
     if operation == "store":
         shutil.rmtree(scratch, ignore_errors=True)
-        return client.store(job, make_tree(scratch, files_of(argument)), label=argument)
+        return client.store(
+            job, make_tree(scratch, files_of(argument)), label=argument, **asked_by(argument)
+        )
+    if operation == "pin":
+        return client.pin(job, PIN, number=argument) if argument else client.unpin(job, PIN)
     if operation == "start":
         return client.start(job, key=argument, reopen=True)
     if operation == "finish":
@@ -112,7 +134,11 @@ def _observe(spool, job):
             entries = [each for each in read_entries(reader.manifest()) if each.kind == "file"]
             found = {os.fsdecode(each.path): _read(reader, each.path) for each in entries}
         assert found == files_of(label), f"checkpoint {number} of {job} is not whole"
-    return Facts(state.record.run, state.record.finished is not None, state.highest, kept)
+    pinned, keep, finished = state.pins.get(PIN), state.keep(KEEP), state.record.finished
+    if pinned or keep > KEEP:
+        version = json.loads(Path(spool.layout.format).read_bytes())["format"]
+        assert version == 2, f"the FORMAT lets the first release prune {job}"
+    return Facts(state.record.run, finished is not None, state.highest, pinned, keep, kept)
 
 
 def _read(reader, path):

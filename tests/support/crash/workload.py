@@ -30,9 +30,11 @@ class Worker:
         choices = [("start", unique)] * 2
         if not facts.finished:
             choices += [("store", unique)] * 5 + [("store", unique + "large")] * 2
+            choices += [("store", unique + "pinned")] * 2 + [("store", unique + "more")]
         if facts.kept:
             number = self._chance.choice(facts.kept)[0]
-            choices += [("finish", None), ("remove", None), ("remove", number)]
+            choices += [("finish", None), ("remove", None), ("pin", number)]
+            choices += [("pin", None) if number == facts.pinned else ("remove", number)]
         return self._chance.choice(choices)
 
     def work(self, client):

@@ -53,6 +53,7 @@ def test_restore_ls_and_rm_work_on_a_really_full_disk(mounted, tree, target, vol
         client = server.client()
         for job in ("sim", "other", "other"):
             client.store(job, tree(FILES))
+        client.pin("other", "best", number=1)
         fill(disk / "filler")
         for _ in range(2):
             with pytest.raises(NoSpace):
@@ -62,6 +63,7 @@ def test_restore_ls_and_rm_work_on_a_really_full_disk(mounted, tree, target, vol
             assert [each.number for each in client.list("other")] == [1, 2]
             server.restart()
         assert [each["kind"] for each in server.transfers(7)[3:]].count("R F") == 2
+        client.unpin("other", "best")
         client.remove("other", number=1)
         client.remove("other")
         eventually(lambda: not os.listdir(server.spool / "trash"))
