@@ -54,6 +54,9 @@ def fill(server, scratch):
     store("alice/removed", "gone")
     client.remove("alice/removed")
     store(ODD_JOB, "hashed")
+    store("alice/pinned", "1", keep=4)
+    client.pin("alice/pinned", "paper")
+    store("alice/pinned", "2", pin="best")  # which stays staged
     server.daemon.spool.reclaim()
     (scratch / "token").write_text(server.token("alice"))
 

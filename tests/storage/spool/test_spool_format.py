@@ -1,4 +1,4 @@
-"""A spool is plain files, and every later release must open one of format 1."""
+"""A spool is plain files, and every later release must open one of each format."""
 
 import json
 import math
@@ -11,14 +11,19 @@ from ckptserver import CheckpointError, Finished, NotFound, Superseded
 from ckptserver.model.names import Job
 from tests.support.make_fixture import ODD_JOB, make_source
 from tests.support.servers import BIN, ThreadServer
+from tests.support.spools import fill, pins
 from tests.support.trees import contents, make_tree, snapshot
+
+
+def unpack(folder, version):
+    fixture = Path(__file__).parents[2] / f"fixtures/spool-format-{version}.tar.gz"
+    subprocess.run(["tar", "-xzmf", fixture, "-C", folder], check=True)
+    return folder / "spool"
 
 
 @pytest.fixture
 def old_spool(tmp_path):
-    fixture = Path(__file__).parents[2] / "fixtures/spool-format-1.tar.gz"
-    subprocess.run(["tar", "-xzmf", fixture, "-C", tmp_path], check=True)
-    return tmp_path / "spool"
+    return unpack(tmp_path, 1)
 
 
 def test_a_spool_of_format_1_opens_whole(old_spool, stack, tmp_path, tree):
@@ -61,6 +66,14 @@ def test_a_spool_of_format_1_opens_whole(old_spool, stack, tmp_path, tree):
         alice.store("removed", tree({"step": "late"}), run=1)
     assert alice.store("removed", tree({"step": "anew"})).number == 2
     assert alice.store("sim", f"{tmp_path}/expected/.").number == 3
+
+
+def test_a_spool_of_format_2_opens_with_its_pins_and_its_count(tmp_path, target):
+    with ThreadServer(unpack(tmp_path, 2)) as server:
+        fill(alice := server.client(), 5, "pinned")
+        assert pins(alice, "pinned") == {1: ["paper"], 2: ["best"], 4: [], 5: [], 6: [], 7: []}
+        alice.restore("pinned", target, pin="best")
+    assert contents(target) == {"step": b"2"}
 
 
 def test_check_finds_only_the_one_damaged_checkpoint_in_a_spool_of_format_1(old_spool):
