@@ -1,7 +1,7 @@
 """Holding `dcp.async_save` to the rules of every background save."""
 
 import functools
-import sys
+import inspect
 import threading
 import traceback
 from collections.abc import Callable
@@ -46,7 +46,7 @@ class AsyncSaves:
 
 def _future_of_caller() -> Future[Any] | None:
     """No hook tells a writer that its save has ended, or that it has failed on another rank."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code.co_name == "async_save":
             return next(
                 (each for each in frame.f_locals.values() if isinstance(each, Future)), None
