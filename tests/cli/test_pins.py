@@ -27,6 +27,7 @@ def test_a_pin_is_set_used_shown_and_taken_off(server, tree, target):
     assert_fails(ckpt("store sim --keep 11", tree({"f": "x"})), 1, "at most 10", "--max-keep")
     assert as_json(ckpt("unpin sim v1 --json")) == {"pin": "v1", "number": 1}
     history = succeeded(ckpt("history sim"))
+    assert "unknown host" not in history
     for line in ("pinned checkpoint 1 as best", "took the pin v1 off checkpoint 1", "keep to 3"):
         assert line in history
 

@@ -30,6 +30,8 @@ OPERATIONS = {
     "list": lambda client, job, _: client.list(job),
     "verify": lambda client, job, _: client.verify(job),
     "reject": lambda client, job, _: client.reject(job, number=1),
+    "pin": lambda client, job, _: client.pin(job, "best"),
+    "unpin": lambda client, job, _: client.unpin(job, "best"),
     "remove": lambda client, job, _: client.remove(job),
     "start": lambda client, job, _: client.start(job),
     "finish": lambda client, job, _: client.finish(job),

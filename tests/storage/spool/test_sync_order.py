@@ -90,6 +90,23 @@ def test_a_pin_or_a_count_comes_with_its_commit_and_after_the_format(tmp_path, f
     rig.check_images()
 
 
+@pytest.mark.lengthy
+def test_a_format_whose_sync_has_failed_is_synced_before_a_pin_relies_on_it(tmp_path):
+    rig = Rig(tmp_path)
+
+    def refuse_the_spools_folder(_, call):
+        if os.readlink(f"/proc/self/fd/{call.args[0]}") == str(rig.server.spool):
+            raise os_error(errno.EIO)
+        return call()
+
+    with rig.disk.watching(), rig.server:
+        rig.perform("store", "one")
+        with intercepted(SYNCING, refuse_the_spools_folder), pytest.raises(CheckpointError):
+            rig.perform("pin", 1)
+        rig.perform("pin", 1)
+    rig.check_images()
+
+
 def test_a_removed_job_never_brings_back_what_was_pruned_just_before(tmp_path, monkeypatch):
     monkeypatch.setattr("ckptserver.storage.spool.storage.Spool.reclaim", lambda spool: None)
     rig = Rig(tmp_path)

@@ -22,7 +22,9 @@ class _Run:
 
     @property
     def first(self) -> Fields:
-        return next((each for each in self.events if each["event"] == "start"), self.events[0])
+        # A store's pin is on record just before the store, and names no host.
+        ranks = {"start": 0, "pin": 2, "keep": 2}
+        return min(self.events, key=lambda each: ranks.get(each["event"], 1))
 
     @property
     def stores(self) -> list[Fields]:
