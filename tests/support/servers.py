@@ -27,12 +27,12 @@ BIN = Path(sys.executable).parent
 LOOPBACK = ("--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0")
 
 
-def eventually(check, seconds=20):
+def eventually(check, seconds=20, pause=0.01):
     """Polls until `check` gives something true, and returns that."""
     until = time.monotonic() + seconds
     while not (result := check()):
         assert time.monotonic() < until, "the condition never came true"
-        time.sleep(0.01)
+        time.sleep(pause)
     return result
 
 

@@ -44,6 +44,15 @@ def test_an_account_that_lacks_a_right_is_told_at_the_start(join, bucket, refuse
         join()
 
 
+def test_no_request_deletes_more_than_a_slow_engine_can_in_time(join, bucket):
+    ours, keys = join().daemon.storage._bucket, [f"many/{index}" for index in range(250)]
+    for key in keys:
+        bucket.store.put(key, b"")
+    refusing(bucket, Fault("timed out"), lambda method, key: method == "delete" and len(key) > 100)
+    ours.delete(keys)
+    assert bucket.names("many") == []
+
+
 def test_an_engine_that_ignores_deletes_is_refused(join, bucket):
     bucket.faults.around = lambda call, method, *_: None if method == "delete" else call()
     with pytest.raises(CheckpointError, match="keeps objects that are deleted"):

@@ -102,7 +102,8 @@ def test_every_acknowledged_step_is_one_whole_checkpoint_and_nothing_is_left_ove
 
     def nothing_is_left_over():
         wanted = referenced(bucket)
-        eventually(lambda: bucket.data_ids() <= wanted, 60 + RANKS * STEPS / 4)
+        # Listing them all without a pause would starve the collectors.
+        eventually(lambda: bucket.data_ids() <= wanted, 60 + RANKS * STEPS / 4, STEPS / 10)
         assert bucket.data_ids() == wanted
 
     nothing_is_left_over()

@@ -31,7 +31,9 @@ RACE_PAUSE = 0.01
 _RETRY_SECONDS = 20.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _PAGE = 1000
-"""The most keys that S3 lists or deletes in one request."""
+"""The most keys that S3 lists in one request."""
+_DELETED_PER_REQUEST = 100
+"""S3 allows 1,000, but Ceph deletes them one by one, and under load that outlasts the timeout."""
 
 
 class Meters(NamedTuple):
@@ -112,8 +114,8 @@ class Bucket:
         return self._request(lambda: self._backend.swap(key, content, etag))
 
     def delete(self, keys: list[str]) -> None:
-        for start in range(0, len(keys), _PAGE):
-            self._request(partial(self._backend.delete, keys[start : start + _PAGE]))
+        for start in range(0, len(keys), _DELETED_PER_REQUEST):
+            self._request(partial(self._backend.delete, keys[start : start + _DELETED_PER_REQUEST]))
 
     def objects(self, folder: str) -> Iterator[Listed]:
         """All below `folder`, a page at a time. A page that fails is asked for again."""
