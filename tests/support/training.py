@@ -3,6 +3,8 @@
 Run as a script, this is the example whose text is in the file SCRIPT.
 """
 
+import atexit
+import gc
 import os
 import re
 import signal
@@ -38,6 +40,9 @@ def hold():
 
 
 def _play():
+    # Collecting garbage takes a third of the time that the frameworks need to start and to end.
+    gc.disable()
+    atexit.register(gc.freeze)
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     steps = []

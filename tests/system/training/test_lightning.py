@@ -30,9 +30,9 @@ def test_evicted_twice_and_killed_once_it_ends_the_same(train, launch):
     if launch == "torchrun":
         job.use_torchrun()
     calm = job.undisturbed()
-    job.evict(at=epoch + 3)
-    assert job.step == epoch + 3
-    job.evict(at=epoch - 3, everyone=signal.SIGTERM)
+    job.evict(at=3)
+    assert job.step == 3
+    job.evict(at=2 * epoch - 3, everyone=signal.SIGTERM)
     assert job.step == 2 * epoch
     job.edit("Checkpointer()", "Checkpointer(every=1e-6)")
     job.kill(at=2 * epoch + 3, once_stored=4 * epoch + 2)
@@ -124,11 +124,12 @@ def test_a_loader_with_no_length_misses_no_batch(train):
 def test_without_model_checkpoint_it_saves_when_asked_and_before_a_long_validation(train):
     job = train()
     job.edit("callbacks=[best, ", "enable_checkpointing=False, callbacks=[")
-    job.text += "\n"
+    job.edit("max_epochs=5", "max_epochs=-1")
     job.start("--every=0.1s", "--save-signal=USR1", hold_at=3)
     job.wait_for(lambda: "stored checkpoint" in job.said)
     job.process.terminate()
-    assert job.process.wait(300) in (1, 99)  # the example's last line needs a ModelCheckpoint
+    assert "ckpt: warning" not in job.ends_with(99)
+    assert job.step > 3
     job.server.client().remove("train")
     job.text = (
         f"import ckptserver.integrations.training.saver as s\ns._WORTH_SAVING = 0\n{job.text}"
@@ -162,3 +163,11 @@ def test_ranks_on_other_hosts(train):
     job.text = f"import ckptserver.integrations.training.ranks as r\nr._ROLL_CALL /= 60\n{job.text}"
     job.server.client().remove("train")
     assert "the Checkpointer of rank 1 has not begun" in job.run(status=1)
+
+
+def test_it_goes_on_with_fewer_processes(train):
+    job = train(2)
+    job.evict(at=11)
+    job.command[-1] = "1"
+    assert "saved by 2 processes and has 1" in job.run()
+    assert job.steps_taken == 13 + 3 * 16

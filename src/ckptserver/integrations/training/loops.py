@@ -5,7 +5,7 @@ first are over and the second has not been fetched. So we stand in front of thre
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +24,9 @@ class Loops:
         self._fetcher: Any = None
         self.is_within_epoch = False
         self._resumed: dict[str, Any] | None = None
+        # The first epoch's order has been drawn already.
+        seeds = (each.initial_seed() for each in self._generators())
+        self._epoch_began = [torch.Generator().manual_seed(seed).get_state() for seed in seeds]
         self._fit.on_advance_start = self._before_epoch
         self._epoch.advance = self._before_batch
         self._fit.on_run_end = self._at_end
@@ -35,6 +38,8 @@ class Loops:
         self.is_within_epoch, self._step = False, self._trainer.global_step
         self._between(False)
         type(self._fit).on_advance_start(self._fit)
+        if self._trainer.current_epoch:
+            self._epoch_began = [each.get_state() for each in self._generators()]
 
     def _before_batch(self, fetcher: Any) -> None:
         self._fetcher = fetcher
@@ -72,6 +77,7 @@ class Loops:
             "is_within_epoch": self.is_within_epoch,
             "loaders": [each.state_dict() if can_resume(each) else None for each in self.loaders],
             "generators": [each.get_state() for each in self._generators()],
+            "epoch_began": self._epoch_began,
             "fetched_ahead": getattr(self._fetcher, "batches", []) if self.is_within_epoch else [],
             "metrics": {name: v.cpu() for name, v in self._trainer.callback_metrics.items()},
             "random": _random_state(self._trainer.strategy.root_device),
@@ -93,8 +99,16 @@ class Loops:
     def _rejoin_epoch(self, state: dict[str, Any]) -> None:
         fetcher, self._resumed = self._fetcher, None
         fetched = self._epoch.batch_progress.current.ready
+        self._epoch_began = state["epoch_began"]
+        self._set_generators(self._epoch_began)
+        if orders := {*filter(_is_drawn_order, self._sampling())}:
+            iter(fetcher)
+        for order in orders:  # a loader that takes on its state would have them drawn again
+            order.reset = lambda: None
         self._load(state)
         iter(fetcher)
+        for order in orders:
+            del order.reset
         fetcher.fetched += fetched
         if state["fetched_ahead"]:
             fetcher.batches[:0] = state["fetched_ahead"]
@@ -112,18 +126,38 @@ class Loops:
         """A loop that knows of a restart guesses what was under way, and skips or repeats that."""
         for loop in (self._fit, self._epoch, self._epoch.val_loop):
             loop.on_iteration_done()
-        for generator, its in zip(self._generators(), state["generators"], strict=False):
-            generator.set_state(its)
+        self._set_generators(state["generators"])
         if state["random"]:
             _set_random_state(state["random"], self._trainer.strategy.root_device)
 
+    def _sampling(self) -> list[Any]:
+        return [part for loader in self.loaders for part in _sampling(loader)]
+
     def _generators(self) -> list[Any]:
-        return [e.generator for e in self.loaders if getattr(e, "generator", None) is not None]
+        own = (each for each in self._sampling() if isinstance(each, torch.Generator))
+        return [torch.default_generator, *own]
+
+    def _set_generators(self, states: list[Any]) -> None:
+        for generator, state in zip(self._generators(), states, strict=False):
+            generator.set_state(state)
+
+
+def _is_drawn_order(part: object) -> bool:
+    """For several ranks, Lightning splits a list that it draws from any sampler but PyTorch's."""
+    return type(part).__name__ == "_DatasetSamplerWrapper"
+
+
+def _sampling(part: object) -> Iterator[Any]:
+    """A loader's samplers, and their generators."""
+    for each in getattr(part, "__dict__", {}).values():
+        if isinstance(each, torch.Generator | torch.utils.data.Sampler) or _is_drawn_order(each):
+            yield each
+            yield from _sampling(each)
 
 
 def shared_part(state: dict[str, Any]) -> dict[str, Any]:
     """What of one rank's state holds for another number of ranks."""
-    return state | {"loaders": [], "generators": [], "fetched_ahead": [], "random": None}
+    return state | {key: [] for key in state.keys() - {"is_within_epoch", "metrics"}}
 
 
 def can_resume(loader: Any) -> bool:
