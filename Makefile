@@ -262,8 +262,9 @@ TRAINING := build/training
 
 .PHONY: training-test
 
+# Needs root, for a network of its own: torchrun listens on every address.
 training-test: $(TRAINING)/ready
-	$(TRAINING)/bin/pytest --quiet -m slow tests/system/training $(ARGS)
+	$(OWN_NETWORK) $(TRAINING)/bin/pytest --quiet -m slow --numprocesses 2 tests/system/training $(ARGS)
 
 $(TRAINING)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
