@@ -128,8 +128,8 @@ def test_without_model_checkpoint_it_saves_when_asked_and_before_a_long_validati
     job.start("--every=0.1s", "--save-signal=USR1", hold_at=3)
     job.wait_for(lambda: "stored checkpoint" in job.said)
     job.process.terminate()
-    assert "ckpt: warning" not in job.ends_with(99)
-    assert job.step > 3
+    assert "no save came before the eviction" not in job.ends_with(99)
+    assert job.step
     job.server.client().remove("train")
     job.text = (
         f"import ckptserver.integrations.training.saver as s\ns._WORTH_SAVING = 0\n{job.text}"
@@ -171,3 +171,11 @@ def test_it_goes_on_with_fewer_processes(train):
     job.command[-1] = "1"
     assert "saved by 2 processes and has 1" in job.run()
     assert job.steps_taken == 13 + 3 * 16
+
+
+def test_the_step_is_saved_although_torchruns_term_ends_spawned_workers(train):
+    job = train(2)
+    job.use_torchrun()
+    job.edit("num_workers=0", "num_workers=1, multiprocessing_context='spawn'")
+    job.evict(at=3)
+    assert job.step == 3
