@@ -4,9 +4,7 @@ usage: ckpt run train --dir DIR --done-if model.pt -- python3 $PWD/train.py STEP
 """
 
 import os
-import signal
 import sys
-import threading
 from contextlib import suppress
 
 import torch
@@ -41,9 +39,8 @@ def load(model, optimiser):
 
 
 def main(steps):
-    # The handler only takes note: in the middle of a step, the state does not belong together.
-    evicted = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: evicted.set())
+    # This only takes note: in the middle of a step, the state does not belong together.
+    evicted = ckptserver.listen_for_eviction()
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(2, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1))
@@ -58,7 +55,7 @@ def main(steps):
         loss.backward()
         optimiser.step()
         step += 1
-        stopping = evicted.is_set()
+        stopping = evicted()
         if stopping or step % SAVE_EVERY == 0:
             save(step, model, optimiser)
         if stopping:

@@ -7,9 +7,7 @@ often it is evicted.
 """
 
 import hashlib
-import signal
 import sys
-import threading
 
 import torch
 import torch.distributed as dist
@@ -48,8 +46,7 @@ def any_rank(flag):
 
 
 def main(steps):
-    warned = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: warned.set())
+    warned = ckptserver.listen_for_eviction()
     dist.init_process_group("gloo")
     saving = dist.new_group(backend="gloo")  # or a save's messages would mix with the training's
 
@@ -68,7 +65,7 @@ def main(steps):
         optimiser.step()
         optimiser.zero_grad()
         step += 1
-        evicted = any_rank(warned.is_set())
+        evicted = any_rank(warned())
         if evicted or step % SAVE_EVERY == 0 or step == steps:
             state, writer = state_of(model, optimiser, step), Writer(label=f"step-{step}")
             saved = dcp.async_save(state, storage_writer=writer, process_group=saving)

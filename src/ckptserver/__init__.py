@@ -22,6 +22,7 @@ from .model.errors import (
 
 if TYPE_CHECKING:
     from .client.async_api import AsyncClient
+    from .integrations.training.signals import listen_for_eviction
     from .runner.commit import commit
 else:
 
@@ -35,6 +36,10 @@ else:
             from .runner.commit import commit
 
             return commit
+        if name == "listen_for_eviction":
+            from .integrations.training.signals import listen_for_eviction
+
+            return listen_for_eviction
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
@@ -62,4 +67,5 @@ __all__ = [
     "Upload",
     "__version__",
     "commit",
+    "listen_for_eviction",
 ]

@@ -4,6 +4,7 @@ import argparse
 import io
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import zipfile
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptserver import CheckpointError, Invalid, NoSpace, Superseded, Unavailable
+from ckptserver.client.net import connection
 from ckptserver.client.store import saves
 from tests.support.proxy import DOWN, UP, Fault
 from tests.support.servers import ProcessServer, ThreadServer, eventually
@@ -235,6 +237,47 @@ def test_it_completes_on_another_server_when_its_own_is_killed(stack, tmp_path, 
     assert get(second.client(None)) == content
 
 
+@pytest.mark.lengthy
+@pytest.mark.parametrize("part", [None, (0, 1)])
+def test_a_server_that_thaws_does_not_put_an_old_step_on_top(stack, tmp_path, monkeypatch, part):
+    monkeypatch.setattr(connection, "SILENCE_SECONDS", 2)
+    (bucket := tmp_path / "bucket").mkdir()
+    flags = "--remote", f"file://{bucket}", "--no-auth"
+    servers = [stack.enter_context(ProcessServer(tmp_path / name, *flags)) for name in "ab"]
+    client = servers[0].client(
+        None, argparse.Namespace(address=",".join(s.address for s in servers))
+    )
+    frozen = []
+
+    def freeze(_):
+        if not frozen:
+            frozen.extend(s for s in servers if s.metric("ckptserver_transfers_active"))
+            frozen[0].process.send_signal(signal.SIGSTOP)
+
+    for step in range(1, 5):
+        hand_over(client, b"%d" % step, part=part, label="same", pin="best", progress=freeze).wait()
+    frozen[0].process.send_signal(signal.SIGCONT)
+    assert frozen[0].transfers(at_least=1)[0].get("cause") == "peer-reset"
+    assert get(client, part=part and 0, pin="best") == get(client, part=part and 0) == b"4"
+
+
+def test_a_warnings_callback_may_save_again_and_one_for_progress_is_told_that_it_cannot(cramped):
+    client = cramped.client(on_warning=lambda _: warned.append(hand_over_despite_error()))
+    warned = []
+
+    def hand_over_despite_error():
+        with pytest.raises(NoSpace):
+            hand_over(client, b"smaller")
+
+    hand_over(client, TOO_LARGE)
+    eventually(lambda: warned)
+    client.close()
+    other = cramped.client()
+    with pytest.raises(Invalid, match="cannot wait for it"):
+        hand_over(other, progress=lambda _: hand_over(other)).wait()
+    assert get(client) == b"smaller"
+
+
 def swallow_a_failed_write(upload):
     with pytest.raises(ZeroDivisionError), upload.open("data") as file:
         file.write(b"%d" % (1 // 0))
@@ -284,7 +327,8 @@ log.write("never flushed")
 """
 
 
-@pytest.mark.parametrize("call", ["save()", "in_a_child()"])
+@pytest.mark.parametrize("call", ["save()", "in_a_child()", "atexit.register(save)"])
+@pytest.mark.lengthy
 def test_the_interpreters_exit_waits_and_fails_if_the_save_does(cramped, tmp_path, call):
     def run(size):
         command = [sys.executable, "-c", PROGRAM + call, str(size), tmp_path / "log"]
@@ -295,11 +339,5 @@ def test_the_interpreters_exit_waits_and_fails_if_the_save_does(cramped, tmp_pat
     assert (run(MIB).returncode, len(get(cramped.client()))) == (0, MIB)
     failed = run(3 * MIB)
     assert failed.returncode == NoSpace.exit_status
-    assert "ckptserver: the background save of sim failed" in failed.stderr
+    assert "the background save of sim failed" in failed.stderr
     assert (tmp_path / "log").read_text() == "never flushed"
-
-
-def test_a_save_from_atexit_is_not_cut_off(server, client, tmp_path):
-    command = [sys.executable, "-c", PROGRAM + "atexit.register(save)", "9000000", tmp_path / "log"]
-    subprocess.run(command, env=os.environ | server.env() | {"CKPT_RUN": "0"}, check=True)
-    assert len(get(client)) == 9000000

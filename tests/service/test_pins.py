@@ -232,3 +232,15 @@ def test_a_shortened_history_keeps_the_last_word_on_each_pin():
     kept = history.parse(history.shortened(old + moves))
     assert (kept[:2], kept[-1]) == (old, moves[-1])
     assert len(kept) < len(moves)
+
+
+def test_steps_in_parts_with_one_label_cannot_pin_their_way_past_the_quota(serve):
+    client = serve("--quota", "4MiB").client()
+
+    def pin(index):
+        put(client, content=noise(MIB, index), part=(0, 1), label="same", pin=f"p{index}")
+
+    for index in range(4):
+        pin(index)
+    with pytest.raises(NoSpace):
+        pin(4)

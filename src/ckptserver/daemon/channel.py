@@ -4,6 +4,7 @@ It works on the socket itself: trio's streams would copy every block, and SSLStr
 """
 
 import fcntl
+import select
 import socket
 import ssl
 import struct
@@ -59,6 +60,11 @@ class Channel:
     @property
     def encrypted(self) -> bool:
         return isinstance(self.socket, ssl.SSLSocket)
+
+    def is_reset(self) -> bool:
+        """Even with frames still to be read. A peer that has only stopped sending is not."""
+        (poll := select.poll()).register(self.socket, 0)
+        return bool(poll.poll(0))
 
     async def wait(self, writable: bool) -> None:
         ready = trio.lowlevel.wait_writable if writable else trio.lowlevel.wait_readable

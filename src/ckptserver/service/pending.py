@@ -5,7 +5,7 @@ The storage keeps the groups. Decided here are when one commits, when one goes, 
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from types import MappingProxyType
 from typing import NamedTuple
@@ -82,12 +82,20 @@ class PendingUploads:
         return _Steps([*filter(None, found)], len(steps) - len(found))
 
     def put(
-        self, job: Job, name: str | None, part: int | None, summary: Summary, upload: Upload
+        self,
+        job: Job,
+        name: str | None,
+        part: int | None,
+        summary: Summary,
+        upload: Upload,
+        check: Callable[[JobState], None],
     ) -> StoreResult:
         """Keep a part, or a whole upload under a `name`. The last part commits them all."""
         # Its retry may have come first, through another server.
-        if part is not None and (done := self.committed(self._storage.load(job), summary, part)):
+        state = self._storage.load(job)
+        if part is not None and (done := self.committed(state, summary, part)):
             return done
+        check(state)
         name = name or group_name(summary.run, summary.label, summary.parts)
         group = Group(name, summary.run, summary.label, summary.parts, summary.time)
         state = self._storage.pending.add(job, group, part or 0, summary, upload)

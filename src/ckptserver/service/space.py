@@ -81,9 +81,10 @@ class SpaceAccounts:
         return Holdings(job_usage(state), pending, credit, state.exists, steps, pinned)
 
     @contextmanager
-    def expecting(self, transfer: Transfer, request: Store) -> Iterator[None]:
+    def expecting(self, transfer: Transfer, request: Store, highest: int) -> Iterator[None]:
         """Reserve in this block: a store's pin and count change what its commit will prune."""
-        job, step = transfer.job, (transfer.run, request.label, request.parts)
+        job = transfer.job
+        step = transfer.run, request.label, request.parts, highest  # a label may come again
         before = self._next_commits.get(job, _NextCommit())
         others = before if request.parts and before.step == step else _NextCommit()
         keep = max(others.keep, request.keep or 0)

@@ -1,6 +1,6 @@
 """Reading and changing jobs. Every change goes through here, so that what follows from it does."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -78,13 +78,27 @@ class JobStates:
         return dropped
 
     def commit(
-        self, job: Job, summary: Summary, upload: Upload, part: int | None, group: str | None
+        self,
+        job: Job,
+        summary: Summary,
+        upload: Upload,
+        part: int | None,
+        group: str | None,
+        check: Callable[[JobState], None],
     ) -> StoreResult:
-        """Make a sealed upload a checkpoint. A part, or one with a `group`, is pending first."""
+        """Make a sealed upload a checkpoint. A part, or one with a `group`, is pending first.
+
+        `check` is given the job's state just before, and may raise.
+        """
+
+        def commit(old: JobState) -> JobState:
+            check(old)
+            return self._commit_rule(old, summary)
+
         if part is not None or group is not None:
             with self.pending(job) as pending:
-                return pending.put(job, group, part, summary, upload)
-        before, after = self.update(job, lambda old: self._commit_rule(old, summary), upload)
+                return pending.put(job, group, part, summary, upload, check)
+        before, after = self.update(job, commit, upload)
         if (number := after.number_of(summary.upload)) is not None:
             self._recorder.retention(before, after, number)
         return StoreResult(number, summary)

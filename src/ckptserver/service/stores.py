@@ -28,7 +28,7 @@ from .space import SpaceAccounts
 from .states import JobStates
 from .threads import Lane, Lanes
 from .transfer.incoming import Incoming, StoreGrant, least_usage
-from .transfer.record import Transfer
+from .transfer.record import Ended, Transfer
 from .transfer.reservations import Reservation
 
 Receive = Callable[[Incoming], Awaitable[None]]
@@ -44,6 +44,12 @@ _THREADS_FOR_A_JOBS_PARTS = 8
 @define
 class _Repeated(Exception):
     first_answer: StoreResult
+
+
+def _check_not_overtaken(transfer: Transfer, upload: str, highest: int, state: JobState) -> None:
+    """While a server is frozen, its client may store this elsewhere, and later steps after it."""
+    if state.highest > highest and state.number_of(upload) is None and transfer.is_abandoned():
+        raise Ended("peer-reset", "its client has gone, and the job has a newer checkpoint")
 
 
 @define
@@ -105,8 +111,11 @@ class Stores:
                 # The link is free from here on, so the next store need not wait for our fsyncs.
                 active.release_slot(transfer)
                 sealed = None if request.part is None else await bulk.run(incoming.seal)
+                check = partial(_check_not_overtaken, transfer, request.upload, state.highest)
                 async with self._gate(transfer, bulk):
-                    return await bulk.run(self._commit, incoming, sealed, reservation, group, held)
+                    return await bulk.run(
+                        self._commit, incoming, sealed, reservation, group, check, held
+                    )
 
     def _gate(self, transfer: Transfer, lane: Lane) -> AbstractAsyncContextManager[object]:
         """A job's parts wait for each other's commit, and must not take every thread to do so."""
@@ -135,7 +144,7 @@ class Stores:
         held.callback(self._space.release, reservation)
         upload = self._storage.claim_upload(transfer.job, request.upload)
         held.callback(self._let_go, lambda: upload.close(keep=transfer.may_resume))
-        with self._space.expecting(transfer, request):
+        with self._space.expecting(transfer, request, state.highest):
             self._space.reserve(reservation, least_usage(request), upload.earlier)
         return state, upload, reservation
 
@@ -169,6 +178,7 @@ class Stores:
         sealed: Summary | None,
         reservation: Reservation,
         group: str | None,
+        check: Callable[[JobState], None],
         held: ExitStack,
     ) -> StoreResult:
         transfer, summary = incoming.transfer, sealed or incoming.seal()
@@ -177,7 +187,9 @@ class Stores:
         if transfer.part is not None:
             # Or its room would count twice against the other ranks, once it is pending.
             self._space.release(reservation)
-        result = self._states.commit(transfer.job, summary, incoming.upload, transfer.part, group)
+        result = self._states.commit(
+            transfer.job, summary, incoming.upload, transfer.part, group, check
+        )
         if summary.parts is None and group is None:
             self._retries.remember(transfer.job, result)
         transfer.number, transfer.expected = result.number, summary.bytes

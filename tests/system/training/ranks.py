@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import torch
@@ -85,6 +86,29 @@ def fail_unheard_in_the_saving_process():
         ckptserver.Client(sys.argv[2] if dist.get_rank() == 1 else None).finish("train")
     except ckptserver.Unavailable as error:
         return "background save" in str(error)
+
+
+def raise_one_ranks_unheard_error_in_a_plain_save():
+    client = ckptserver.Client()
+    if dist.get_rank() == 1:
+        with client.upload("train", background=True, run=99) as upload:
+            upload.open("data").close()
+    try:
+        dcp.save(sharded(1), storage_writer=Writer())
+    except dcp.CheckpointException as error:
+        return "background save" in str(error) and load()
+
+
+def save_after_a_warning_to_every_process():
+    evicted, kind = ckptserver.listen_for_eviction(), AsyncCheckpointerType.PROCESS
+    batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+    for step in (1, 2):
+        assert [next(batches).item() for _ in range(9)]
+        dcp.async_save(
+            sharded(step), storage_writer=Writer(), async_checkpointer_type=kind
+        ).result()
+        subprocess.run(["sh", "-c", f"trap '' TERM; kill -TERM -{os.getpid()}"], check=True)
+    return evicted() and load()
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """Writer and Reader in one process."""
 
 import collections
+import gc
 import inspect
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import h5py
 import numpy
@@ -18,7 +21,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from ckptserver import CheckpointError, Damaged, Invalid, NoSpace, NotFound, Unavailable
 from ckptserver.client.store.saves import Saves
-from ckptserver.integrations.dcp import Reader, Writer, background, slices, writer
+from ckptserver.integrations.dcp import Reader, Writer, background, slices
 from tests.support.manual import codes, table
 from tests.support.proxy import DOWN, UP, Fault
 from tests.support.servers import eventually
@@ -204,7 +207,7 @@ def test_an_outage_or_a_foreign_checkpoint_is_not_taken_for_none(server, client,
         Reader(server=nowhere, timeout=0)
     for options in ({}, {"part": (0, 1), "label": "x"}):
         put(client, "train", **options)
-        with pytest.raises(Invalid):
+        with pytest.raises(Invalid, match="not made by a Writer"):
             Reader()
 
 
@@ -247,6 +250,7 @@ def test_a_part_of_another_save_is_never_loaded(server, client):
     dcp.save({"t": torch.ones(2)}, storage_writer=Overwritten())
     with pytest.raises(dcp.CheckpointException, match="is from another save"):
         loaded({"t": torch.ones(2)})
+    assert client.list("train")[0].state == "rejected"
 
 
 def test_a_save_whose_parts_do_not_join_fails(server):
@@ -265,7 +269,8 @@ def test_overlapping_saves_commit_in_order_each_with_its_own_values(
 ):
     use(server, proxy(server, fault := Fault(UP, "stall", after=MIB)))
     state = {"t": torch.full([8 * MIB], 1.0)}
-    dcp.async_save(state, storage_writer=Writer(label="1"))
+    with ThreadPoolExecutor() as pool:  # whichever thread has begun it
+        pool.submit(dcp.async_save, state, storage_writer=Writer(label="1"))
     state["t"] += 1
     threading.Timer(0.3, fault.release.set).start()
     later(state, storage_writer=Writer(label="2"))
@@ -275,13 +280,34 @@ def test_overlapping_saves_commit_in_order_each_with_its_own_values(
 
 
 def test_the_copy_goes_to_the_same_memory_even_from_new_tensors(server):
-    def address(size):
-        return Writer().stage({"t": torch.ones(size)})["t"].data_ptr()
+    def areas():
+        maps = Path("/proc/self/maps").read_text().splitlines()
+        return {line.split()[4] for line in maps if "ckptserver-staging" in line}
 
-    first = address(MIB)
-    writer._async_saves.stager._area.memory[-1] = 9
-    assert (address(MIB // 2), writer._async_saves.stager._area.memory[-1]) == (first, 9)
+    def save(size):
+        future = dcp.async_save({"t": torch.ones(size)}, storage_writer=Writer())
+        Reader()
+        return future
+
     Writer().close()
+    gc.collect()
+    others, futures = areas(), [save(MIB)]
+    [own] = areas() - others
+    futures.append(save(MIB // 2))
+    assert areas() - others == {own}
+    Writer().close()
+    eventually(lambda: own not in areas())
+
+
+def test_threads_that_save_at_once_do_not_share_memory(server):
+    def save(value):
+        for _ in range(5):
+            state = {"t": torch.full([MIB], value)}
+            dcp.async_save(state, storage_writer=Writer(f"job{value}")).result()
+            assert loaded(state, job=f"job{value}")["t"].unique().item() == value
+
+    with ThreadPoolExecutor(3) as pool:
+        assert len([*pool.map(save, (2, 3, 4))]) == 3
 
 
 class FailingPlanner(dcp.DefaultSavePlanner):
@@ -319,7 +345,8 @@ def test_finish_waits_for_an_async_save(server, client):
 def test_memory_is_not_used_again_if_the_end_of_a_save_cannot_be_seen(server, monkeypatch, caplog):
     monkeypatch.setattr(background, "_future_of_caller", lambda: None)
     dcp.async_save({"t": torch.ones(2)}, storage_writer=Writer()).result()
-    assert writer._async_saves.stager._area is None
+    first, second = (Writer().stage({"t": torch.ones(2)})["t"] for _ in range(2))
+    assert first.data_ptr() != second.data_ptr()
     assert "wait for each async_save" in caplog.text
 
 

@@ -56,6 +56,17 @@ def test_every_rank_hears_of_one_ranks_failure_in_the_saving_process(server, cli
     assert not any(each.checkpoints for each in client.jobs())
 
 
+@pytest.mark.parametrize(
+    ("case", "step"),
+    [
+        ("raise_one_ranks_unheard_error_in_a_plain_save", 1),
+        ("save_after_a_warning_to_every_process", 2),
+    ],
+)
+def test_a_save_is_made_despite_trouble(server, case, step):
+    assert results(server, 2, case) == [step, step]
+
+
 def test_the_guides_sharded_training_is_evicted_and_killed_and_ends_with_the_same_weights(
     server, client
 ):

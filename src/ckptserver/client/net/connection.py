@@ -2,6 +2,7 @@
 
 import select
 import socket
+import struct
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -19,6 +20,7 @@ _SEND_AT = 128 << 10
 # A working server sends a notice every second, so this much silence means that it is gone.
 SILENCE_SECONDS = 20.0
 _ABORT_SECONDS = 2.0
+_RESET_AT_CLOSE = struct.pack("ii", 1, 0)
 _PING = frames.message_frame({"type": "ping"})
 
 
@@ -92,6 +94,8 @@ class Connection:
 
     def _lost(self, cause: str, broken: bool = True) -> Unavailable:
         self._usable, self.broken = False, broken
+        if not broken:  # a frozen server must know, when it thaws, that we have gone elsewhere
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_AT_CLOSE)
         return Unavailable(f"lost the connection to the server {self.server}: {cause}")
 
     def queue(self, data: Buffer) -> None:

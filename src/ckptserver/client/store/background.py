@@ -11,7 +11,7 @@ from ..net.retry import OnProgress
 from ..operations import Operations, Time
 from ..results import Progress, Stored
 from .memory import BlockStock, MemoryFile
-from .saves import Save, wait_for_room
+from .saves import Save, set_exit_status, wait_for_room
 from .sources import Sendable, Source
 from .upload import Upload, UploadFile, wrong_size
 
@@ -63,12 +63,14 @@ class BackgroundUpload(Upload):
         self._save = save = Save(self._ops.config, request.job, request.label)
         if not threading.main_thread().is_alive():  # as in atexit, when nothing would wait for it
             self._send(save)
-            return self._saves.unheard()
+            if error := self._saves.unheard():
+                set_exit_status(error.exit_status)
+            return error
         try:
             # A daemon, since the wait at the interpreter's exit is the one that reports errors.
             threading.Thread(target=Context().run, args=[self._send, save], daemon=True).start()
-        except RuntimeError as error:
-            save.end(error, self._ops.warn)
+        except RuntimeError as no_thread:
+            save.end(no_thread, self._ops.warn)
         if request.run is None:
             self._begun.wait(_RUN_SECONDS)
         return self._saves.unheard("a later one is under way", besides=save)

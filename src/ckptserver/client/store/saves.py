@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from functools import cache
 
-from ...model.errors import CheckpointError, failure
+from ...model.errors import CheckpointError, Invalid, failure
 from ...model.names import printable
 from ...protocol.tokens import parse_claims
 from ..config import Config, may_be_same
@@ -31,6 +31,7 @@ class Save:
         self.error: CheckpointError | None = None
         self.heard = False
         self._ended = threading.Event()
+        self._sender: threading.Thread | None = None
         _watch_exit(os.getpid())
         with _lock:
             _saves[:] = [each for each in _saves if each.is_under_way or each.is_unheard]
@@ -46,26 +47,27 @@ class Save:
         return self.error is not None and not self.heard
 
     def wait_for_turn(self) -> None:
+        """For the thread that sends it."""
+        self._sender = threading.current_thread()
         while self._earlier:
             self._earlier.pop().wait()
 
     def end(self, error: BaseException | None, warn: Callable[[str], object]) -> None:
-        try:
-            if error is not None:
-                known = isinstance(error, CheckpointError)
-                self.error = _reworded(
-                    error, f"{self.name} failed: {error if known else repr(error)}"
-                )
-                warn(str(self.error))  # the next save may be hours away
-        finally:
-            self._earlier = []
-            self._ended.set()
+        if error is not None:
+            why = error if isinstance(error, CheckpointError) else repr(error)
+            self.error = _reworded(error, f"{self.name} failed: {why}")
+        self._earlier = []
+        self._ended.set()
+        if self.error is not None:
+            warn(str(self.error))  # the next save may be hours away
 
     def wait(
         self, check: Callable[[], object] = lambda: None, timeout: float | None = None
     ) -> None:
         until = None if timeout is None else time.monotonic() + timeout
         while self.is_under_way:
+            if threading.current_thread() is self._sender:
+                raise Invalid(f"a callback of {self.name} cannot wait for it, nor save again")
             check_cancelled.get()()
             check()
             left = WAIT_SLICE if until is None else until - time.monotonic()
@@ -157,7 +159,7 @@ os.register_at_fork(after_in_child=_forget_parents_saves)
 def _watch_exit(pid: int) -> None:
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing is None or multiprocessing.parent_process() is None:
-        atexit.register(_at_exit, _set_exit_status)
+        atexit.register(_at_exit, set_exit_status)
     else:  # its children end without atexit
         from multiprocessing.util import Finalize
 
@@ -179,7 +181,7 @@ def _at_exit(fail: Callable[[int], object]) -> None:
         fail(status)
 
 
-def _set_exit_status(status: int) -> None:
+def set_exit_status(status: int) -> None:
     """Python ignores what atexit raises. The C library calls this when Python has closed all."""
     import ctypes
 

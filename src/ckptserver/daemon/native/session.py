@@ -112,6 +112,7 @@ class Session:
             job,
             self.caller,
             waiting_for_peer=lambda: self.channel.blocked,
+            is_abandoned=self.channel.is_reset,
             notify=self.notify,
             retry=message.get("retry") is True,
         )

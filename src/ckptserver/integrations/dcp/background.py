@@ -18,28 +18,52 @@ from .staging import Stager
 
 
 class AsyncSaves:
-    """A process has one under way, since all use the same memory."""
+    """The process's own. Each waits for the others, so that it can use their memory."""
 
     def __init__(self) -> None:
         self.stager = Stager()
-        self._last: Save | None = None
-        self.caller: threading.Thread | None = None
-        """The thread that has staged the last one, and which is not the one that stores it."""
+        self._under_way: set[Save] = set()
+        self._unclaimed: dict[threading.Thread, object] = {}
+        """For each thread that has begun one, its writer, until another thread stores it."""
+        self._own = threading.local()
 
     def wait(self) -> None:
-        if self._last is not None:
-            self._last.wait()
+        for each in [*self._under_way]:
+            each.wait()
+
+    def stage(self, writer: object, state: dict[str, Any]) -> dict[str, Any]:
+        self.wait()
+        staged = self.stager.stage(state)
+        self._own.area, self._unclaimed[threading.current_thread()] = staged.area, writer
+        return staged
+
+    def claim(self, writer: object) -> bool:
+        """Whether the save that this thread begins is an `async_save`, and not a plain one."""
+        for caller, its_writer in [*self._unclaimed.items()]:
+            if its_writer is writer and caller is not threading.current_thread():
+                return self._unclaimed.pop(caller, None) is not None
+        return False
 
     def follow(self, config: Config, job: str, label: str, warn: Warn) -> None:
         """Call from within `async_save`, once it has begun the save."""
+        # In a list, since the future keeps its callbacks, and the program may keep the future.
+        lent, caller = [vars(self._own).pop("area")], threading.current_thread()
         if (future := _future_of_caller()) is None:
-            self.stager.release()  # there is no telling when its memory is free again
             warn("with this release of PyTorch, wait for each async_save before the next one")
             return
-        self._last = save = Save(config, job, label)
+        self._under_way.add(save := Save(config, job, label))
+
+        def end(_: object) -> None:
+            self._unclaimed.pop(caller, None)
+            self.stager.give_back(lent.pop())
+            try:
+                save.end(_cause(Future.exception(future)), warn)
+            finally:
+                self._under_way.remove(save)
+
         for name in ("result", "exception"):
             setattr(future, name, functools.partial(_hear, save, future, getattr(future, name)))
-        future.add_done_callback(lambda _: save.end(_cause(Future.exception(future)), warn))
+        future.add_done_callback(end)
         if earlier := JobSaves(config, job).unheard("a later one is under way", besides=save):
             raise earlier
 

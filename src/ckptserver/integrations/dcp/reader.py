@@ -5,7 +5,7 @@ import os
 import pickle
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +14,10 @@ from torch.distributed.checkpoint import LoadPlan, LoadPlanner, Metadata, ReadIt
 from ...client.config import StrPath, load_config
 from ...client.operations import Operations, Time, restore_request
 from ...client.restore.ranges import RangeReader
+from ...client.store.saves import JobSaves
 from ...model.blocks import digest_of
 from ...model.errors import CheckpointError, Damaged, Invalid, NotFound
-from ...protocol.requests import Restore
+from ...protocol.requests import Reject, Restore
 from .layout import INDEX, METADATA, Location, data_file, job_name, load_index
 from .slices import ranges_of
 
@@ -56,6 +57,7 @@ class Reader(StorageReader):
         self._config = load_config(server, token, token_file, ca_file, timeout)
         self._compress = compress
         request = restore_request(job_name(job), number, label, 0, pin=pin)
+        JobSaves(self._config, request.job).wait()
         try:
             self._choose(request)
         except Damaged as damage:
@@ -80,10 +82,15 @@ class Reader(StorageReader):
                 yield saved
 
     def _choose(self, request: Restore) -> None:
-        with self._opened(request, warns=True) as saved:
-            last = (saved.parts or 0) - 1
+        with ExitStack() as stack:
+            foreign = Invalid(f"that checkpoint of {request.job} was not made by a Writer")
+            try:
+                saved = stack.enter_context(self._opened(request, warns=True))
+            except Invalid as no_parts:
+                raise foreign from no_parts
             if data_file(0) not in saved.names:
-                raise Invalid(f"Writer has not made checkpoint {saved.number} of {saved.job}")
+                raise foreign
+            last = (saved.parts or 0) - 1
             self._index = load_index(saved.open(INDEX, part=last).read())
             pickled = saved.open(METADATA, part=last).read()
         self._metadata: Metadata = pickle.loads(pickled)
@@ -150,10 +157,16 @@ class Reader(StorageReader):
             for part, reads in by_part.items():
                 digests = saved.entry(name := data_file(part), part).digests
                 if digest_of(digests).hex() != reads[0][1].digest:
-                    raise Damaged(
-                        f"part {part} of checkpoint {self.number} of {self.job} is from another "
-                        "save; set it aside with `ckpt reject`, and start each launch by `ckpt run`"
-                    )
+                    raise self._set_aside(part)
                 saved.read(
                     name, part, [each for read in reads for each in ranges_of(*read, planner)]
                 )
+
+    def _set_aside(self, part: int) -> Damaged:
+        """The server cannot see this damage, so it would offer the checkpoint again."""
+        with suppress(CheckpointError), closing(Operations(self._config)) as ops:
+            ops.ask(Reject(job=self.job, number=self.number))
+        return Damaged(
+            f"part {part} of checkpoint {self.number} of {self.job} is from another save, so that "
+            "is set aside; start each launch by `ckpt run`, and give each save its own label"
+        )

@@ -5,13 +5,16 @@ import io
 import mmap
 import os
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from multiprocessing.reduction import DupFd
 from typing import Any
 
 import torch
 
 from .layout import is_plain
+from .lifeline import Lifeline
 
 _ALIGNMENT = 64
 _Place = tuple[int, torch.dtype, tuple[int, ...]]
@@ -22,9 +25,10 @@ class _Area:
     small in a container, does not limit it."""
 
     def __init__(self, fd: int) -> None:
-        self.file = open(fd, "r+b", buffering=0)  # noqa: SIM115
+        self.fd = fd
+        self._unpin: Callable[[], object] | None = None
+        self._pid = os.getpid()
         self.memory = mmap.mmap(fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        self._pinned: int | None = None
 
     def tensor(self, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
         """With a storage of its own, or `torch.save` would write the whole area with it."""
@@ -33,18 +37,18 @@ class _Area:
 
     def pin(self) -> None:
         """A GPU copies to pinned memory several times as fast."""
-        if self._pinned is None:
+        if self._unpin is None:
             address = self.tensor(0, torch.uint8, (1,)).data_ptr()
             torch.cuda.check_error(
                 torch.cuda.cudart().cudaHostRegister(address, len(self.memory), 1)
             )
-            self._pinned = address
+            self._unpin = partial(torch.cuda.cudart().cudaHostUnregister, address)
 
-    def close(self) -> None:
-        """The memory goes with its last tensor."""
-        if self._pinned is not None:
-            torch.cuda.cudart().cudaHostUnregister(self._pinned)
-        self.file.close()
+    def __del__(self) -> None:
+        """The memory itself goes with its last tensor."""
+        if self._unpin is not None and self._pid == os.getpid():
+            self._unpin()
+        os.close(self.fd)
 
 
 class _Staged(dict[str, Any]):
@@ -61,20 +65,17 @@ class _Staged(dict[str, Any]):
                 return places[id(value)][1] if id(value) in places else None
 
         Pickler(pickled := io.BytesIO()).dump(dict(self))
-        return _attach, (DupFd(self.area.file.fileno()), pickled.getvalue())
+        return _attach, (DupFd(self.area.fd), pickled.getvalue(), Lifeline())
 
 
-def _attach(descriptor: Any, pickled: bytes) -> Any:
+def _attach(descriptor: Any, pickled: bytes, lifeline: None) -> Any:
     area = _Area(descriptor.detach())
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, place: _Place) -> torch.Tensor:
             return area.tensor(*place)
 
-    try:
-        return Unpickler(io.BytesIO(pickled)).load()
-    finally:
-        area.close()
+    return Unpickler(io.BytesIO(pickled)).load()
 
 
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:
@@ -96,24 +97,26 @@ def _rewrapped(wrapper: torch.Tensor, copies: dict[int, Any]) -> torch.Tensor:
 
 
 class Stager:
-    """Each copy overwrites the one before."""
+    """A copy has its memory to itself, until that is given back."""
 
     def __init__(self) -> None:
-        self._area: _Area | None = None
+        self._spare: list[_Area] = []
 
     def _room_for(self, size: int) -> _Area:
-        if self._area is None or len(self._area.memory) < size:
-            self.release()
-            os.ftruncate(fd := os.memfd_create("ckptserver-staging"), max(size, 1))
-            self._area = _Area(fd)
-        return self._area
+        with suppress(IndexError):
+            if len((area := self._spare.pop()).memory) >= size:
+                return area
+            del area  # before its successor is filled
+        os.ftruncate(fd := os.memfd_create("ckptserver-staging"), max(size, 1))
+        return _Area(fd)
+
+    def give_back(self, area: _Area) -> None:
+        self._spare.append(area)
 
     def release(self) -> None:
-        area, self._area = self._area, None
-        if area is not None:
-            area.close()
+        self._spare = []
 
-    def stage(self, state: Mapping[str, Any]) -> dict[str, Any]:
+    def stage(self, state: Mapping[str, Any]) -> _Staged:
         found = {id(each): each for each in _tensors_in(state)}
         places, size = {}, 0
         for key, tensor in found.items():

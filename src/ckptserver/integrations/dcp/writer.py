@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import pickle
-import threading
 from collections.abc import Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -27,7 +26,7 @@ from ...model.tree import Entry
 from ...protocol import requests
 from .background import AsyncSaves
 from .datafile import DataFile
-from .layout import INDEX, METADATA, Location, data_file, dump_index, job_name
+from .layout import INDEX, METADATA, data_file, dump_index, job_name
 
 _async_saves = AsyncSaves()
 os.register_at_fork(after_in_child=_async_saves.__init__)  # type: ignore[misc]
@@ -68,7 +67,6 @@ class Writer(StorageWriter, AsyncStager):
         self._fields: dict[str, Any] = {"meta": dict(meta or {}), "pin": pin, "keep": keep}
         # Bad values are refused here, and not in the background, and the run is fixed.
         self._run = store_request(self._job, run, label=self._label, **self._fields).run
-        self._earlier: CheckpointError | None = None
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: StrPath) -> bool:
@@ -80,10 +78,8 @@ class Writer(StorageWriter, AsyncStager):
             self._label = label
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        _async_saves.wait()
         JobSaves(self._config, self._job).wait()
-        _async_saves.caller = threading.current_thread()
-        return _async_saves.stager.stage(state_dict)
+        return _async_saves.stage(self, state_dict)
 
     @property
     def should_synchronize_after_execute(self) -> bool:
@@ -99,11 +95,10 @@ class Writer(StorageWriter, AsyncStager):
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
             raise Invalid("Writer commits when all ranks have stored; leave use_collectives on")
-        self._earlier = None
-        if _async_saves.caller in (None, threading.current_thread()):  # a plain `save`
+        if is_plain := not _async_saves.claim(self):
             _async_saves.wait()
-            (saves := JobSaves(self._config, self._job)).wait()
-            self._earlier = saves.unheard("a later one is stored")
+            JobSaves(self._config, self._job).wait()
+        self._is_plain = is_plain
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
@@ -123,13 +118,15 @@ class Writer(StorageWriter, AsyncStager):
             WriteResult(item.index, location.length, location._replace(digest=digest))
             for item, location in zip(items, locations, strict=True)
         ]
+        saves = JobSaves(self._config, self._job)
+        if self._is_plain and (earlier := saves.unheard("a later one is stored")):
+            results.append(WriteResult(None, 0, earlier))  # for `finish` to raise on every rank
         (done := torch.futures.Future()).set_result(results)
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        found: dict[Any, Location] = {
-            each.index: each.storage_data for of_rank in results for each in of_rank
-        }
+        found = {each.index: each.storage_data for of_rank in results for each in of_rank}
+        earlier = found.pop(None, None)
         metadata.version = CURRENT_DCP_VERSION
         metadata.storage_data = {
             index: _StorageInfo(data_file(each.part), each.offset, each.length)
@@ -140,8 +137,8 @@ class Writer(StorageWriter, AsyncStager):
             DataFile(INDEX, dump_index(found.values())),
         ]
         self._store(_Share(self._parts - 1, self._parts), files)
-        if self._earlier is not None:
-            raise self._earlier
+        if earlier is not None:
+            raise earlier
 
     def _store(self, share: _Share, files: list[DataFile]) -> str:
         """Gives the digest of the last file."""

@@ -1,1 +1,1 @@
-"""What the callbacks for Lightning and for Hugging Face's Trainer share. It is private."""
+"""What the support for the training frameworks shares. It is private."""

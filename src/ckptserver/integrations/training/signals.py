@@ -1,12 +1,15 @@
 """Hearing the signals that ask for a save, and keeping them from the data loader's workers."""
 
+import atexit
 import json
 import os
 import signal
 import threading
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
+from ...model.errors import Invalid
 from ...runner.commit import SIGNALS_VARIABLE
 
 
@@ -15,6 +18,13 @@ class Need(IntEnum):
     SAVE = 1
     STOP = 2
     """After a save."""
+
+
+def meanings() -> dict[int, Need]:
+    """Of the signals that `ckpt run` names, or else of TERM."""
+    given = json.loads(os.environ.get(SIGNALS_VARIABLE) or "{}")
+    stop = dict.fromkeys(given.get("stop", [signal.SIGTERM]), Need.STOP)
+    return stop | dict.fromkeys(given.get("save", []), Need.SAVE)
 
 
 class _Listener:
@@ -30,9 +40,7 @@ class _Listener:
         """It may be called again, when a framework has put handlers of its own in our place."""
         if threading.current_thread() is not threading.main_thread():
             return
-        given = json.loads(os.environ.get(SIGNALS_VARIABLE) or "{}")
-        self._meanings = dict.fromkeys(given.get("stop", [signal.SIGTERM]), Need.STOP)
-        self._meanings |= dict.fromkeys(given.get("save", []), Need.SAVE)
+        self._meanings = meanings()
         for number in self._meanings:
             self._before.setdefault(number, signal.signal(number, self._note))
 
@@ -71,3 +79,15 @@ def _obey_only(parent: int, numbers: set[int]) -> None:
 
 
 listener = _Listener()
+
+
+def listen_for_eviction() -> Callable[[], bool]:
+    """From now on, an eviction's warning ends neither this process nor those that it forks.
+
+    The function that it returns says whether a warning has come. Call this in the main thread.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        raise Invalid("only the main thread can listen for an eviction")
+    listener.listen()
+    atexit.register(listener.ignore)
+    return lambda: Need.STOP in listener.needs

@@ -52,6 +52,8 @@ class Transfer:
     job: Job
     caller: Caller
     waiting_for_peer: Callable[[], bool] = lambda: False
+    is_abandoned: Callable[[], bool] = lambda: False
+    """Whether the client has dropped the connection. Any thread may ask."""
     notify: Callable[[], None] = lambda: None
     """Tells the client how the transfer stands, ahead of the regular notice."""
     resumable: bool = True
