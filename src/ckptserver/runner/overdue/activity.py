@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ..processes.tree import read_proc
+from ..processes.tree import read_proc, read_stat
 from ..workdir.outputs import output_files
 
 _BUSY_SHARE = 0.25  # of one core
@@ -18,7 +18,7 @@ def _descendants() -> Iterator[tuple[int, int]]:
     """Each with its clock ticks, which include those of the children that it has waited for."""
     children = defaultdict(list)
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        if fields := read_proc(pid, "stat").rpartition(b")")[2].split():
+        if fields := read_stat(pid)[1]:
             children[int(fields[1])].append((pid, sum(map(int, fields[11:15]))))
     pending = [os.getpid()]
     while pending:

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ...model.errors import CheckpointError
 from ..schedulers.commands import call
-from .tree import Process, read_proc
+from .tree import Process, read_proc, read_stat
 
 _OPEN_MPI = ("orterun", "prterun", "prte")
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
@@ -135,5 +135,5 @@ class Restraint:
 
 def _exit_status(pid: int) -> int | None:
     """None while it runs. One that has been reaped may have failed."""
-    fields = read_proc(pid, "stat").rpartition(b")")[2].split()
+    fields = read_stat(pid)[1]
     return 1 if not fields else int(fields[49]) if fields[0] == b"Z" else None

@@ -64,14 +64,18 @@ def read_proc(pid: int, name: str) -> bytes:
     return b""
 
 
+def read_stat(pid: int, name: str = "stat") -> tuple[str, list[bytes]]:
+    """Its name, and the fields after that, of which there are none once it has gone."""
+    head, _, tail = read_proc(pid, name).rpartition(b")")
+    return os.fsdecode(head.partition(b"(")[2]), tail.split()
+
+
 def _describe(pid: int) -> Process | None:
     """None once it has ended. A zombie may still have other threads."""
-    head, _, tail = read_proc(pid, "stat").rpartition(b")")
-    fields = tail.split()
+    name, fields = read_stat(pid)
     if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
         return None
-    name, handled = os.fsdecode(head.partition(b"(")[2]), int(fields[31])
-    return Process(pid, name, int(fields[1]), int(fields[2]), fields[0] in b"RD", handled)
+    return Process(pid, name, int(fields[1]), int(fields[2]), fields[0] in b"RD", int(fields[31]))
 
 
 def _all_processes() -> list[Process]:

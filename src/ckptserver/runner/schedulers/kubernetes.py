@@ -1,9 +1,8 @@
 """A pod of a Kubernetes Job. It knows its Job only from variables that the manifest sets."""
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 
-from ...system.disk import durable
+from ..processes.tree import read_stat
 from .base import RequeueOutcome, Scheduler, default_name
 
 JOB_UID = "CKPT_KUBERNETES_UID"
@@ -27,8 +26,7 @@ class Kubernetes(Scheduler):
         self.restarted = bool(env.get("JOB_COMPLETION_INDEX")) or None
         # The pods of one index share a host name, so the container's start tells them apart.
         self.launch = env.get("HOSTNAME", "")
-        with suppress(OSError):
-            first = durable.read_file("/proc/1/stat").rpartition(b")")[2].split()
+        if first := read_stat(1)[1]:
             self.launch += f" {int(first[_START_TIME_FIELD])}"
 
     def requeue(

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from ...processes.tree import read_proc
+from ...processes.tree import read_proc, read_stat
 
 OWN_DESCRIPTORS = range(821, 842)
 _PIDFD_GETFD = 438
@@ -54,11 +54,11 @@ def members() -> list[Member]:
     """All that descend from this process."""
     children: dict[int, list[Member]] = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        head, _, tail = read_proc(pid, "stat").rpartition(b")")
-        if fields := tail.split():
+        name, fields = read_stat(pid)
+        if fields:
             has_ended = fields[0] in b"ZX" and int(fields[17]) <= 1
             status = int(fields[49]) if has_ended else None
-            member = Member(pid, os.fsdecode(head.partition(b"(")[2]), status)
+            member = Member(pid, name, status)
             children.setdefault(int(fields[1]), []).append(member)
     found = children.pop(os.getpid(), [])
     for each in found:
@@ -70,7 +70,7 @@ def is_busy(pid: int) -> bool:
     """Whether one of its threads computes, or waits for a disk."""
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
-            if read_proc(pid, f"task/{thread}/stat").rpartition(b")")[2][1:2] in (b"R", b"D"):
+            if read_stat(pid, f"task/{thread}/stat")[1][:1] in ([b"R"], [b"D"]):
                 return True
     return False
 

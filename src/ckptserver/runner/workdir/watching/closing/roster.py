@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from ....processes import tree
-from ....processes.tree import read_proc
+from ....processes.tree import read_proc, read_stat
 
 StatusOf = Callable[[int], int | None]
 """The status of a process that `ckpt run` itself has reaped."""
@@ -19,11 +19,6 @@ _STATE, _PARENT, _FLAGS, _CHILD_FAULTS, _THREADS, _STARTED, _EXIT_CODE = 0, 1, 6
 _PF_EXITING = 4
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 _PIDFD_INFO = struct.Struct("Q52xi")
-
-
-def _stat(pid: int, name: str = "stat") -> tuple[str, list[bytes]]:
-    head, _, tail = read_proc(pid, name).rpartition(b")")
-    return os.fsdecode(head.partition(b"(")[2]), tail.split()
 
 
 def _is_exiting(fields: list[bytes]) -> bool:
@@ -56,7 +51,7 @@ class Process:
     def poll(self) -> None:
         if self.has_ended:
             return
-        name, fields = _stat(self.pid)
+        name, fields = read_stat(self.pid)
         if not fields or fields[_STARTED] != self._started:
             self.has_ended, self.is_running = True, False
             known = (self._reaped_status(), self._status_of(self.pid), self.status)
@@ -73,7 +68,7 @@ class Process:
     def _all_threads_exit(self) -> bool:
         with suppress(OSError):
             threads = os.listdir(f"/proc/{self.pid}/task")
-            return all(_is_exiting(_stat(self.pid, f"task/{each}/stat")[1]) for each in threads)
+            return all(_is_exiting(read_stat(self.pid, f"task/{each}/stat")[1]) for each in threads)
         return True
 
     def _reaped_status(self) -> int | None:
@@ -111,7 +106,7 @@ class Roster:
         self._family = {os.getpid()}
         # Whether each other process is younger than we are, as the tasks of `srun` are.
         self._strangers: dict[int, bool] = {}
-        self._born = int(own[_STARTED]) if (own := _stat(os.getpid())[1]) else 0
+        self._born = int(own[_STARTED]) if (own := read_stat(os.getpid())[1]) else 0
 
     def _meet_newcomers(self) -> None:
         pids: set[int] = set()
@@ -120,7 +115,7 @@ class Roster:
                 pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}
         self._family &= pids
         self._strangers = {pid: each for pid, each in self._strangers.items() if pid in pids}
-        new = {pid: _stat(pid) for pid in pids - self._family - self._strangers.keys()}
+        new = {pid: read_stat(pid) for pid in pids - self._family - self._strangers.keys()}
         new = {pid: found for pid, found in new.items() if found[1]}
         while ours := [pid for pid, (_, f) in new.items() if int(f[_PARENT]) in self._family]:
             self._family.update(ours)
@@ -159,7 +154,7 @@ class Roster:
         for pid, is_young in self._strangers.items() if unexplained else ():
             if is_young and pid not in self.members:
                 for inode in files.keys() & _written_by(pid, names):
-                    if pid not in self.members and (found := _stat(pid))[1]:
+                    if pid not in self.members and (found := read_stat(pid))[1]:
                         self.members[pid] = Process(pid, *found, self._status_of)
                     if pid in self.members:
                         yield inode, self.members[pid]
