@@ -1,6 +1,7 @@
 """The shape of the package: which parts may use which, and how large a folder may grow."""
 
 import ast
+from functools import cache
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -28,7 +29,12 @@ NAMED_TUPLE = {"_replace", "_asdict", "_make"}
 
 
 def nodes(path):
-    return ast.walk(ast.parse(path.read_bytes()))
+    return parsed(path.read_bytes())
+
+
+@cache
+def parsed(source):
+    return [*ast.walk(ast.parse(source))]
 
 
 def package_of(path, root):

@@ -62,6 +62,7 @@ def check(report, name):
     return found["state"], found["detail"]
 
 
+@pytest.mark.lengthy
 def test_it_names_the_subnet_whose_restores_are_cut_after_a_restart_and_a_rotation(server):
     traffic(server, lambda _, subnet, system: subnet == "127.0.5")
     server.restart()

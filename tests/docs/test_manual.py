@@ -195,12 +195,14 @@ def test_the_examples_of_the_readme_run(run, client):
     assert run("cat", "sim/elsewhere/state/step") == "100\n"
 
 
+@pytest.mark.lengthy
 def test_the_examples_of_ckpt_run(run, tmp_path):
     *examples, _job_script = blocks("jobs/store-and-restore", "sh")
     run("sh", "-ec", "".join(examples))
     assert (tmp_path / "alice/scratch/state/step").read_text() == "100\n"
 
 
+@pytest.mark.lengthy
 def test_the_job_script_finishes_its_job_and_does_not_run_it_again(run, client):
     script = blocks("jobs/store-and-restore", "sh")[-1]
     run("sh", "-c", script)

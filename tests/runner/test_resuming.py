@@ -26,6 +26,7 @@ def test_a_job_starts_fresh_resumes_elsewhere_finishes_and_is_not_run_again(runs
     assert runs.said()[-1] == "reopened"
 
 
+@pytest.mark.lengthy
 def test_the_manuals_example_counts_to_three(runs, tmp_path):
     script = f"cd {tmp_path}; " + blocks("jobs/run", "sh")[0]
     runs.run(script, job="outer", folder=tmp_path / "outer")

@@ -29,6 +29,7 @@ def test_the_shadow_resumes_a_killed_job_and_does_not_run_a_finished_one(runs, c
     assert (runs.said(), runs.stored()) == (["1", "2", "2"], {"steps": "x\nx\n"})
 
 
+@pytest.mark.lengthy
 def test_the_starter_script_places_an_evicted_job_again(runs, call):
     script = (
         COUNT

@@ -78,6 +78,7 @@ def test_a_temporary_file_may_match_the_pattern_and_the_last_rename_is_not_misse
     assert runs.stored() == {"a.cpt": "1\n"}
 
 
+@pytest.mark.lengthy
 def test_nothing_is_stored_after_a_kill_and_repeated_crashes_suggest_a_rejection(runs):
     crash = "echo torn > step; kill -KILL $$"
     assert "reject" not in runs.run(f"echo 1 > step; ckpt commit; {crash}", status=137)
@@ -120,6 +121,7 @@ def test_a_folder_may_have_more_files_than_the_program_may_open(runs, most):
 
 
 @pytest.mark.parametrize("how", ["$PWD", "$OUTSIDE/alias"])
+@pytest.mark.lengthy
 def test_an_absolute_link_into_the_folder_works_in_the_next_runs_folder(runs, how):
     (runs.root / "alias").symlink_to(runs.folder)
     script = f"""mkdir a; echo 7 > a/state; ln -s {how}/a/state a/latest; ln -s $PWD-not other

@@ -90,6 +90,7 @@ def test_many_small_things_fill_the_quota_and_a_removal_frees_it(small_allowance
     add(client, 100)
 
 
+@pytest.mark.lengthy
 def test_steps_that_never_complete_give_way_and_take_bounded_room(small_allowance, serve):
     server = serve("--quota", 1000, "--keep", 1000)
     client = server.client()

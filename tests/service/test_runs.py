@@ -197,6 +197,7 @@ def test_the_run_comes_from_the_argument_and_then_from_ckpt_run(client, monkeypa
     assert get(client) == b"state"
 
 
+@pytest.mark.lengthy
 def test_a_job_runs_its_course_through_the_command(server, tree, target):
     ckpt, source = server.ckpt, tree({"data": "x"})
     assert ckpt("start", "sim").stdout == "1\n"

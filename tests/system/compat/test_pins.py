@@ -6,7 +6,7 @@ from ckptserver import CheckpointError, Client
 from tests.support.servers import eventually
 from tests.support.spools import fill, get, pins, put
 from tests.support.trees import make_tree
-from tests.system.compat.test_fleet_upgrade import Fleet
+from tests.system.compat.fleets import Fleet
 from tests.system.compat.users import User
 from tests.system.compat.versions import CHECKOUT, Daemon
 
