@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.programs import ends_with, hear_line
+from tests.support.servers import BIN
 
 BIG = 9 << 20  # too large to be held in memory
 lengthy = pytest.mark.lengthy
@@ -99,6 +100,17 @@ def test_a_pin_that_is_refused_shows_in_the_exit_code(runs, tree):
     said = runs.run("ckpt commit --no-wait --pin more && echo 1 > state", status=1)
     assert "an earlier save (more) that did not wait was not stored" in said
     assert runs.stored() == {"state": "1\n"}
+
+
+@lengthy
+def test_a_pin_that_finds_no_room_keeps_no_later_save_from_the_server(serve, tmp_path):
+    script = """head -c 2000000 /dev/urandom > state; ckpt commit --no-wait --pin best
+        echo small > state; ckpt commit; exit 3"""
+    cramped = serve("--quota", "1MiB")
+    command = "run", "sim", "--dir", tmp_path / "work", "--", "sh", "-c", script
+    ran = cramped.ckpt(*command, env={"PATH": f"{BIN}:/usr/bin:/bin"})
+    assert "an earlier save (best) that did not wait was not stored" in ran.stderr
+    assert cramped.ckpt("cat", "sim", "state").stdout == "small\n"
 
 
 @lengthy

@@ -53,7 +53,8 @@ def _play():
             hold()
 
     register_optimizer_step_post_hook(count)
-    exec(Path(os.environ["SCRIPT"]).read_text(), globals())
+    script = os.environ["SCRIPT"]
+    exec(compile(Path(script).read_text(), script, "exec"), globals())
     print(f"took {len(steps)} steps\n", end="", file=sys.stderr)
 
 

@@ -38,10 +38,11 @@ class Checkpointer(Callback):
     """Saves and commits after each of Lightning's saves, and at an eviction, when it exits 85.
 
     It also saves when `every` has passed without a save. Outside `ckpt run` it does nothing.
+    `name` tells this training from the job's others, where its code and arguments do not.
     """
 
-    def __init__(self, every: str | float | None = "10m") -> None:
-        self._saver = Saver(every, "ckpt_path")
+    def __init__(self, every: str | float | None = "10m", *, name: str | None = None) -> None:
+        self._saver = Saver(every, name, "ckpt_path")
         self._loops: Loops | None = None
         self._has_news = False
 
@@ -57,6 +58,13 @@ class Checkpointer(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._acts_in(trainer):
             listener.listen()  # before Lightning takes USR1 under Slurm, to requeue by itself
+            numbers = {
+                str(k): repr(v) for k, v in pl_module.hparams.items() if type(v) in (int, float)
+            }
+            root = self._saver.inside(trainer.default_root_dir)
+            self._saver.identify([type(pl_module).__name__, root, numbers])
+            if last := self._saver.last:
+                _trust(trainer.strategy, self._saver.folder / last.path)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._acts_in(trainer) and (last := self._saver.last) and trainer.ckpt_path:
@@ -91,8 +99,8 @@ class Checkpointer(Callback):
         saver, trainer = self._saver, self._trainer
         if not all(map(can_resume, loops.loaders)):
             saver.warn(
-                "the data loader cannot resume within an epoch, so after an eviction some samples "
-                "of that epoch come twice and others not at all; use torchdata's StatefulDataLoader"
+                "the data loader cannot resume within an epoch, so after an eviction it begins "
+                "again, and some samples come twice; use torchdata's StatefulDataLoader"
             )
         for each in trainer.checkpoint_callbacks:
             if (folder := getattr(each, "dirpath", None)) and saver.inside(folder) is None:
@@ -132,7 +140,7 @@ class Checkpointer(Callback):
         """Lightning's own saves come in the middle of a step's hooks, or hold only the weights."""
         saver, trainer, loops = self._saver, self._trainer, self._loops
         assert loops is not None
-        home, prefix = saver.folder / journal.FOLDER, f"fit-{Saver.completed}-"
+        home, prefix = saver.folder / journal.FOLDER, f"fit-{saver.id}-"
         states = saver.ranks.gather(loops.rank_state())
         made = None
         if saver.leads:
@@ -181,7 +189,7 @@ class Checkpointer(Callback):
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if self._acts_in(trainer):
-            Saver.completed += 1
+            self._saver.identity.end()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._close()
@@ -193,6 +201,16 @@ class Checkpointer(Callback):
         if self._loops:
             self._loops.close()
         self._loops = None
+
+
+def _trust(strategy: Any, own: Path) -> None:
+    """Lightning would refuse the job's own save if a hyperparameter is so much as a Path."""
+
+    def load(path: Any, weights_only: bool | None = None) -> Any:
+        del strategy.load_checkpoint
+        return strategy.load_checkpoint(path, False if str(path) == str(own) else weights_only)
+
+    strategy.load_checkpoint = load
 
 
 def _is_exit_0(exception: BaseException) -> bool:

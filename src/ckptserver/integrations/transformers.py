@@ -3,8 +3,10 @@
 Trainer(..., callbacks=[saver := Checkpointer()]).train(resume_from_checkpoint=saver.resume_from)
 """
 
+import itertools
 import logging
 import os
+import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from ..model.errors import Invalid
 try:
     import torch
     from transformers import TrainerCallback
+    from transformers.trainer_utils import SaveStrategy, has_length
 except ModuleNotFoundError as error:
     cure = "install it with `pip install 'ckptserver[transformers]'`"
     raise ModuleNotFoundError(f"{__name__} needs {error.name}; {cure}", name=error.name) from error
@@ -30,11 +33,12 @@ class Checkpointer(TrainerCallback):
     """Commits each of the Trainer's saves, and at an eviction saves and exits 85.
 
     It also has the Trainer save when `every` has passed without a save. Outside `ckpt run` it does
-    nothing.
+    nothing. `name` tells this training from the job's others, where its code and arguments do not.
     """
 
-    def __init__(self, every: str | float | None = "10m") -> None:
-        self._saver = Saver(every, "resume_from_checkpoint")
+    def __init__(self, every: str | float | None = "10m", *, name: str | None = None) -> None:
+        self._saver = Saver(every, name, "resume_from_checkpoint")
+        self._strategy: Any = None
         self._is_training = False
 
     @property
@@ -45,7 +49,7 @@ class Checkpointer(TrainerCallback):
 
     def on_init_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self._saver.is_active:
-            self._check(args)
+            self._saver.identity.output = self._check(args)
             if self._saver.last:
                 args.restore_callback_states_from_checkpoint = True  # such as early stopping's
                 logging.getLogger("transformers.trainer").addFilter(_is_not_about_a_moved_best)
@@ -68,22 +72,31 @@ class Checkpointer(TrainerCallback):
         if state.is_hyper_param_search:
             raise Invalid("a hyperparameter search cannot resume; run each trial as a job")
         self._output = Path(self._check(args))
+        saver.identify()
         last = saver.begin(args.device, state.global_step)
         self._is_training, self._is_due, self._saved_step = True, False, state.global_step
         self._epoch, self._stepped_at = state.epoch, time.monotonic()
+        self._epochs = itertools.count()
         is_over = last is not None and last.stopped_under == state.max_steps
         self._idle_step = _IdleStep(state, **given) if is_over else None
         saved = last and state.load_from_json(saver.folder / last.path / "trainer_state.json")
         if saved and saved.best_model_checkpoint:
             best = Path(args.output_dir, Path(saved.best_model_checkpoint).name)
             state.best_model_checkpoint = str(best) if best.is_dir() else None
-        earlier = (e for i, e in journal.read(saver.folder).items() if i < Saver.completed)
-        if any(Path(each.path).parent == self._output for each in earlier):
+        if not is_over and saver.others_in(str(self._output)):
             saver.warn(
                 "an earlier training has the same output_dir, so after an eviction it ends with "
                 "this one's model; give each its own"
             )
         saver.leave_if_warned()
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        is_second = self._is_training and next(self._epochs) == 1
+        if is_second and not has_length(given["train_dataloader"]):
+            self._saver.warn(
+                "the data set has no length and has run out, so after an eviction the Trainer "
+                "begins it again, and some samples come twice; give it a __len__"
+            )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if not self._is_training:
@@ -110,6 +123,9 @@ class Checkpointer(TrainerCallback):
             self._saver.validation_seconds = time.monotonic() - self._stepped_at
             if state.epoch % 1 and self._saver.need():
                 control.should_save = True
+            if control.should_save and args.save_strategy == SaveStrategy.BEST:
+                # Or the Trainer would now decide by the metric alone.
+                self._strategy, args.save_strategy = args.save_strategy, SaveStrategy.EPOCH
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if not self._is_training:
@@ -125,17 +141,23 @@ class Checkpointer(TrainerCallback):
         if not self._is_training:
             return
         saver, path = self._saver, self._output / f"checkpoint-{state.global_step}"
+        if self._strategy:
+            args.save_strategy, self._strategy = self._strategy, None
         saver.ranks.barrier()  # the Trainer does not wait for the other ranks' files
         names = (f"rng_state_{rank}.pth" for rank in range(saver.ranks.size))
         if saver.ranks.size > 1 and not all((saver.folder / path / e).exists() for e in names):
             saver.warn(f"{path} lacks some ranks' files; put --dir where all hosts share it")
         limit = state.max_steps if control.should_training_stop else None
+        if limit and _deletes_all_but_best(args, state) and not args.load_best_model_at_end:
+            theirs, path = path, Path(journal.FOLDER, f"last-{saver.id}")
+            if saver.leads:
+                shutil.copytree(saver.folder / theirs, saver.folder / path, dirs_exist_ok=True)
         self._commit(Save(str(path), state.global_step, limit))
         saver.leave_if_warned()
 
     def _commit(self, save: Save) -> None:
         if self._saver.leads:
-            self._saver.record(save, os.path.dirname(save.path))
+            self._saver.record(save, str(self._output))
         self._saver.commit(save)
         self._saved_step = save.step
 
@@ -143,16 +165,19 @@ class Checkpointer(TrainerCallback):
         if not self._is_training:
             return
         saver, self._is_training = self._saver, False
-        if state.best_model_checkpoint and (
-            args.save_total_limit == 1  # the Trainer has now deleted all the others
-            or (args.load_best_model_at_end and state.global_step != self._saved_step)
-        ):
+        is_unsaved = _deletes_all_but_best(args, state) or state.global_step != self._saved_step
+        if args.load_best_model_at_end and state.best_model_checkpoint and is_unsaved:
             saver.ranks.barrier()
             best = self._output / Path(state.best_model_checkpoint).name
             self._commit(Save(str(best), int(best.name.rpartition("-")[2]), state.max_steps))
         saver.leave_if_warned()
-        Saver.completed += 1
+        saver.identity.end()
         listener.close()
+
+
+def _deletes_all_but_best(args: Any, state: Any) -> bool:
+    """When the training has ended."""
+    return bool(state.best_model_checkpoint) and args.save_total_limit == 1
 
 
 class _IdleStep:

@@ -10,7 +10,7 @@ from functools import partial
 from ..client.net.retry import check_cancelled
 from ..client.results import Progress, Stored
 from ..config.units import format_size, format_time
-from ..model.errors import CheckpointError, Finished, Invalid, Superseded
+from ..model.errors import CheckpointError, Finished, Invalid, NoSpace, Superseded
 from ..model.names import plural
 from ..model.tree import Entry
 from ..system.backoff import pauses
@@ -235,7 +235,9 @@ class StoreQueue:
                 is_surer = any(
                     doubt_of(store.all_meta) < doubt_of(e.all_meta) for e in self._queued
                 )
-                is_replaced = self._queued and not is_surer and store.pin is None
+                # A pin that finds no room must not keep every later save from the server.
+                gives_way = store.pin is None or isinstance(result, NoSpace)
+                is_replaced = self._queued and not is_surer and gives_way
                 again = not (hopeless or self._draining or is_replaced)
                 pause = self._pause(store.postpone())
                 retry = f" (it is tried again in {format_time(pause)})" if again else ""

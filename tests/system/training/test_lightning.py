@@ -8,6 +8,9 @@ from tests.support.training import Training, assert_same_files
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 RESULTS = "model.pt", "best.pt"
+EVERY_STEP = (
+    "import ckptserver.integrations.lightning as l; l.Checkpointer.__init__.__defaults__ = (1e-6,)"
+)
 VALIDATION = "    def validation_step(self, points):\n"
 
 
@@ -34,7 +37,7 @@ def test_evicted_twice_and_killed_once_it_ends_the_same(train, launch):
     assert job.step == 3
     job.evict(at=2 * epoch - 3, everyone=signal.SIGTERM)
     assert job.step == 2 * epoch
-    job.edit("Checkpointer()", "Checkpointer(every=1e-6)")
+    job.text = f"{EVERY_STEP}\n{job.text}"
     job.kill(at=2 * epoch + 3, once_stored=4 * epoch + 2)
     assert_ends_as(job, calm, epoch - 2)
     kept = [sorted(p.relative_to(f) for p in f.rglob("epoch=*")) for f in (calm, job.folder)]
@@ -95,6 +98,66 @@ def test_early_stopping_and_a_second_fit(train):
     job.evict(at=40)
     job.evict(at=8 + 5)
     assert_ends_as(job, calm, 32 - 5)
+
+
+STAGES = """
+def stage(name, fails=False):
+    class Stage(Model):
+        def __init__(self, home=Path(name)):
+            super().__init__()
+            self.save_hyperparameters()
+        def on_train_epoch_start(self):
+            if fails and self.current_epoch:
+                raise ArithmeticError
+    seed_everything(len(name))
+    trainer = Trainer(max_epochs=2, default_root_dir=name, callbacks=[saver := Checkpointer()])
+    model, loader = Stage(), StatefulDataLoader(torch.randn(64, 2), 8)
+    trainer.fit(model, loader, ckpt_path=saver.resume_from)
+    torch.save(model.state_dict(), name + ".pt")
+"""
+
+
+def staged(job, script):
+    job.text = job.text.partition("seed_everything(0)")[0] + STAGES + script
+    return job
+
+
+def test_a_stage_that_is_skipped_or_fails_lends_its_save_to_no_other(train):
+    job = staged(train(), "if not Path('a.pt').exists():\n    stage('a')\nstage('bb')\n")
+    job.text += "try:\n    stage('ccc', True)\nexcept ArithmeticError:\n    stage('dddd')\n"
+    calm = job.undisturbed()
+    job.evict(at=16 + 5)
+    assert "ckpt: warning" not in job.run()
+    assert job.steps_taken == 11 + 8 + 16
+    assert_same_files(job.folder, calm, "bb.pt", "dddd.pt")
+
+
+def test_a_loop_that_skips_what_is_done_is_refused_unless_its_trainings_have_names(train):
+    job = staged(
+        train(), "for name in ('a', 'bb'):\n    Path(name + '.pt').exists() or stage(name)\n"
+    )
+    job.evict(at=16 + 5)
+    assert "give each a Checkpointer(name=...)" in job.run(status=1)
+    job.server.client().remove("train")
+    job.edit("Checkpointer()", "Checkpointer(name=name)")
+    job.evict(at=16 + 5)
+    job.run()
+    assert job.steps_taken == 11
+
+
+def test_a_loop_of_trainings_resumes_each_in_its_turn(train):
+    job = staged(train(), "for name in ('a', 'bb'):\n    stage(name)\n")
+    job.evict(at=16 + 5)
+    assert "ckpt: warning" not in job.run()
+    assert job.steps_taken == 11
+
+
+def test_a_jobs_only_training_resumes_with_other_arguments(train):
+    job = train()
+    job.evict(at=70)
+    job.command.append("--log-to=elsewhere")
+    assert "saved by other code or with other arguments" in job.run()
+    assert job.steps_taken == 10
 
 
 def test_a_plain_loader_is_warned_of_and_is_exact_between_epochs(train):

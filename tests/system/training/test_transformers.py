@@ -87,6 +87,47 @@ def test_early_stopping_and_a_second_training(train):
     assert_ends_as(job, calm, 1 + 5)
 
 
+def test_two_scripts_of_one_job_each_have_their_own_training(train):
+    job = train()
+    job.edit('"out"', "os.environ['OUT']", "num_train_epochs=5", "num_train_epochs=1")
+    job.command = ["sh", "-ec", 'OUT=a "$@"; OUT=b "$@"', "-", *job.command]
+    assert job.run().count("took 16 steps") == 2
+
+
+@pytest.mark.parametrize("saving", ['"epoch", save_total_limit=1', '"best"'])
+def test_a_warning_after_the_training_keeps_the_last_weights_and_not_the_best(train, saving):
+    job = train()
+    job.edit(*NO_BEST, "    save_total_limit=2,\n", "", "num_train_epochs=5", "num_train_epochs=2")
+    first_is_best = "metric_for_best_model='epoch', greater_is_better=False"
+    job.edit('save_strategy="epoch"', f"save_strategy={saving}, {first_is_best}")
+    job.edit(
+        "    train_dataset=",
+        "    compute_metrics=lambda _: {'epoch': trainer.state.epoch},\n    train_dataset=",
+    )
+    job.edit(
+        "trainer.save_model",
+        "os.getenv('IN') and (Path(os.environ['HELD']).touch(), time.sleep(300))\n"
+        "trainer.save_model",
+    )
+    calm, job.env = job.undisturbed(), {"IN": "yes"}
+    job.evict()
+    assert job.step == 32
+    job.env = {}
+    assert_ends_as(job, calm, 0)
+
+
+def test_a_stream_that_runs_out_is_warned_of(train):
+    job = train()
+    job.edit(
+        "train_dataset=texts(128)", "train_dataset=Stream()", "num_train_epochs=5", "max_steps=3"
+    )
+    stream = (
+        "class Stream(torch.utils.data.IterableDataset):\n    __iter__ = lambda _: iter(texts(16))"
+    )
+    job.edit("set_seed(0)", f"{stream}\nset_seed(0)")
+    assert "has no length and has run out" in job.run()
+
+
 def test_training_goes_on_through_an_outage(train):
     job = train()
     job.edit(

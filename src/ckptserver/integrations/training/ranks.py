@@ -13,12 +13,16 @@ _ROLL_CALL = timedelta(minutes=5)
 _roll_calls = itertools.count()
 
 
+def own_rank() -> int:
+    return int(dist.get_rank()) if dist.is_available() and dist.is_initialized() else 0
+
+
 class Ranks:
     """Every rank must make the same calls in the same order."""
 
     def __init__(self, device: Any) -> None:
         several = dist.is_available() and dist.is_initialized()
-        self.rank: int = dist.get_rank() if several else 0
+        self.rank = own_rank()
         self.size: int = dist.get_world_size() if several else 1
         self._device = device
         if self.size > 1:

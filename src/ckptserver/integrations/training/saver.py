@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,8 +14,9 @@ from ...model.errors import CheckpointError, Invalid, Unavailable
 from ...model.names import printable
 from ...runner.commit import check_reach, commit_routinely, is_under_run
 from . import journal
-from .journal import Save
-from .ranks import Ranks
+from .identity import CURE, Identity, short_digest
+from .journal import Entry, Save
+from .ranks import Ranks, own_rank
 from .signals import Need, listener
 
 _RESTART_STATUS = 85
@@ -27,10 +29,7 @@ _WORTH_SAVING = 30.0
 class Saver:
     """One Checkpointer's state. From `begin` on, every rank must make the same calls."""
 
-    completed = 0
-    """How many trainings this process has been through. A resumed script goes through them all."""
-
-    def __init__(self, every: str | float | None, keyword: str) -> None:
+    def __init__(self, every: str | float | None, name: str | None, keyword: str) -> None:
         """`keyword` is the framework's name for the path to resume from."""
         self._every = math.inf if every is None else parse_time(every)
         if not self._every:
@@ -42,11 +41,15 @@ class Saver:
         if self.is_active and "CKPT_DIR" not in os.environ:
             raise Invalid("a Checkpointer saves to files, so give `ckpt run` a --dir to store")
         self.folder = Path(os.environ.get("CKPT_DIR", ""))
+        self.identity = Identity(name, str(self.folder))
+
+    def _entry(self) -> Entry | None:
+        return self.identity.find(journal.read(self.folder)) if self.is_active else None
 
     @property
     def last(self) -> Save | None:
         """Of the training that is under way, or else of the next."""
-        return journal.read(self.folder).get(Saver.completed) if self.is_active else None
+        return entry.save if (entry := self._entry()) else None
 
     def resume_from(self) -> Path | None:
         self._was_asked = True
@@ -70,7 +73,7 @@ class Saver:
         self.ranks = Ranks(device)
         self._saved_at = time.monotonic()
         self._leader = 0
-        last, trouble = self.last, None
+        entry, last, trouble = self._entry(), self.last, None
         try:
             check_reach()
         except Unavailable as error:
@@ -85,6 +88,10 @@ class Saver:
         if all(each[0] for each in found):
             raise Unavailable(found[0][0])
         self._leader = [each[0] for each in found].index(None)
+        keys = [[*key] for key in dict.fromkeys(self.ranks.gather(self.identity.key))]
+        traits = self.ranks.gather(self._traits)
+        self.id = entry.id if entry else short_digest(keys[0])
+        self._entry_of = partial(Entry, self.id, keys, traits, journal.this_run())
         if last and last.step != step:
             raise Invalid(
                 f"the job was saved at step {last.step}, but this training begins at step {step}; "
@@ -94,6 +101,37 @@ class Saver:
             self.warn(f"this script will not resume after an eviction; {self._cure}")
         return last
 
+    def identify(self, traits: Any = None) -> None:
+        """Before `begin`, and also for a training that has ended and so never begins."""
+        self._traits = traits
+        self.identity.begin()
+        if (entry := self._entry()) is None:
+            if other := self.identity.near_miss(journal.read(self.folder)):
+                self.warn(
+                    f"this training does not resume from {other.save.path}, which was saved by "
+                    "other code or with other arguments; if it should, pass that path yourself"
+                )
+            return
+        differs = traits not in entry.traits and not self.identity.is_named
+        if differs and entry.has_ended:
+            raise Invalid(
+                f"another training has ended at {entry.save.path}, in this one's place; {CURE}"
+            )
+        if differs or not self.identity.matches(entry):
+            self.warn(
+                f"this training resumes from {entry.save.path}, which was saved by other code or "
+                f"with other arguments; {CURE}"
+            )
+        elif entry.has_ended and entry.is_of_this_run:
+            self.warn(f"this training has already ended in this run, and goes no further; {CURE}")
+
+    def others_in(self, folder: str) -> list[Entry]:
+        """The trainings that have ended with a save there."""
+        ended = [
+            each for each in journal.read(self.folder) if each.has_ended and each.id != self.id
+        ]
+        return [each for each in ended if os.path.dirname(each.save.path) == folder]
+
     @property
     def leads(self) -> bool:
         """The lowest rank on the host of `ckpt run` commits."""
@@ -101,7 +139,7 @@ class Saver:
 
     def warn(self, text: str) -> None:
         """Not through `logging` or `warnings`, which training scripts often silence."""
-        if self.leads:
+        if own_rank() == 0:
             with suppress(OSError):
                 print(f"ckpt: warning: {printable(text)}", file=sys.stderr, flush=True)
 
@@ -116,11 +154,10 @@ class Saver:
 
     def record(self, save: Save, replaced: str | None = None) -> None:
         """For the leader. Earlier trainings whose saves lay in `replaced` get this one too."""
-        saves = journal.read(self.folder)
-        for index, earlier in saves.items():
-            if index < Saver.completed and os.path.dirname(earlier.path) == replaced:
-                saves[index] = save._replace(stopped_under=earlier.stopped_under)
-        journal.write(self.folder, saves | {Saver.completed: save})
+        for each in [] if replaced is None else self.others_in(replaced):
+            theirs = save._replace(stopped_under=each.save.stopped_under)
+            journal.write(self.folder, each._replace(save=theirs))
+        journal.write(self.folder, self._entry_of(save))
 
     def commit(self, save: Save) -> None:
         """After `record`. Training goes on if it fails, as `ckpt run` retries what it has taken."""
