@@ -292,18 +292,26 @@ $(DEPLOY)/ready: tests/system/deploy/prepare.sh pyproject.toml constraints.txt |
 
 BENCH := build/bench
 BENCH_PIP := $(BENCH)/venv/bin/pip install --quiet --constraint constraints.txt
+# BENCH_COMMIT=81323e9 measures that commit of this repository in place of the checkout.
+BENCH_HASH = $(or $(shell git rev-parse --verify --quiet '$(BENCH_COMMIT)^{commit}'),$(error $(BENCH_COMMIT) is not a commit))
+BENCH_HOME := $(BENCH)$(if $(BENCH_COMMIT),/commits/$(BENCH_HASH))
 
 .PHONY: bench bench-setup
 
 bench: bench-setup
-	PATH="$(CURDIR)/$(BENCH)/minio/bin:$(CURDIR)/$(BENCH)/s3/bin:$$PATH:/usr/sbin:/sbin" exec $(BENCH)/venv/bin/python -m bench $(ARGS)
+	PATH="$(CURDIR)/$(BENCH)/minio/bin:$(CURDIR)/$(BENCH)/s3/bin:$$PATH:/usr/sbin:/sbin" exec $(BENCH_HOME)/venv/bin/python -m bench $(ARGS)
 
-bench-setup: $(BENCH)/installed
+bench-setup: $(BENCH_HOME)/installed
 	@bench/install-peers.sh $(BENCH)
 
 $(BENCH)/venv/ready:
 	$(PYTHON) -m venv $(BENCH)/venv
 	$(BENCH_PIP) torch==2.13.0 numpy || echo "PyTorch is not installed, so its scenario will be skipped."
+	touch $@
+
+$(BENCH)/commits/%/installed:
+	$(PYTHON) -m venv $(@D)/venv
+	$(@D)/venv/bin/pip install --quiet --constraint constraints.txt 'ckptserver[s3] @ git+file://localhost$(CURDIR)@$*'
 	touch $@
 
 # Not editable: the benchmark times the package as a user gets it, bytecode included.

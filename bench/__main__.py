@@ -54,7 +54,10 @@ def _parse() -> argparse.Namespace:
         metavar="JSON",
         help="measure nothing, and publish earlier results; a later file wins",
     )
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.publish and (other := machine.other_commit()):
+        parser.error(f"--publish is for the checkout, and this would measure commit {other}")
+    return options
 
 
 def _clean_environment() -> None:
@@ -99,7 +102,7 @@ def _run(options: argparse.Namespace) -> list[Outcome]:
     options.scratch.mkdir(parents=True, exist_ok=True)
     output = options.output or BUILD / "results" / time.strftime("%Y%m%d-%H%M%S")
     hardware, commit = machine.describe(options.scratch), machine.commit(CHECKOUT)
-    print(f"On {hardware}.\n")
+    print(f"Commit {commit}, on {hardware}.\n")
     outcomes = []
     for name in options.only:
         outcomes.append(Outcome(name, hardware, commit, options.quick))

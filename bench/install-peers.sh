@@ -5,7 +5,8 @@ folder=$1
 PATH=$PATH:/usr/sbin:/sbin
 
 declare -A packages=(
-  [curl]=curl [nginx]=nginx-light [openssl]=openssl [rsync]=rsync [tc]=iproute2 [time]=time
+  [curl]=curl [fio]=fio [nginx]=nginx-light [openssl]=openssl [rsync]=rsync
+  [tc]=iproute2 [time]=time
 )
 missing=()
 for program in "${!packages[@]}"; do

@@ -1,15 +1,18 @@
 """What a run was measured on."""
 
+import json
 import os
 import platform
 import re
 import shutil
 import subprocess
+from importlib.metadata import distribution
 from pathlib import Path
 
 from .sizes import GIB
 
 _VERSIONS = {
+    "fio": (["fio", "--version"], r"fio-(\S+)"),
     "nginx": (["nginx", "-v"], r"nginx/(\S+)"),
     "rsync": (["rsync", "--version"], r"version (\S+)"),
     "curl": (["curl", "--version"], r"curl (\S+)"),
@@ -35,8 +38,14 @@ def describe(scratch: Path) -> str:
     return ", ".join(facts)
 
 
+def other_commit() -> str | None:
+    """The commit that is installed in place of the checkout, if one is."""
+    origin = json.loads(distribution("ckptserver").read_text("direct_url.json") or "{}")
+    return origin["vcs_info"]["commit_id"][:7] if "vcs_info" in origin else None
+
+
 def commit(checkout: Path) -> str:
-    return _output(["git", "-C", checkout, "describe", "--always", "--dirty"])
+    return other_commit() or _output(["git", "-C", checkout, "describe", "--always", "--dirty"])
 
 
 def _output(command: list) -> str:

@@ -9,7 +9,9 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 class Sizes:
     big_file: int
     cut_file: int
+    remote_file: int
     small_files: int
+    unsynced: int
     many_files: int
     many_jobs: int
     many_parts: int
@@ -24,11 +26,13 @@ class Sizes:
 FULL = Sizes(
     big_file=GIB,
     cut_file=256 * MIB,
+    remote_file=512 * MIB,
     small_files=3000,
+    unsynced=512 * MIB,
     many_files=200_000,
     many_jobs=100_000,
     many_parts=4096,
-    part_file=12 * MIB,
+    part_file=6 * MIB,
     storm_jobs=200,
     storm_file=8 * MIB,
     rate_seconds=2,
@@ -38,7 +42,9 @@ FULL = Sizes(
 QUICK = Sizes(
     big_file=40 * MIB,
     cut_file=40 * MIB,
+    remote_file=40 * MIB,
     small_files=200,
+    unsynced=32 * MIB,
     many_files=2000,
     many_jobs=1000,
     many_parts=128,

@@ -2,9 +2,9 @@
 
 from .base import Contender
 from .ckpt import Ckpt
-from .disk import Dd
+from .disk import Fio
 from .minio import Minio
 from .nginx import Nginx
 from .rsync import Rsync, RsyncThenSync
 
-__all__ = ["Ckpt", "Contender", "Dd", "Minio", "Nginx", "Rsync", "RsyncThenSync"]
+__all__ = ["Ckpt", "Contender", "Fio", "Minio", "Nginx", "Rsync", "RsyncThenSync"]

@@ -1,12 +1,14 @@
 """What every contender offers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from .. import files
 from ..files import Source
-from ..lab import Lab, timed_turn
-from ..processes import Command
+from ..lab import Lab, settle, timed_turn
+from ..processes import Command, timed
 
 LOOPBACK = "127.0.0.1"
 
@@ -38,8 +40,13 @@ class Contender(ABC):
     def remove(self, *jobs: str) -> None:
         files.delete(*map(self.stored, jobs))
 
-    def time_first_store(self, source: Source) -> float:
-        seconds = timed_turn(self.store(source, "first"), source.bytes)
+    def time_first_store(
+        self, source: Source, beside: Callable[[], AbstractContextManager] = nullcontext
+    ) -> float:
+        commands = self.store(source, "first")
+        settle(source.bytes)
+        with beside():
+            seconds = timed(*commands)
         self.check(source, "first")
         self.remove("first")
         return seconds

@@ -49,7 +49,7 @@ class Ckpt(Contender):
         daemon = serving(
             command, self.home / "log", lambda: listening(self.host, self.port), **self._variables
         )
-        self._pid = self._running.enter_context(daemon).pid
+        self.pid = self._running.enter_context(daemon).pid
 
     def stop(self) -> None:
         self._running.close()
@@ -113,5 +113,5 @@ class Ckpt(Contender):
         return round(sum(map(float, re.findall(pattern, self.scrape(), re.MULTILINE))))
 
     def peak_mib(self) -> float:
-        status = Path(f"/proc/{self._pid}/status").read_text()
+        status = Path(f"/proc/{self.pid}/status").read_text()
         return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024

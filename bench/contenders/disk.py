@@ -1,25 +1,32 @@
 """The disk's own limit."""
 
-from pathlib import Path
+import json
 
+from .. import files
 from ..files import Source
-from ..processes import Command
-from .base import Contender
+from ..lab import Lab, settle
+from ..processes import Failed, need, run
+
+_WRITES = ["--rw=write", "--bs=4M", "--direct=1", "--ioengine=libaio", "--iodepth=8"]
 
 
-class Dd(Contender):
-    name = "dd"
+class Fio:
+    """Writes as many bytes as a source has, with several writes in flight."""
 
-    def store(self, source: Source, job: str) -> list[Command]:
-        self.stored(job).mkdir()
-        return _copy(source, source.folder, self.stored(job))
+    name = "fio"
 
-    def restore(self, source: Source, job: str, target: Path) -> list[Command]:
-        return _copy(source, self.stored(job), target)
+    def __init__(self, lab: Lab) -> None:
+        need("fio")
+        self._home = lab.folder("fio")
 
-
-def _copy(source: Source, origin: Path, target: Path) -> list[Command]:
-    return [
-        ["dd", f"if={origin / name}", f"of={target / name}", "bs=4M", "oflag=direct", "conv=fsync"]
-        for name in source.digests
-    ]
+    def time_first_store(self, source: Source) -> float:
+        """By fio's own clock, since its start-up is no part of the disk's limit."""
+        # fio reads a colon in a file's name as a separator, so it is given no folder.
+        command = ["env", "--chdir", self._home, "fio", "--name=limit", "--filename=data"]
+        command += [*_WRITES, f"--size={source.bytes}", "--end_fsync=1", "--thread"]
+        settle(source.bytes)
+        (job,) = json.loads(run([*command, "--output-format=json"]))["jobs"]
+        files.delete(self._home / "data")
+        if (written := job["write"]["io_bytes"]) != source.bytes:
+            raise Failed(f"fio wrote {written} bytes of {source.bytes}")
+        return job["write"]["runtime"] / 1000

@@ -17,7 +17,6 @@ log file = {home}/log
 path = {home}/data
 read only = no
 """
-_WHOLE = ["--whole-file", "--checksum-choice=none", "--preallocate"]
 # Not --inplace, which would destroy the only good checkpoint while it writes the next.
 _DELTA = ["--no-whole-file", "--ignore-times", "--block-size=131072", "--preallocate"]
 
@@ -27,6 +26,7 @@ class Rsync(Contender):
 
     name = "rsync --fsync"
     _rsync = ("rsync", "--recursive", "--times", "--fsync")
+    _whole = ("--whole-file", "--checksum-choice=none", "--preallocate")
 
     def __init__(self, lab: Lab, host: str = LOOPBACK) -> None:
         need("rsync")
@@ -43,15 +43,16 @@ class Rsync(Contender):
         lab.enter_context(serving(command, self.home / "log", lambda: listening(host, port)))
 
     def store(self, source: Source, job: str) -> list[Command]:
-        mode = _DELTA if self.stored(job).exists() else _WHOLE
+        mode = _DELTA if self.stored(job).exists() else self._whole
         return [[*self._rsync, *mode, f"{source.folder}/", f"{self._url}/{job}/"], sync(self.data)]
 
     def restore(self, source: Source, job: str, target: Path) -> list[Command]:
-        return [[*self._rsync, *_WHOLE, f"{self._url}/{job}/", target], sync(target)]
+        return [[*self._rsync, *self._whole, f"{self._url}/{job}/", target], sync(target)]
 
 
 class RsyncThenSync(Rsync):
     """One sync of the whole file system in place of one for each file."""
 
-    name = "rsync + sync"
-    _rsync = ("rsync", "--recursive", "--times")
+    name = "rsync -a + sync"
+    _rsync = ("rsync", "--archive")
+    _whole = ()

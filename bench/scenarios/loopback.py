@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from .. import files
-from ..contenders import Ckpt, Contender, Dd, Minio, Nginx, Rsync, RsyncThenSync
+from ..contenders import Ckpt, Contender, Fio, Minio, Nginx, Rsync
 from ..contenders.base import LOOPBACK
 from ..contenders.tls import self_signed
 from ..lab import Lab
@@ -16,9 +16,9 @@ _PEERS = (Nginx, Rsync, Minio)
 
 def store(lab: Lab) -> Iterator[Row]:
     source = lab.source(lab.sizes.big_file)
-    contenders = [Ckpt(lab), *lab.start(Dd, *_PEERS)]
+    contenders = [Ckpt(lab), *lab.start(Fio, *_PEERS)]
     row = _first_stores(lab, f"Store {in_words(source.bytes)}", source, contenders)
-    row.expect("time against dd", row.ratio(Ckpt.name, Dd.name), "at most", 1.5)
+    row.expect("time against fio", row.ratio(Ckpt.name, Fio.name), "at most", 1.5)
     _expect_to_beat_peers(row, 2)
     yield row
 
@@ -47,15 +47,6 @@ def tls(lab: Lab) -> Iterator[Row]:
     yield row
 
 
-def small_files(lab: Lab) -> Iterator[Row]:
-    count = lab.sizes.small_files
-    source = lab.source(8 * KIB, count)
-    contenders = [Ckpt(lab), *lab.start(Rsync, RsyncThenSync, Nginx)]
-    row = _first_stores(lab, f"Store {count:,} files of 8 KiB", source, contenders)
-    row.expect("speed against rsync --fsync", row.ratio(Rsync.name, Ckpt.name), "at least", 3)
-    yield row
-
-
 def ls(lab: Lab) -> Iterator[Row]:
     ckpt = Ckpt(lab)
     timed(*ckpt.store(lab.source(KIB), "job"))
@@ -66,7 +57,9 @@ def ls(lab: Lab) -> Iterator[Row]:
     yield row
 
 
-def _first_stores(lab: Lab, title: str, source: files.Source, contenders: list[Contender]) -> Row:
+def _first_stores(
+    lab: Lab, title: str, source: files.Source, contenders: list[Contender | Fio]
+) -> Row:
     row = Row(title, "s", skipped=lab.skipped, charted=True)
     for contender in lab.turns(contenders):
         row.add(contender.name, contender.time_first_store(source))

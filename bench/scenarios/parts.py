@@ -23,7 +23,7 @@ _WORKERS = 8
 _DAEMON_MIB = 250
 # Two measurements of the same work differ by a few percent, which is no growth.
 _NO_GROWTH = 1.1
-_SMALL_ROUNDS = 5
+_SMALL_ROUNDS = 3
 _VERBS = ("Store", "Restore")
 
 

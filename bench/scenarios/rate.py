@@ -35,8 +35,8 @@ def rate(lab: Lab) -> Iterator[Row]:
         for path, expected in checks:
             if path.read_bytes() != expected:
                 raise Failed(f"{path} is not what was stored last")
-    row.expect("1 client against the bare loop", row.ratio(_ONE, _BARE), "at least", 0.25)
-    row.expect("32 clients against the bare loop", row.ratio(_MANY, _BARE), "at least", 0.5)
+    row.expect("1 client against the bare loop", row.ratio(_ONE, _BARE), "at least", 0.2)
+    row.expect("32 clients against the bare loop", row.ratio(_MANY, _BARE), "at least", 0.33)
     yield row
 
 

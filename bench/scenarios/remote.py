@@ -20,9 +20,9 @@ def store(lab: Lab) -> Iterator[Row]:
     if find_spec("obstore") is None:
         raise Skipped("obstore is not installed")
     # The engine gives no room back while the benchmark runs.
-    lab.need_space((3 * lab.rounds + 3) * lab.sizes.big_file)
+    lab.need_space((3 * lab.rounds + 3) * lab.sizes.remote_file)
     engine = lab.enter_context(SeaweedFS(lab.folder("engine")))
-    source = lab.source(lab.sizes.big_file)
+    source = lab.source(lab.sizes.remote_file)
     contenders = [CkptRemote(lab, engine), *lab.start(*_DIRECT, engine=engine)]
     row = Row(f"Store {in_words(source.bytes)} in SeaweedFS", "s", skipped=lab.skipped)
     for contender in lab.turns(contenders):

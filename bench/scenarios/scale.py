@@ -3,12 +3,10 @@
 import json
 import os
 import time
-from collections.abc import Iterator
-
-from ckptserver.model.summary import checksummed, load_checksummed
+from collections.abc import Iterator, Sequence
 
 from .. import files
-from ..contenders import Ckpt, Dd
+from ..contenders import Ckpt, Fio
 from ..contenders.ckpt import OWNER
 from ..files import Source
 from ..lab import Lab, settle, timed_turn
@@ -27,7 +25,8 @@ def many_bytes(lab: Lab) -> Iterator[Row]:
     size = lab.sizes.big_file
     lab.need_space(30 * size)
     loads = {in_words(times * size): (times * size, 1) for times in (1, 10)}
-    *times, memory = _tenfold(lab, "one file", loads)
+    # A disk may itself slow down in a long write.
+    *times, memory = _tenfold(lab, "one file", loads, lab.start(Fio))
     for name, samples in memory.samples.items():
         memory.expect(name, max(samples), "under", 100, "MiB")
     yield from (*times, memory)
@@ -42,7 +41,9 @@ def many_files(lab: Lab) -> Iterator[Row]:
     yield from (*times, memory)
 
 
-def _tenfold(lab: Lab, what: str, loads: dict[str, tuple[int, int]]) -> list[Row]:
+def _tenfold(
+    lab: Lab, what: str, loads: dict[str, tuple[int, int]], disks: Sequence[Fio] = ()
+) -> list[Row]:
     need("time")
     stores, restores = (Row(f"{verb} ten times as much: {what}", "s") for verb in _VERBS)
     memory = Row(f"Peak resident memory: {what}", "MiB")
@@ -59,18 +60,15 @@ def _tenfold(lab: Lab, what: str, loads: dict[str, tuple[int, int]]) -> list[Row
             source.check_copy(target)
             files.delete(target)
             ckpt.remove("job")
-            if loads[name][1] == 1:  # a disk may itself slow down in a long write
-                ckpt.wait_until_idle()
-                dd = Dd(lab)
-                stores.add(f"dd, {name}", timed_turn(dd.store(source, "job"), source.bytes))
-                files.delete(dd.stored("job"))
+            for disk in disks:
+                stores.add(f"{disk.name}, {name}", disk.time_first_store(source))
         memory.add(f"daemon, {name}", ckpt.peak_mib())
         ckpt.stop()
         files.delete(source.folder)
     for row in (stores, restores):
         row.expect("growth of the time", row.ratio(large, small), "at most", 10)
-    if f"dd, {large}" in stores.samples:
-        stores.note("the same for dd", stores.ratio(f"dd, {large}", f"dd, {small}"))
+    for name in (disk.name for disk in disks):
+        stores.note(f"the same for {name}", stores.ratio(f"{name}, {large}", f"{name}, {small}"))
     return [stores, restores, memory]
 
 
@@ -134,5 +132,8 @@ def _spool_of(lab: Lab, source: Source, count: int) -> Ckpt:
 
 
 def _renamed(content: bytes, job: str) -> bytes:
+    # A private module, which another installed source may lack.
+    from ckptserver.model.summary import checksummed, load_checksummed
+
     entries = b"".join(content.splitlines(keepends=True)[:-2])
     return entries + checksummed(load_checksummed(content) | {"job": f"{OWNER}/{job}"})

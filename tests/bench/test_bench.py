@@ -1,5 +1,8 @@
 """The benchmark's own checks: it must notice wrong data, and report what it found."""
 
+import os
+import threading
+import time
 from xml.etree import ElementTree
 
 import pytest
@@ -12,6 +15,7 @@ from bench.report import text
 from bench.report.publish import publish, write_run
 from bench.results import Outcome, Row
 from bench.sizes import KIB, QUICK
+from bench.threads import busiest_share
 
 
 def outcome(scenario, seconds, quick=False):
@@ -58,6 +62,21 @@ def test_a_missing_peer_is_reported_with_the_reason(tmp_path, monkeypatch):
     row.expect("speed", row.ratio(Nginx.name, "ckpt"), "over", 1)
     assert "skipped: nginx is not installed" in text.for_terminal(row)
     assert row.targets[0].verdict == "skipped"
+
+
+def test_the_busiest_thread_counts_even_if_it_has_ended():
+    def spin():
+        while time.thread_time() < 0.3:
+            pass
+        time.sleep(0.05)
+
+    def done():
+        if thread.ident is None:
+            thread.start()
+        return not os.path.exists(f"/proc/self/task/{thread.native_id}")
+
+    thread = threading.Thread(target=spin)
+    assert busiest_share(os.getpid(), done) > 60
 
 
 def test_publishing_replaces_the_scenarios_that_ran_and_keeps_the_rest(checkout):
