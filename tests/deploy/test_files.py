@@ -22,7 +22,7 @@ def load(path):
 def test_the_config_sets_only_the_spool_and_its_examples_load(tmp_path):
     shipped, all_on = DEPLOY / "systemd/server.toml", tmp_path / "server.toml"
     assert load(shipped) == Settings(spool="/var/ckpt")
-    all_on.write_text(re.sub(r"^#(?=\w)", "", shipped.read_text(), flags=re.M))
+    all_on.write_text(re.sub(r"^#(?=[\w[])", "", shipped.read_text(), flags=re.M))
     assert load(all_on).keep == 3
 
 

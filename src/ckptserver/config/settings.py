@@ -1,7 +1,7 @@
 """The daemon's settings. Each is a flag, a config key and a CKPTSERVER_* variable."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from configparser import ConfigParser
 from ipaddress import IPv4Network
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from attrs import field, frozen
 
 from ..model.errors import Invalid, failure
+from ..model.names import check_owner
 from .address import DEFAULT_PORT, parse_host_port
 from .folder_url import folder_url
 from .units import parse_age, parse_size, parse_time
@@ -108,6 +109,25 @@ def _or_off(parse: Callable[[str], T]) -> Callable[[str], T | None]:
     return lambda text: None if text.strip().lower() in _OFF else parse(text)
 
 
+def _quotas(given: str | Iterable[tuple[str, str]]) -> Mapping[str, int | None]:
+    """From the config file's table, or from text such as `alice=2T,bob=off`."""
+    items = given.split(",") if isinstance(given, str) else ()
+    pairs = [item.rpartition("=")[::2] for item in items if item.strip()]
+    quotas = {}
+    for name, size in pairs if isinstance(given, str) else given:
+        if not (owner := name.strip().removesuffix("/")):
+            raise Invalid(f"{size!r} has no owner; write it like alice=2T")
+        if "*" in owner:
+            raise Invalid(f"{owner!r} is not one owner; `quota` is for all who are not listed")
+        if check_owner(owner) in quotas:
+            raise Invalid(f"{owner} is listed twice; keep one")
+        try:
+            quotas[owner] = _or_off(parse_size)(size)
+        except Invalid as error:
+            raise Invalid(f"for {owner}, {error}") from None
+    return quotas
+
+
 def _log_level(text: str) -> str:
     if text.lower() not in _LOG_LEVELS:
         raise Invalid(f"{text!r} is not one of {', '.join(_LOG_LEVELS)}")
@@ -158,6 +178,9 @@ class Settings:
         _count, "10", "N", "the most that a job may ask to keep, if that is more than --keep"
     )
     quota: int | None = _setting(_or_off(parse_size), "off", "SIZE", "what each owner may store")
+    quotas: Mapping[str, int | None] = _setting(
+        _quotas, "", "OWNER=SIZE,...", "what these owners may store, in place of --quota"
+    )
     min_free: int | None = _setting(
         parse_size, None, "SIZE", "space that stores leave free, if not 1% of the disk up to 1GiB"
     )

@@ -6,7 +6,9 @@ import socket
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import chain, repeat
+from typing import TypeVar
 
 import structlog
 import trio
@@ -35,12 +37,27 @@ _RELOAD_SECONDS = 10.0
 _SECONDS_TO_END = 5.0
 _ADOPT_SECONDS = 20.0
 
+T = TypeVar("T")
+Reread = Callable[[], Settings]
+"""Gives the settings as their file has them now."""
+
+
+class _Silent(CheckpointError):
+    """A file does not answer."""
+
+
+async def _read(what: str, read: Callable[[], T]) -> T:
+    with trio.move_on_after(_RELOAD_SECONDS):
+        return await trio.to_thread.run_sync(read, abandon_on_cancel=True)
+    raise _Silent(f"{what} does not answer")
+
 
 class Daemon:
     """Making one takes the spool and the ports, which `stack` lets go again."""
 
-    def __init__(self, stack: ExitStack, settings: Settings) -> None:
+    def __init__(self, stack: ExitStack, settings: Settings, reread: Reread | None = None) -> None:
         self._settings = settings
+        self._reread = reread or (lambda: settings)
         tls = load_tls(settings.tls_cert, settings.tls_key)
         if settings.remote is not None and settings.key_file is not None:
             from . import fleet
@@ -68,7 +85,7 @@ class Daemon:
         self._stop = trio.Event()
         self._drain = trio.CancelScope()
         self._reload = trio.Event()
-        self._reload_failed = self._reload_hung = False
+        self._reload_failed = self._reload_hung = self._quotas_stale = False
         self._troubles: dict[str, str] = {}
         self._counted_drops = 0
         self.cut_off = trio.Event()
@@ -92,25 +109,35 @@ class Daemon:
         while True:
             await self._reload.wait()
             self._reload = trio.Event()
-            await self._load_certificate()
+            self._systemd.reloading()
+            try:
+                await self._load_quotas()
+                await self._load_certificate()
+            finally:
+                self._systemd.reloaded()
+
+    async def _load_quotas(self) -> None:
+        try:
+            settings = await _read("the config file", self._reread)
+        except CheckpointError as error:
+            self._quotas_stale = True
+            log.error("quotas-not-reloaded", error=str(error))
+            return
+        quotas, self._quotas_stale = self.service.quotas, False
+        if (quotas.general, quotas.by_owner) != (settings.quota, settings.quotas):
+            quotas.general, quotas.by_owner = settings.quota, settings.quotas
+            log.info("quotas-changed", quota=settings.quota, owners=len(settings.quotas))
 
     async def _load_certificate(self) -> None:
-        self._systemd.reloading()
         files = self._settings.tls_cert, self._settings.tls_key
         try:
-            with trio.move_on_after(_RELOAD_SECONDS) as waiting:
-                tls = await trio.to_thread.run_sync(load_tls, *files, abandon_on_cancel=True)
-            if waiting.cancelled_caught:
-                raise CheckpointError(f"the certificate {files[0]} or its key does not answer")
+            tls = await _read(f"the certificate {files[0]} or its key", partial(load_tls, *files))
         except CheckpointError as error:
-            self._reload_failed = True
+            self._reload_failed, self._reload_hung = True, isinstance(error, _Silent)
             log.error("certificate-not-reloaded", error=str(error))
         else:
-            self._greeter.tls, self._reload_failed = tls, False
+            self._greeter.tls, self._reload_failed, self._reload_hung = tls, False, False
             log.info("reloaded")
-        finally:
-            self._reload_hung = waiting.cancelled_caught
-            self._systemd.reloaded()
 
     def _watch_health(self) -> None:
         health, keys, tasks = self._opened.metrics.health, self._greeter.keys, self._opened.tasks
@@ -120,6 +147,8 @@ class Daemon:
         stale = "the certificate could not be reloaded; see the log"
         health.add("certificate", lambda: stale if self._reload_hung else None)
         health.advise("certificate", lambda: stale if self._reload_failed else None)
+        old_quotas = "the quotas could not be reloaded; see the log"
+        health.advise("quotas", lambda: old_quotas if self._quotas_stale else None)
         tasks.start("reading the key file", repeat(_LOOK_SECONDS), keys.refresh)
         tasks.start("watching the health", repeat(_LOOK_SECONDS), self._note_changes)
 
@@ -214,11 +243,11 @@ def _shown(listeners: list[socket.socket]) -> list[str]:
     return [format_host_port(*listener.getsockname()[:2]) for listener in listeners]
 
 
-async def serve(settings: Settings) -> None:
+async def serve(settings: Settings, reread: Reread | None) -> None:
     """Run until SIGTERM or SIGINT."""
     with trio.open_signal_receiver(signal.SIGHUP) as reloads, ExitStack() as stack:
         # A start can hang on its files, so until it is over these signals end the process at once.
-        daemon = Daemon(stack, settings)
+        daemon = Daemon(stack, settings, reread)
         stops = stack.enter_context(trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT))
         async with trio.open_nursery() as nursery:
             nursery.start_soon(_obey, reloads, daemon.reload)

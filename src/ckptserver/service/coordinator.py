@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any
 
 from .._version import __version__
+from ..config.quotas import Quotas
 from ..config.settings import Settings
 from ..model import job as rules
 from ..model.fields import Fields
+from ..model.summary import Summary
 from ..protocol import requests
 from ..protocol.requests import Request
 from ..storage.interface import Storage
@@ -61,11 +63,15 @@ class Service:
         self._measuring, self._last_space = Outlet(_MEASURE_SECONDS), storage.space()
         recorder = Recorder(storage, metrics, append_to_log)
         self.clock, self.flush_logs = recorder.clock, recorder.flush
-        # A quota has credited what a repeat replaces, so under one that cannot be spared.
-        commit = partial(rules.commit, keep=settings.keep, spare_labels=settings.quota is None)
-        pending = PendingUploads(settings, storage, recorder, commit)
+        self.quotas = quotas = Quotas(settings.quota, settings.quotas)
+
+        def commit(state: rules.JobState, summary: Summary) -> rules.JobState:
+            # A quota has credited what a repeat replaces, so under one that cannot be spared.
+            return rules.commit(state, summary, settings.keep, quotas.of(state.job.owner) is None)
+
+        pending = PendingUploads(quotas, storage, recorder, commit)
         self.adopt_pending = pending.adopt
-        self._space = space = SpaceAccounts(storage, settings, pending.usage)
+        self._space = space = SpaceAccounts(storage, settings, quotas, pending.usage)
         metrics.reserved_bytes.set_function(lambda: space.outstanding)
         states = JobStates(storage, pending, space, recorder, commit)
         retries = Retries(storage, states, pending, lanes.control)
@@ -144,7 +150,7 @@ class Service:
             "total_bytes": space.total,
             "keep": self._settings.keep,
             "max_keep": self._settings.most_kept,
-            "quota": self._settings.quota,
+            "quota": self.quotas.of(caller.identity.owner),
             **self.transfers.counts(),
             "troubles": self._troubles(caller),
             **(self.jobs.pending_steps(caller, request.job) if request.pending else {}),

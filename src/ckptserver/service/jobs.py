@@ -223,11 +223,11 @@ class Jobs:
 
     def owners(self, caller: Caller, request: requests.Owners) -> Listing:
         """Each owner's totals."""
-        tally = Tally(self._storage, self._space, caller.identity)
+        tally, quota_of = Tally(self._storage, self._space, caller.identity), self._space.quotas.of
         for state in self.visible(caller.identity):
             tally.add(state)
             yield None
-        yield from (each | {"quota": self._settings.quota} for each in tally.owners())
+        yield from (each | {"quota": quota_of(each["owner"])} for each in tally.owners())
 
     def remove_idle(self, caller: Caller, request: requests.RemoveIdle) -> Listing:
         """Yields each job that goes, and None for each that stays."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from attrs import define, field
 
-from ..config.settings import Settings
+from ..config.quotas import Quotas
 from ..model import job as rules
 from ..model.errors import Damaged, Finished, NotFound, Superseded
 from ..model.fields import Fields
@@ -57,7 +57,7 @@ class _Steps(NamedTuple):
 class PendingUploads:
     """Its methods block."""
 
-    _settings: Settings
+    _quotas: Quotas
     _storage: Storage
     _recorder: Recorder
     _commit_rule: CommitRule
@@ -142,7 +142,11 @@ class PendingUploads:
     def _keep_in_bounds(self, state: JobState, group: Group) -> list[str]:
         """No store is refused for its job's other steps, so they may take only a quota's worth."""
         others = [each for each in self._live(state) if each.parts and each.name != group.name]
-        quota, arrivals, doomed = self._settings.quota, self._storage.pending.arrivals, []
+        quota, arrivals, doomed = (
+            self._quotas.of(state.job.owner),
+            self._storage.pending.arrivals,
+            [],
+        )
         usage = {} if quota is None else self.usage(state)
         total = sum((usage.get(each, NOTHING) for each in others), NOTHING)
         while others and (len(others) >= MAX_PENDING_STEPS or total.counted > (quota or 0)):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import structlog
 from attrs import define, field
 
+from ..config.quotas import Quotas
 from ..config.settings import Settings
 from ..config.units import format_size
 from ..model import job as rules
@@ -57,10 +58,12 @@ class SpaceAccounts:
 
     _storage: Storage
     _settings: Settings
+    quotas: Quotas
     _pending: Callable[[JobState], Mapping[Group, Usage]]
     ledger: Ledger = field(factory=Ledger)
     _readings: Iterator[int] = field(factory=lambda: itertools.count(1))
     _scanned: dict[str, float] = field(factory=dict)
+    _followed: set[str] = field(factory=set)
     _next_holders_line: float = 0.0
     _next_commits: Recent[Job, _NextCommit] = field(factory=lambda: Recent(16384))
 
@@ -97,9 +100,15 @@ class SpaceAccounts:
                 self.refresh(job)
             raise
 
+    def _follows(self, owner: str) -> bool:
+        """Whoever has had a quota stays counted, since a reload may bring it back."""
+        if self.quotas.of(owner) is not None:
+            self._followed.add(owner)
+        return owner in self._followed
+
     def refresh(self, job: Job) -> None:
         """Call after each update. It reads the job itself, since callers may come in any order."""
-        if self._settings.quota is not None:
+        if self._follows(job.owner):
             reading = next(self._readings)
             # The update stands, and the job's next store reads again.
             with suppress(OSError, CheckpointError):
@@ -107,7 +116,7 @@ class SpaceAccounts:
 
     def check_room_for(self, job: Job) -> None:
         """Call before making a job with no checkpoint, which takes disk all the same."""
-        if (quota := self._settings.quota) is None or self._storage.load(job).exists:
+        if (quota := self.quotas.of(job.owner)) is None or self._storage.load(job).exists:
             return
         for max_age in (SHARED_USAGE_SECONDS, 0):
             self._scan(job.owner, max_age)
@@ -208,7 +217,7 @@ class SpaceAccounts:
     def _scan(self, owner: str, max_age: float) -> None:
         scanned, now = self._scanned.get(owner), time.monotonic()
         due = scanned is None or (self._settings.remote and now - scanned >= max_age)
-        if self._settings.quota is not None and due:
+        if due and self._follows(owner):
             if scanned is not None:
                 self._scanned[owner] = now  # other stores need not wait for it, or repeat it
             reading = next(self._readings)
@@ -224,7 +233,7 @@ class SpaceAccounts:
     def _over_quota(
         self, transfer: Transfer, size: Usage, standing: Standing, kept: Usage
     ) -> NoSpace | None:
-        quota, account = self._settings.quota, standing.account
+        quota, account = self.quotas.of(transfer.job.owner), standing.account
         # Steps that may never complete must not stand in the way of one that can.
         own = transfer.run, transfer.label, transfer.parts
         others = (

@@ -4,12 +4,14 @@ import argparse
 import difflib
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import attrs
 
 from ...config.settings import Settings, parse_path, parse_switch
-from ...config.textfile import parse_settings
+from ...config.textfile import flat_settings, pairs_of, parse_toml
 from ...model.errors import Invalid, reason
 from ...system.disk import durable
 from ..common import Parser
@@ -39,8 +41,18 @@ def add_flags(parser: argparse.ArgumentParser, names: Collection[str] = _FIELDS.
             parser.add_argument(_flag(name), metavar=about["metavar"], help=text + default)
 
 
+def _config_file(flags: argparse.Namespace, environ: Mapping[str, str]) -> str | None:
+    return flags.config or environ.get("CKPTSERVER_CONFIG")
+
+
+def rereading(flags: argparse.Namespace) -> Callable[[], Settings] | None:
+    """A pipe would be empty the second time, and so lift every quota."""
+    config = _config_file(flags, os.environ)
+    return partial(load_settings, flags) if config and os.path.isfile(config) else None
+
+
 def load_settings(flags: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> Settings:
-    config = flags.config or environ.get("CKPTSERVER_CONFIG")
+    config = _config_file(flags, environ)
     # Each setting's text, and where it came from.
     given = _from_file(config) if config else {}
     for name in _FIELDS:
@@ -80,13 +92,27 @@ def futile_settings(settings: Settings) -> Iterator[str]:
         yield "--munge is ignored with --no-auth"
 
 
-def _from_file(path: str) -> dict[str, tuple[str, str]]:
+def _owners(table: dict[str, Any], path: str) -> list[tuple[str, str]]:
+    owners = [*pairs_of(table)]
+    # Whatever is added at the end of the file falls into the table.
+    for name, _ in owners:
+        if name.replace("-", "_") in _FIELDS.keys() - {"condor"}:  # which is an owner too
+            raise Invalid(
+                f"'{name}' in {path} is a setting, but stands in the table [quotas]; move it "
+                f'above that line, or write "{name}/" if it is an owner'
+            )
+    return owners
+
+
+def _from_file(path: str) -> dict[str, tuple[Any, str]]:
     try:
-        table = parse_settings(durable.read_file(path), path, _PATHS)
+        table = parse_toml(durable.read_file(path), path)
     except OSError as error:
         raise Invalid(f"cannot read the config file {path}: {reason(error)}") from None
-    given = {}
-    for name, text in table.items():
+    given: dict[str, tuple[Any, str]] = {}
+    if isinstance(table.get("quotas"), dict):
+        given["quotas"] = _owners(table.pop("quotas"), path), f"[quotas] in {path}"
+    for name, text in flat_settings(table, path, _PATHS, " but [quotas]").items():
         if name not in _FIELDS:
             near = difflib.get_close_matches(name.lower(), _FIELDS, 1)
             hint = f"did you mean '{near[0]}'?" if near else "`ckptserver --help` lists them"

@@ -12,7 +12,14 @@ from ...daemon.main import serve
 from ..common import Parser, run_command, say
 from . import keys
 from .check import check
-from .config import add_flags, futile_settings, load_settings, spool_of, unknown_variables
+from .config import (
+    add_flags,
+    futile_settings,
+    load_settings,
+    rereading,
+    spool_of,
+    unknown_variables,
+)
 from .import_condor import import_condor
 from .init import init
 from .move import move
@@ -64,12 +71,12 @@ def _serve(arguments: list[str]) -> None:
             f"{unknown[0]!r} is not expected here; a subcommand comes first, "
             f"and is one of {', '.join(_SUBCOMMANDS)}"
         )
-    settings = load_settings(parser.parse_args(arguments))
+    settings = load_settings(flags := parser.parse_args(arguments))
     spool_of(settings)
     configure_logging(settings.log_level)
     for text in (*unknown_variables(), *futile_settings(settings)):
         log.warning("setting-ignored", detail=text)
-    trio.run(serve, settings)
+    trio.run(serve, settings, rereading(flags))
 
 
 def _dispatch(arguments: list[str]) -> int | None:

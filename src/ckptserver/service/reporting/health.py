@@ -18,6 +18,7 @@ PARTS = (
     "transfer-log",
     "keys",
     "certificate",
+    "quotas",
     "bug",
 )
 _BUG_SECONDS = 60.0
