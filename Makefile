@@ -269,7 +269,7 @@ training-test: $(TRAINING)/ready
 $(TRAINING)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --constraint constraints.txt \
-		--editable '.[dev,dcp,lightning,transformers]' h5py torchdata
+		--editable '.[dev,dcp,lightning,transformers]' h5py pandas pyarrow torchdata
 	touch $@
 
 ## The files under deploy/

@@ -114,6 +114,8 @@ class Restore(Request, kind="restore"):
     parts: int | None = None
     run: int | None = None
     """Only for the record: a restore is never fenced."""
+    browse: bool = False
+    """Only for the record too: the client looks at files, and resumes no run."""
     deadline: float | None = None
 
     def check(self) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ...model.blocks import BLOCK_SIZE, block_count
 from ...model.errors import Invalid
 from ...model.tree import Entry
+from ..results import CheckpointInfo
 from .checkpoint import Checkpoint
 from .receiver import BlockRun, add_block
 
@@ -21,6 +22,15 @@ class Range(NamedTuple):
 
 
 class RangeReader(Checkpoint):
+    @property
+    def info(self) -> CheckpointInfo:
+        return self._held().info
+
+    def entries(self, part: int | None) -> list[Entry]:
+        """Folders and links too."""
+        with self._lock, self._receiving():
+            return self._held().entries if part is None else self._held().entries_of(part)
+
     def entry(self, name: str, part: int) -> Entry:
         return self._entry(name, part)
 

@@ -35,9 +35,10 @@ class _Run:
     def resumed_from(self) -> int | None:
         """What it restored before it stored anything, or else what its start told it."""
         for event in self.events:
-            if event["event"] == STORE:
+            if event["event"] == STORE and "source" not in event:  # it may begin with a copy
                 break
-            if event["event"] == RESTORE and _succeeded(event) and self._same_host(event):
+            resumes = event["event"] == RESTORE and "browse" not in event
+            if resumes and _succeeded(event) and self._same_host(event):
                 return int(event["number"])
         return self.first.get("resume_from")
 

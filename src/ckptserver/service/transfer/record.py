@@ -81,6 +81,8 @@ class Transfer:
     parts: int | None = None
     step: Fields = field(factory=dict)
     """What the history says of a part's whole step, since it may lose the other parts' lines."""
+    notes: Fields = field(factory=dict)
+    """Further facts for the record, on what it was for."""
     retry: bool = False
     """Whether the client says that an earlier connection began this transfer."""
     waited: float = 0.0
@@ -103,6 +105,8 @@ class Transfer:
         self.run, self.part, self.deadline = request.run, request.part, request.deadline
         if isinstance(request, Store):
             self.expected, self.label, self.parts = request.size, request.label, request.parts
+        elif request.browse:
+            self.notes["browse"] = 1
 
     def end(self, error: BaseException | None) -> None:
         """The first ending counts, so a lost reply does not turn a commit into a failure."""
@@ -134,6 +138,7 @@ class Transfer:
             "seconds": round(self.seconds, 3),
             "waited": round(self.waited, 3) or None,
             "retry": int(self.retry) or None,
+            **self.notes,
             "user": self.caller.identity.owner or None,
             **self.caller.platform,
         }
