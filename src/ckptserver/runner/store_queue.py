@@ -229,6 +229,7 @@ class StoreQueue:
             elif isinstance(result, CheckpointError):
                 hopeless = isinstance(result, Invalid) or result.code in (
                     CHANGED,
+                    "cancelled",
                     "limit",
                     "unsupported",
                 )
