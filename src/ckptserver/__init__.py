@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING
 from ._version import __version__
 from .client.api import Client
 from .client.restore.checkpoint import Checkpoint
-from .client.results import CheckpointInfo, JobInfo, Progress, Restored, Run, RunInfo, Stored
+from .client.results import (
+    CheckpointInfo,
+    FileInfo,
+    JobInfo,
+    Progress,
+    Restored,
+    Run,
+    RunInfo,
+    Stored,
+)
 from .client.store.upload import Upload
 from .model.errors import (
     CheckpointError,
@@ -51,6 +60,7 @@ __all__ = [
     "Client",
     "Damaged",
     "Denied",
+    "FileInfo",
     "Finished",
     "Incompatible",
     "Invalid",

@@ -13,10 +13,12 @@ from .config import StrPath, load_config
 from .net.retry import OnProgress
 from .operations import Operations, Time, restore_request, store_request
 from .restore.checkpoint import Checkpoint
+from .restore.contents import list_files
 from .restore.folder import restore_into
 from .restore.install import delete_stray
 from .restore.merge import ALL_PARTS
-from .results import CheckpointInfo, JobInfo, Restored, Run, RunInfo, Stored, read_result
+from .restore.selection import selection_of
+from .results import CheckpointInfo, FileInfo, JobInfo, Restored, Run, RunInfo, Stored, read_result
 from .store.background import BackgroundUpload
 from .store.memory import BlockStock
 from .store.saves import ClientSaves, JobSaves
@@ -147,6 +149,7 @@ class Client:
         job: str,
         to: StrPath = ".",
         *,
+        paths: Iterable[AnyPath] | AnyPath | None = None,
         number: int | None = None,
         label: str | None = None,
         pin: str | None = None,
@@ -162,14 +165,16 @@ class Client:
 
         Nothing there changes until all is fetched and checked. Other files stay, unless `exact`.
         A damaged checkpoint gives way to an older one, unless `number`, `pin` or `part` is given.
-        With `part="all"`, the parts are restored as one tree.
+        With `part="all"`, the parts are restored as one tree. With `paths`, only those files and
+        folders are, and `exact` acts only below them.
         """
         if not os.fspath(to):
             raise Invalid("the folder to restore into is empty text; write . for the current one")
         request = restore_request(job, number, label, part, pin)
         policy = self._ops.policy(deadline, progress)
+        merged, selection = part == ALL_PARTS, selection_of(paths)
         opener = self._ops.opener(
-            request, policy, require, force, compress, merged=part == ALL_PARTS
+            request, policy, require, force, compress, merged=merged, selection=selection
         )
         on_stray = delete_stray if exact else None
         return restore_into(os.fspath(to), opener, self._ops.warn, on_stray, number is None)
@@ -194,6 +199,20 @@ class Client:
         return Checkpoint(
             self._ops.opener(request, policy, require, force, compress, merged=merged)
         )
+
+    def files(
+        self,
+        job: str,
+        *,
+        paths: Iterable[AnyPath] | AnyPath | None = None,
+        number: int | None = None,
+        label: str | None = None,
+        pin: str | None = None,
+        part: PartName | None = None,
+    ) -> builtins.list[FileInfo]:
+        """What the newest good checkpoint holds, in all its parts or in `part`, sorted by path."""
+        request = restore_request(job, number, label, part, pin)
+        return list_files(self._ops, request, selection_of(paths))
 
     def list(self, job: str) -> builtins.list[CheckpointInfo]:
         """The job's checkpoints, oldest first. Raises NotFound if there is no such job."""

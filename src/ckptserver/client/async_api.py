@@ -171,6 +171,7 @@ class AsyncClient:
     upload = _block(Client.upload, AsyncUpload)
     restore = _call(Client.restore)
     checkpoint = _block(Client.checkpoint, AsyncCheckpoint)
+    files = _call(Client.files)
     list = _call(Client.list)
     history = _call(Client.history)
     jobs = _call(Client.jobs)

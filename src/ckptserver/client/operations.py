@@ -24,6 +24,7 @@ from .net.servers import Servers
 from .requirements import compare_platforms, parse_requirements
 from .restore.merge import ALL_PARTS
 from .restore.receiver import Receiver
+from .restore.selection import Selection
 from .results import CheckpointInfo, JobInfo, R, Run, Stored, read_result
 from .store.sender import OnSent, Sender
 from .store.sources import Sendable, Warn
@@ -216,11 +217,14 @@ class Operations:
         compress: bool = False,
         select: Select = lambda _, entries: entries,
         merged: bool = False,
+        selection: Selection | None = None,
     ) -> Callable[[], Receiver]:
         """Opens a checkpoint for `restore_into` or for a `Checkpoint`.
 
         If `require` is None, its platform is not looked at, and nothing is warned of.
         """
+        if selection is not None:  # only a whole checkpoint can be a job's resume
+            request = request.replace(browse=True)
         stated = None if require is None else parse_requirements(require)
 
         def compare(info: CheckpointInfo) -> str | None:
@@ -233,6 +237,6 @@ class Operations:
                     self.warn(warning)
             return select(receiver.info, receiver.entries)
 
-        return lambda: Receiver(self.servers, request, policy, compress, merged).open(
+        return lambda: Receiver(self.servers, request, policy, compress, merged, selection).open(
             accept, compare
         )

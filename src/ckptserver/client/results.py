@@ -64,6 +64,19 @@ class CheckpointInfo(_Result):
     require: dict[str, str]
 
 
+class FileInfo(_Result):
+    """One entry of a checkpoint. `type` is "file", "folder" or "link"."""
+
+    path: str
+    type: str
+    size: int
+    mode: int
+    mtime: float
+    target: str | None
+    """Where a link points."""
+    part: int | None
+
+
 class JobInfo(_Result):
     """One job. `state` is "open", "finished" or "damaged"; `bytes` is the data of its checkpoints.
 

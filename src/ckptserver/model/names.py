@@ -98,5 +98,10 @@ def _escape(char: str) -> str:
     return char.encode("unicode_escape").decode()
 
 
+def some_names(names: list[str]) -> str:
+    more = len(names) - 5
+    return (", ".join(names[:5]) or "no files") + (f" and {more} more" if more > 0 else "")
+
+
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

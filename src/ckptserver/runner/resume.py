@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
-from ..client.restore.checkpoint import some_names
 from ..client.restore.target import SAFE_MODE_BITS, naming
 from ..client.results import Restored
 from ..config.units import format_size
 from ..model import paths
 from ..model.errors import CheckpointError, NotFound, reason
-from ..model.names import plural
+from ..model.names import plural, some_names
 from ..model.tree import FILE, FOLDER, Entry
 from ..system.disk import folders
 from .images.mark import check_checkpoint

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Self
 from ...model import paths
 from ...model.blocks import BLOCK_SIZE, ZEROS, block_count, zero_digest
 from ...model.errors import CheckpointError, Invalid
+from ...model.names import some_names
 from ...model.tree import FILE, Entry
 from ...system.disk.buffers import BufferPool
 from ..config import StrPath
@@ -22,11 +23,6 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 _MOST_READ_AHEAD = 16
-
-
-def some_names(names: list[str]) -> str:
-    more = len(names) - 5
-    return (", ".join(names[:5]) or "no files") + (f" and {more} more" if more > 0 else "")
 
 
 class Checkpoint:

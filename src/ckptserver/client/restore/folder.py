@@ -9,7 +9,7 @@ from functools import cached_property, partial
 
 from ...model import paths
 from ...model.blocks import BLOCK_SIZE, block_count, digest_of, zero_digest
-from ...model.errors import Unavailable, local_failure
+from ...model.errors import CheckpointError, Unavailable, local_failure
 from ...model.tree import FILE, FOLDER, LINK, Entry
 from ...system.disk import durable, filesystem, mounts
 from ...system.disk.blockfile import blocks_of, read_into
@@ -20,6 +20,7 @@ from ..net.retry import RetryPolicy
 from ..results import Restored, read_result
 from .install import Installer, OnReplace, OnStray, check_fits, occupants
 from .receiver import BlockRun, Gone, Receiver, add_block
+from .selection import Selection
 from .staging import READ_FLAGS, Staging
 from .target import EntryError, Target, has_metadata
 
@@ -67,11 +68,15 @@ def _restore(
         with ExitStack() as stack:
             target = Target(name, stack.enter_context(_target_folder(name)), warn)
             entries = _without_lost_and_found(target, receiver.entries)
+            if receiver.selection is not None:
+                entries = _sparing_folders_above(target, entries, receiver.selection)
             if on_stray is None and on_replace is None:
                 check_fits(target, entries)
             staging = stack.enter_context(closing(_stage(target, key, receiver.call.policy)))
             same = _Stager(target.fd, staging, receiver).fill(entries)
-            Installer(target, staging, same).install(key, entries, on_stray, on_replace)
+            Installer(target, staging, same, receiver.selection).install(
+                key, entries, on_stray, on_replace
+            )
     except EntryError as error:
         raise local_failure("restore", target.locate(error.filename), error) from None
     except OSError as error:
@@ -88,6 +93,27 @@ def _without_lost_and_found(target: Target, entries: list[Entry]) -> list[Entry]
         or entry.path in parents
         or not filesystem.is_its_own(target.locate(entry.path))
     ]
+
+
+def _sparing_folders_above(
+    target: Target, entries: list[Entry], selection: Selection
+) -> list[Entry]:
+    """Nobody has asked for those, so one that the target has keeps its own mode and mtime."""
+
+    def spared(entry: Entry) -> Entry:
+        try:
+            status = os.lstat(entry.path, dir_fd=target.fd)
+        except FileNotFoundError:
+            return entry
+        if not stat.S_ISDIR(status.st_mode):
+            raise CheckpointError(
+                f"{os.fsdecode(target.locate(entry.path))} is a file or a link, and the checkpoint "
+                "has a folder of that name; move it away, or restore into another folder",
+                "local-io",
+            )
+        return entry._replace(mode=stat.S_IMODE(status.st_mode), mtime_ns=status.st_mtime_ns)
+
+    return [spared(each) if each.path in selection.folders_above else each for each in entries]
 
 
 @contextmanager

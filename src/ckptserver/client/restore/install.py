@@ -16,7 +16,8 @@ from ...model.errors import CheckpointError
 from ...model.tree import FOLDER, LINK, Entry
 from ...system.disk import durable, filesystem, folders
 from ...system.disk.blockfile import read_into
-from .marker import EVERYTHING, clear_marker, set_marker
+from .marker import EVERYTHING, SOME, clear_marker, set_marker
+from .selection import Selection
 from .staging import Staging
 from .target import Target, creation_mode, has_metadata, naming
 
@@ -108,11 +109,16 @@ class Installer:
     """`same` has the status of each file and link of the target's whose content was right."""
 
     def __init__(
-        self, target: Target, staging: Staging, same: Mapping[bytes, os.stat_result]
+        self,
+        target: Target,
+        staging: Staging,
+        same: Mapping[bytes, os.stat_result],
+        selection: Selection | None,
     ) -> None:
         self._target = target
         self._staging = staging
         self._same = same
+        self._selection = selection
         self._cursor = _Cursor(target.fd)
         self._inherits_alike: dict[bytes, bool] = {}
 
@@ -126,7 +132,11 @@ class Installer:
         """With no `on_stray`, other files stay."""
         target, cursor = self._target, self._cursor
         tops = [entry.path for entry in entries if b"/" not in entry.path]
-        set_marker(target, key, [*tops, EVERYTHING] if on_stray else tops)
+        if self._selection is not None:  # it must not pass for the repair of a larger restore
+            key += SOME + self._selection.key
+        elif on_stray is not None:
+            tops.append(EVERYTHING)
+        set_marker(target, key, tops)
         subfolders = [entry for entry in entries if entry.kind == FOLDER]
         staged = [each for each in entries if each.kind == FOLDER or self._staging.has(each)]
         with closing(cursor):
@@ -234,7 +244,8 @@ class Installer:
 
     def _clear_strays(self, entries: list[Entry], on_stray: OnStray) -> None:
         wanted = {entry.path for entry in entries}
-        for parent in (b"", *(entry.path for entry in entries if entry.kind == FOLDER)):
+        parents = [b"", *(entry.path for entry in entries if entry.kind == FOLDER)]
+        for parent in filter(self._selection.covers, parents) if self._selection else parents:
             with naming(parent):
                 folder = self._cursor.enter(parent)
                 names = os.listdir(folder)

@@ -15,6 +15,8 @@ from ...system.disk import durable, folders
 from .target import Target
 
 EVERYTHING = b"/"
+SOME = b"-"
+"""Follows the key in the name of a restore of only some paths."""
 _FLAGS = durable.FOLDER_FLAGS | os.O_NOFOLLOW
 
 
@@ -49,7 +51,10 @@ def set_marker(target: Target, key: bytes, names: Iterable[bytes]) -> None:
 
 def clear_marker(root: int, key: bytes) -> None:
     with durable.opened(MARKER, _FLAGS, dir_fd=root) as marker:
-        os.unlink(key, dir_fd=marker)
+        for name in map(os.fsencode, os.listdir(marker)):
+            # A whole restore repairs what a killed one of some paths has left.
+            if name == key or name.startswith(key + SOME):
+                folders.delete(name, marker)
     with suppress(OSError):  # another restore's file is in it
         os.rmdir(MARKER, dir_fd=root)
 

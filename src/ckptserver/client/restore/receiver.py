@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import NamedTuple, NoReturn, Self
 
 from ...model import paths
@@ -21,6 +21,7 @@ from ..net.retry import RetryPolicy
 from ..net.servers import Servers
 from ..results import CheckpointInfo, read_result
 from .merge import ALL_PARTS, merge
+from .selection import Selection
 
 _RANGES_PER_READ = 256
 _PATH_BYTES_PER_READ = 16 << 10
@@ -72,7 +73,8 @@ class _Opened(NamedTuple):
 class Receiver:
     """One checkpoint, held open. Its `call` must be ended.
 
-    Its `info` and `entries` are those of the request's part, or with `merged` of all parts.
+    Its `info` and `entries` are those of the request's part, or with `merged` of all parts. With a
+    `selection`, they are only of that.
     """
 
     info: CheckpointInfo
@@ -81,10 +83,17 @@ class Receiver:
     warnings: list[str]
 
     def __init__(
-        self, servers: Servers, request: Restore, policy: RetryPolicy, pack: bool, merged: bool
+        self,
+        servers: Servers,
+        request: Restore,
+        policy: RetryPolicy,
+        pack: bool,
+        merged: bool,
+        selection: Selection | None = None,
     ) -> None:
         self.call = RetryingCall(servers, policy, request, self._open)
         self.transferred = 0
+        self.selection = selection
         self.part = ALL_PARTS if merged else request.part
         self._request = request.replace(part=0) if merged else request
         self._compress = pack
@@ -101,8 +110,8 @@ class Receiver:
         self._check_part = check_part
         try:
             self._connect()
-            if self.part == ALL_PARTS:
-                self._merge()
+            if self.part == ALL_PARTS or self.selection is not None:
+                self._narrow()
             self.entries = select(self)
         except BaseException as error:
             self.call.end(error)
@@ -121,20 +130,40 @@ class Receiver:
             self.part, self._retry, self._request = None, None, self._request.replace(part=None)
             self.call.keep_alive()
 
-    def _merge(self) -> None:
-        tree = merge(map(self.entries_of, range(self.info.parts or 0)), self._name)
-        self._homes = {path: part for path, (part, _) in tree.items()}
+    def each_part(self) -> list[tuple[int | None, list[Entry]]]:
+        """The parts that were asked for, each with all its entries."""
+        if self.part == ALL_PARTS:
+            return [(part, self.entries_of(part)) for part in range(self.info.parts or 0)]
+        return [(self._request.part, self._opened[self._request.part].entries)]
+
+    def _narrow(self) -> None:
+        """To one tree of what is selected, so parts may differ at other paths."""
+        parts = [entries for _, entries in self.each_part()]
+        if self.selection is not None:
+            try:
+                self.selection.check_found(chain(*parts), self.name_with_part)
+            except CheckpointError:
+                self.confirm()  # a mistyped path is no failure for the doctor to explain
+                raise
+            parts = [*map(self.selection.pick, parts)]
+        tree = merge(parts, self.name)
+        if self.part == ALL_PARTS:
+            self._homes = {path: part for path, (part, _) in tree.items()}
         self.entries = entries = [entry for _, entry in tree.values()]
         files, size = sum(each.kind != FOLDER for each in entries), sum(e.size for e in entries)
         self.info = read_result(CheckpointInfo, vars(self.info), files=files, bytes=size)
 
     @property
-    def _name(self) -> str:
+    def name(self) -> str:
         return f"checkpoint {self.info.number} of {self.info.job}"
+
+    @property
+    def name_with_part(self) -> str:
+        return f"part {self.part} of {self.name}" if isinstance(self.part, int) else self.name
 
     def entries_of(self, part: int) -> list[Entry]:
         if part not in range(count := self.info.parts or 0):
-            raise Invalid(f"{self._name} has {plural(count, 'part')}, and no part {part!r}")
+            raise Invalid(f"{self.name} has {plural(count, 'part')}, and no part {part!r}")
         if part not in self._opened:
             self._run(lambda connection: self._turn_to(connection, part))
         if part != self._request.part:

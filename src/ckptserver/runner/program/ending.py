@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ...client.restore.checkpoint import some_names
 from ...model import paths
+from ...model.names import some_names
 from ...model.tree import FOLDER, Entry
 from ..options import RunOptions
 from ..processes.child import RESTART_STATUS, WHOLE, Child
