@@ -14,6 +14,7 @@ from .client.results import (
     Run,
     RunInfo,
     Stored,
+    TransferInfo,
 )
 from .client.store.upload import Upload
 from .model.errors import (
@@ -73,6 +74,7 @@ __all__ = [
     "RunInfo",
     "Stored",
     "Superseded",
+    "TransferInfo",
     "Unavailable",
     "Upload",
     "__version__",

@@ -20,6 +20,7 @@ def test_the_public_names_are_exactly_these():
     clients = {"Client", "AsyncClient", "Upload", "Checkpoint", "commit", "listen_for_eviction"}
     results = {"Stored", "Restored", "Run", "RunInfo", "CheckpointInfo", "JobInfo", "Progress"}
     results |= {"FileInfo"}
+    results |= {"TransferInfo"}
     assert set(ckptserver.__all__) == {*clients, *results, *EXIT_STATUSES, "__version__"}
     assert all(getattr(ckptserver, name).__doc__ for name in ckptserver.__all__)
     assert not hasattr(ckptserver, "Absent")

@@ -18,7 +18,17 @@ from .restore.folder import restore_into
 from .restore.install import delete_stray
 from .restore.merge import ALL_PARTS
 from .restore.selection import selection_of
-from .results import CheckpointInfo, FileInfo, JobInfo, Restored, Run, RunInfo, Stored, read_result
+from .results import (
+    CheckpointInfo,
+    FileInfo,
+    JobInfo,
+    Restored,
+    Run,
+    RunInfo,
+    Stored,
+    TransferInfo,
+    read_result,
+)
 from .store.background import BackgroundUpload
 from .store.memory import BlockStock
 from .store.saves import ClientSaves, JobSaves
@@ -277,3 +287,29 @@ class Client:
         """
         status = self._ops.ask(requests.Status(pending=pending, job=job))
         return status | {"owners": self._ops.items(requests.Owners())} if owners else status
+
+    def token(
+        self, *, job: str | None = None, read_only: bool = False, expires: Time | None = None
+    ) -> str:
+        """A new token with at most the caller's own rights and lifetime. It is a secret.
+
+        A client that has a token derives it from that, and does not ask the server.
+        """
+        from .tokens import make_token
+
+        return make_token(self._ops, job, read_only, expires).reveal()
+
+    def transfers(self, job: str | None = None) -> builtins.list[TransferInfo]:
+        """The stores and restores of the visible jobs, or of `job`, on every server in the list.
+
+        Each server that does not answer is warned of. If none does, this raises.
+        """
+        from .transfers import list_transfers  # its threads are slow to import
+
+        return list_transfers(self._ops, job)
+
+    def cancel(self, id: str) -> TransferInfo:
+        """End a transfer for good. The error has the code "too-late" if its commit has begun."""
+        from .transfers import cancel_transfer
+
+        return cancel_transfer(self._ops, id)

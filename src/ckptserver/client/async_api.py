@@ -184,3 +184,6 @@ class AsyncClient:
     start = _call(Client.start)
     finish = _call(Client.finish)
     status = _call(Client.status)
+    token = _call(Client.token)
+    transfers = _call(Client.transfers)
+    cancel = _call(Client.cancel)

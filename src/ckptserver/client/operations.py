@@ -80,7 +80,14 @@ def restore_request(
     rank, of = (None, None) if part is None or part == ALL_PARTS else parse_part(part)
     run = run_number(job, None)
     return requests.Restore(
-        job=job, number=number, label=label, pin=pin, part=rank, parts=of, run=run
+        job=job,
+        download=_new_id(),
+        number=number,
+        label=label,
+        pin=pin,
+        part=rank,
+        parts=of,
+        run=run,
     )
 
 

@@ -126,6 +126,36 @@ class RunInfo(_Result):
     events: list[dict[str, Any]]
 
 
+class TransferInfo(_Result):
+    """A store or a restore that is under way.
+
+    `state` is "starting", "queued", "moving", "idle", "committing" or "cancelled".
+    """
+
+    id: str
+    server: str
+    job: str
+    direction: str
+    user: str
+    token_id: str | None
+    read_only: bool
+    host: str
+    peer: str
+    state: str
+    position: int | None
+    done: int
+    total: int | None
+    bytes_transferred: int
+    rate: int
+    """By how many bytes a second `done` has lately grown."""
+    started: float
+    seconds: float
+    run: int | None
+    number: int | None
+    label: str | None
+    part: int | None
+
+
 class Progress(_Result):
     """How a transfer stands. `phase` is "queued", "moving" or "retrying"."""
 

@@ -88,6 +88,8 @@ class Incompatible(CheckpointError):
     code = "incompatible"
 
 
+CANCELLED, TOO_LATE = "cancelled", "too-late"
+
 # What a server may send: the class that each code raises, and whether a retry can help.
 WIRE_CODES: dict[str, tuple[type[CheckpointError], bool]] = {
     "invalid": (Invalid, False),
@@ -99,6 +101,8 @@ WIRE_CODES: dict[str, tuple[type[CheckpointError], bool]] = {
     "damaged": (Damaged, False),
     "superseded": (Superseded, False),
     "finished": (Finished, False),
+    CANCELLED: (CheckpointError, False),
+    TOO_LATE: (CheckpointError, False),
     "limit": (CheckpointError, False),
     "protocol": (CheckpointError, False),
     "unsupported": (CheckpointError, False),

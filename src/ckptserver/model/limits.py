@@ -4,6 +4,8 @@ MAX_SIZE = (1 << 63) - 1
 MAX_MESSAGE_BYTES = 1 << 20
 # Small, so that a peer who has proved nothing yet can hold little memory.
 MAX_GREETING_BYTES = 16 << 10
+# So that it fits a greeting beside the longest name of a job.
+MAX_TOKEN_BYTES = 12 << 10
 MAX_OWNER_BYTES = 255
 MAX_NAME_BYTES = 1024
 MAX_LABEL_BYTES = 1024

@@ -18,6 +18,9 @@ from ..model.parts import check_part, check_storable
 
 _ENDINGS = ("evicted", "failed", "interrupted")
 _FEATURES = {"pin": "pins", "keep": "keep"}
+_FEATURE_OF_KIND = {"transfers": "transfers", "cancel": "transfers", "token": "tokens"}
+ID_DIGITS = 12
+"""The length of the id of a transfer."""
 
 
 def check_keep(keep: int | None) -> int | None:
@@ -56,7 +59,8 @@ class Request(SimpleNamespace):
     @property
     def features(self) -> list[str]:
         """What the server must offer, or it would ignore a field and do something else."""
-        return [feature for name, feature in _FEATURES.items() if vars(self).get(name)]
+        own = [_FEATURE_OF_KIND[self.kind]] if self.kind in _FEATURE_OF_KIND else []
+        return own + [feature for name, feature in _FEATURES.items() if vars(self).get(name)]
 
     @classmethod
     def from_message(cls, message: Fields) -> Self:
@@ -114,6 +118,8 @@ class Restore(Request, kind="restore"):
     parts: int | None = None
     run: int | None = None
     """Only for the record: a restore is never fenced."""
+    download: str | None = None
+    """The same in every try, as a store's `upload` is."""
     browse: bool = False
     """Only for the record too: the client looks at files, and resumes no run."""
     deadline: float | None = None
@@ -223,6 +229,24 @@ class Probe(Request, kind="probe"):
     def check(self) -> None:
         if (blocks := max(self.up or 0, self.down or 0)) > limits.MAX_PROBE_BLOCKS:
             raise failure("limit", f"a probe has {blocks} blocks, limit {limits.MAX_PROBE_BLOCKS}")
+
+
+class Transfers(Request, kind="transfers"):
+    job: str | None = None
+
+
+class Cancel(Request, kind="cancel"):
+    id: str
+    job: str | None = None
+    """With it, a transfer that has yet to come is refused too."""
+
+    def check(self) -> None:
+        given, self.id = self.id, str(self.id).strip().lower()
+        if not re.fullmatch(f"[0-9a-f]{{{ID_DIGITS}}}", self.id):
+            raise Invalid(f"{given!r:.60} is not a transfer's id; `ckpt transfers` shows those")
+
+
+class Token(Request, kind="token"): ...
 
 
 class Jobs(Request, kind="jobs"): ...

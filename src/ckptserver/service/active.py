@@ -13,6 +13,7 @@ from .admission import TICK_SECONDS, Admission, Turn
 from .reporting.metrics import Metrics
 from .reporting.recorder import Recorder
 from .threads import Lanes
+from .transfer.oversight import Oversight
 from .transfer.record import RESTORE, STORE, Ended, Transfer
 
 _STUCK_READ_SECONDS = 3.0
@@ -39,6 +40,7 @@ class ActiveTransfers:
         self._turns: dict[Transfer, Turn | None] = {}
         self._jobs: Counter[Job] = Counter()
         self._entered = trio.Event()
+        self.oversight = Oversight(self._standing)
 
     def __len__(self) -> int:
         return len(self._turns)
@@ -52,13 +54,18 @@ class ActiveTransfers:
         """However the block ends, the transfer is on record once, and has let go of the stack.
 
         Closing the stack blocks. Whoever is on a thread when the transfer ends may do it there.
+        If someone cancels the transfer, the block is cancelled, and this raises.
         """
         held = ExitStack()
         held.callback(self._recorder.transfer, transfer)
         self._turns[transfer] = None
         self._jobs[job := transfer.job] += 1
+        scope = self.oversight.watch(transfer)
         try:
-            yield held
+            with scope:
+                yield held
+            if scope.cancelled_caught and transfer.cancelled_by:
+                raise transfer.cancellation(transfer.cancelled_by)
         except BaseException as error:
             transfer.end(error)
             raise
@@ -68,6 +75,7 @@ class ActiveTransfers:
             if not transfer.closed:
                 lane = self._lanes.bulk if transfer.direction == STORE else self._lanes.restoring
                 await lane.run_surely(held.close)
+            self.oversight.forget(transfer, scope)
             self._turns.pop(transfer, None)
             self._jobs[job] -= 1
             if not self._jobs[job]:
@@ -110,6 +118,18 @@ class ActiveTransfers:
             return None
         return {"position": turn.position(), "served": self._queues[transfer.direction].moved}
 
+    def _standing(self, transfer: Transfer) -> tuple[str, int | None]:
+        if (turn := self._turns.get(transfer)) is None:
+            # A checkpoint that is held open takes no turn until it is read.
+            return "starting" if transfer.direction == STORE else "idle", None
+        if turn.queued:
+            return "queued", turn.position()
+        if turn.idle:
+            return "idle", None
+        queue = self._queues[transfer.direction]
+        has_left = turn not in queue.running and turn not in queue.slow
+        return "committing" if has_left and transfer.direction == STORE else "moving", None
+
     def counts(self) -> Fields:
         counts = {}
         for direction, queue in self._queues.items():
@@ -123,5 +143,6 @@ class ActiveTransfers:
             await trio.sleep(TICK_SECONDS)
             for queue in self._queues.values():
                 queue.tick()
+            self.oversight.sample()
             if not any(queue.busy for queue in self._queues.values()):
                 self._entered = trio.Event()

@@ -146,6 +146,8 @@ class Service:
             "uptime": time.monotonic() - self._started,
             "owner": caller.identity.owner,
             "admin": caller.identity.admin,
+            "read_only": caller.identity.read_only,
+            "only_job": caller.identity.only_job,
             "free_bytes": space.free,
             "total_bytes": space.total,
             "keep": self._settings.keep,

@@ -27,6 +27,9 @@ COMMANDS = {
     "history": ("history", "show a job's runs, and the work lost at each eviction"),
     "doctor": ("doctor", "check the way to the server, and find what failures share"),
     "status": ("status", "show the server's space and load"),
+    "transfers": ("control.transfers", "list the stores and restores that run or wait"),
+    "cancel": ("control.transfers", "end one of those"),
+    "token": ("control.token", "print a token for another host, or for a colleague"),
 }
 
 _HELP = """\

@@ -9,7 +9,7 @@ from argparse import Namespace
 from ...config.units import parse_time
 from ...daemon.auth.keyring import Keyring, edit_keyring, read_keyring
 from ...model.errors import CheckpointError, Invalid
-from ...model.names import check_owner, parse_job
+from ...model.names import check_owner, parse_job, printable
 from ...protocol import tokens
 from ...storage.local.layout import Layout
 from ..common import argument, say
@@ -53,6 +53,7 @@ def token(arguments: list[str]) -> None:
     scope = parser.add_mutually_exclusive_group()
     scope.add_argument("--job", metavar="NAME", help="good only for the job OWNER/NAME")
     scope.add_argument("--admin", action="store_true", help="good for every owner's jobs")
+    parser.add_argument("--read-only", action="store_true", help="good only for reading")
     parser.add_argument(
         "--expires", metavar="TIME", type=argument(parse_time), help="how long it is good for"
     )
@@ -65,7 +66,8 @@ def token(arguments: list[str]) -> None:
         parser.error("--expires must be more than zero")
     job = None if flags.job is None else parse_job(f"{flags.owner}/{flags.job}", flags.owner).name
     expires = None if flags.expires is None else round(time.time() + flags.expires, 3)
-    made = read_keyring(_key_file(flags)).issue(flags.owner, job, flags.admin, expires)
+    keyring = read_keyring(_key_file(flags))
+    made = keyring.issue(flags.owner, job, flags.admin, expires, flags.read_only)
     if job is not None and job.startswith(f"{flags.owner}/"):
         say("ckptserver", f"note that this token is for the job {flags.owner}/{job}")
     if like_action:
@@ -81,12 +83,29 @@ def revoke(arguments: list[str]) -> None:
     parser = subcommand(
         "revoke",
         _SETTINGS,
-        "Revoke one token. A running daemon refuses its next request.",
+        "Revoke a token, or all of an owner's, and with them every token made from them.\n"
+        "A running daemon refuses their next request.",
         "ckptserver revoke - --spool /var/ckpt < alice.token",
+        "ckptserver revoke --owner alice --spool /var/ckpt",
     )
-    parser.add_argument("token", metavar="TOKEN", help="the token, its id, or - to read one a line")
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument(
+        "token", metavar="TOKEN", nargs="?", help="the token, its id, or - to read one a line"
+    )
+    which.add_argument(
+        "--owner",
+        metavar="NAME",
+        type=argument(check_owner),
+        action="append",
+        help="every token that this owner has had until now; it can repeat",
+    )
     flags = parser.parse_args(arguments)
     path = _key_file(flags)
+    if owners := flags.owner:
+        edit_keyring(path, lambda ring: functools.reduce(Keyring.with_revoked_owner, owners, ring))
+        for owner in owners:
+            print(printable(f"revoked every token that {owner} has had until now in {path}"))
+        return
     given = sys.stdin.read().split() if flags.token == "-" else [flags.token]
     ids = [_token_id(each, path) for each in given or [""]]
     edit_keyring(path, lambda keyring: functools.reduce(Keyring.with_revoked, ids, keyring))

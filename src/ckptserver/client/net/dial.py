@@ -7,12 +7,14 @@ import threading
 import time
 from contextlib import ExitStack
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ...config.address import local_socket_name
-from ...model.errors import Denied, Unavailable, reason
+from ...model.errors import CANCELLED, Denied, Unavailable, reason
 from ...model.fields import Fields, dump, optional
 from ...protocol import frames, tokens
 from ...protocol.requests import Request
+from ...protocol.tokens import Token
 from ...system.platform import this_platform
 from ...system.users import is_somebody, peer_uid, user_name
 from ..config import Config, Endpoint
@@ -26,6 +28,8 @@ Purpose = Request | None
 """The request to come, so that the server can record it if it denies us."""
 _Address = tuple[socket.AddressFamily, Any]
 _Transcript = tuple[bytes, bytes, bytes]
+
+_transcripts: WeakKeyDictionary[Connection, _Transcript] = WeakKeyDictionary()
 
 
 def dial(
@@ -52,6 +56,7 @@ def dial(
 
                 certificate = start_tls(connection, endpoint, config.ca_file)
             transcript = _greet(connection, certificate)
+        _transcripts[connection] = transcript
         _authenticate(connection, config, transcript, purpose)
     except BaseException as error:
         if connection is not None:
@@ -179,9 +184,23 @@ def _greet(connection: Connection, certificate: bytes) -> _Transcript:
         "versions": [frames.VERSION],
         "nonce": os.urandom(16).hex(),
         "platform": this_platform(),
+        "features": [CANCELLED],
     }
     ours = dump(hello)
     return ours, connection.greet(ours), certificate
+
+
+class _TooOld(Denied): ...
+
+
+def prove(connection: Connection, token: Token, role: str = "source") -> Fields:
+    """Shows the server on this connection, and nobody else, that we hold the token."""
+    if not connection.offers("tokens") and tokens.parse_claims(token.claims).parent is not None:
+        raise _TooOld(
+            f"the server {connection.server} is too old for a token that is read-only or made "
+            "from another; upgrade it"
+        )
+    return {"claims": token.claims, "proof": tokens.proof(token, role, *_transcripts[connection])}
 
 
 def _authenticate(
@@ -198,7 +217,12 @@ def _authenticate(
     if token is None:
         connection.call(auth | {"user": user_name(os.geteuid())}, "welcome")
         return
-    auth |= {"claims": token.claims, "proof": tokens.proof(token, "client", *transcript)}
+    try:
+        auth |= prove(connection, token, "client")
+    except _TooOld as error:
+        if len(config.endpoints) > 1:  # amid an upgrade, the next one may know it
+            raise Unavailable(str(error), retry=False) from None
+        raise
     proof = optional(connection.call(auth, "welcome"), "proof", str) or ""
     if not tokens.proofs_match(proof, tokens.proof(token, "server", *transcript)):
         raise Denied(

@@ -39,6 +39,18 @@ def log_in(
         )
 
 
+def unseal(credential: str, config: Config) -> str:
+    """A secret that the server has encrypted for us."""
+    try:
+        uid, secret = munge.decode(credential, config.munge_socket)
+    except munge.MungeError as error:
+        kind = Unavailable if error.passing else Denied
+        raise kind(f"MUNGE cannot open the server's answer ({error})") from None
+    if uid != _uid_of(config.server_user):
+        raise Denied(f"the answer is not from {config.server_user}; check CKPT_SERVER")
+    return secret.decode(errors="replace")
+
+
 def _uid_of(user: str) -> int:
     if user.isascii() and user.isdigit() and len(user) < 11 and int(user) in _UIDS:
         return int(user)

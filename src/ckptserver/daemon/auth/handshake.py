@@ -2,17 +2,18 @@
 
 import os
 
-from attrs import define, field, frozen
+import structlog
+from attrs import define, evolve, field, frozen
 
 from ..._version import __version__
 from ...config.settings import Settings
 from ...model import limits
 from ...model.errors import Denied, failure, reason
-from ...model.fields import Fields, dump, optional, required, text_map
+from ...model.fields import Fields, dump, optional, required, text_map, texts
 from ...model.names import check_owner, check_pairs
 from ...protocol import frames, tokens
 from ...protocol.frames import FEATURES, PLATFORM_KEYS, expect
-from ...protocol.tokens import Claims
+from ...protocol.tokens import Claims, Token
 from ...service.access import Caller, Identity
 from ...service.threads import Lane
 from ...system.accounts import account_name
@@ -21,6 +22,8 @@ from ..channel import Channel
 from .keyring import KeyFile, Keyring
 from .munge import Munge
 from .tls import Tls
+
+log = structlog.get_logger()
 
 _TLS_RECORD = b"\x16"
 NOBODY = Identity("")
@@ -65,10 +68,11 @@ class Greeter:
         platform = check_pairs("platform", text_map(hello, "platform"), limits.MAX_PLATFORM_BYTES)
         caller.platform = {key: platform[key] for key in PLATFORM_KEYS if key in platform}
         server_hello = dump(self._hello(peer))
-        return Handshake(self, peer, (client_hello, server_hello, tls.certificate if tls else b""))
+        transcript = client_hello, server_hello, tls.certificate if tls else b""
+        return Handshake(self, peer, transcript, texts(hello, "features"))
 
     def _hello(self, peer: Peer) -> Fields:
-        features = [*FEATURES]
+        features = [*FEATURES, "tokens", "transfers"]
         features += ["munge"] if self.munge and peer.uid is None else []
         features += [frames.SPREAD_PARTS] if self.settings.remote is not None else []
         hello = {
@@ -89,7 +93,9 @@ class Handshake:
     greeter: Greeter
     peer: Peer
     transcript: tuple[bytes, bytes, bytes]
-    claims: Claims | None = None
+    client_features: tuple[str, ...]
+    _lineage: list[Claims] = field(init=False, factory=list)
+    _munge_uid: int | None = field(init=False, default=None)
 
     @property
     def hello_frame(self) -> bytes:
@@ -105,30 +111,67 @@ class Handshake:
             identity = await self.greeter.lane.run(_by_uid, self.peer.uid)
         elif self.greeter.munge and (credential := optional(auth, "munge", str)):
             uid, welcome["munge"] = await self.greeter.munge.exchange(credential, self.transcript)
-            identity = await self.greeter.lane.run(_by_uid, uid)
+            identity, self._munge_uid = await self.greeter.lane.run(_by_uid, uid), uid
         elif self.greeter.settings.no_auth:
             identity = Identity(check_owner(optional(auth, "user", str) or "nobody"))
         else:
             raise Denied(
                 "this server needs a token; set CKPT_TOKEN or CKPT_TOKEN_FILE to one "
-                "that its admin makes with `ckptserver token`"
+                "from `ckpt token` on the server's host, or from its admin's `ckptserver token`"
             )
-        if self.greeter.settings.no_auth:
-            identity = Identity(identity.owner, admin=True)
+        if self.greeter.settings.no_auth and not identity.read_only:
+            identity = evolve(identity, admin=True, job=None)
         return identity, welcome | {"owner": identity.owner, "admin": identity.admin}
 
     def _by_token(self, keyring: Keyring, encoded_claims: str, proof: str) -> tuple[Identity, str]:
+        token, self._lineage = self._verify(keyring, encoded_claims, proof, "client")
+        return _identity(self._lineage[-1]), tokens.proof(token, "server", *self.transcript)
+
+    def _verify(
+        self, keyring: Keyring, encoded_claims: str, proof: str, role: str
+    ) -> tuple[Token, list[Claims]]:
         token = keyring.token_for(encoded_claims)
-        if not tokens.proofs_match(proof, tokens.proof(token, "client", *self.transcript)):
+        if not tokens.proofs_match(proof, tokens.proof(token, role, *self.transcript)):
             raise Denied("the token is not valid; copy it again, or ask for a new one")
-        self.claims = claims = tokens.parse_claims(encoded_claims)
-        keyring.check(claims)
-        identity = Identity(claims.owner, claims.admin, claims.job)
-        return identity, tokens.proof(token, "server", *self.transcript)
+        keyring.check(lineage := [claims for _, claims in tokens.lineage(encoded_claims)])
+        return token, lineage
 
     async def check_still_valid(self) -> None:
-        if self.claims is not None:
-            (await self.greeter.keys.current()).check(self.claims)
+        if self._lineage:
+            (await self.greeter.keys.current()).check(self._lineage)
+
+    async def also(self, credential: Fields) -> Identity:
+        """Whom a second token stands for, which a request shows beside the connection's own."""
+        claims, proof = (required(credential, name, str) for name in ("claims", "proof"))
+        if len(claims) > limits.MAX_GREETING_BYTES:
+            raise Denied("the token is too long to be one; copy it again")
+        _, lineage = self._verify(await self.greeter.keys.current(), claims, proof, "source")
+        return _identity(lineage[-1])
+
+    async def issue_token(self, identity: Identity) -> Fields:
+        """A token for a user whom the system vouches for, in a form that only that user gets."""
+        if self._lineage:  # the new one would outlive it
+            raise Denied("the server makes no token for a token's holder, who can derive one")
+        if self.greeter.settings.no_auth:
+            raise Denied("a server with --no-auth identifies nobody, so it makes no tokens")
+        token = (await self.greeter.keys.current()).issue(
+            identity.owner, None, identity.admin, None
+        )
+        if self.peer.uid is not None:
+            answer = {"token": token.reveal()}
+        else:
+            assert self.greeter.munge is not None
+            assert self._munge_uid is not None
+            answer = {"munge": await self.greeter.munge.seal(token.reveal(), self._munge_uid)}
+        facts = {"token_id": tokens.parse_claims(token.claims).token_id, "admin": identity.admin}
+        log.info("token", user=identity.owner, peer=self.peer.address, **facts)
+        return answer
+
+
+def _identity(claims: Claims) -> Identity:
+    # A derived token's holder has written these, and an admin's may name anyone.
+    check_owner(claims.owner)
+    return Identity(claims.owner, claims.admin, claims.job, claims.read_only, claims.token_id)
 
 
 def _by_uid(uid: int) -> Identity:

@@ -28,6 +28,13 @@ class Munge:
         except munge.MungeError as error:
             raise _refusal(error) from None
 
+    async def seal(self, secret: str, uid: int) -> str:
+        """MUNGE encrypts it, and opens it for that user alone."""
+        try:
+            return await self._lane.run(munge.encode, secret.encode(), uid, self._socket)
+        except munge.MungeError as error:
+            raise _refusal(error) from None
+
     def _exchange(self, credential: str, transcript: tuple[bytes, bytes, bytes]) -> tuple[int, str]:
         uid, payload = munge.decode(credential, self._socket)
         if payload != binding("client", *transcript):

@@ -1,25 +1,40 @@
 """The handler of each kind of request."""
 
 import os
+from collections.abc import Sequence
 from functools import cache, partial
 
 from ...model.blocks import BLOCK_SIZE
 from ...model.errors import failure
 from ...model.fields import Fields
 from ...protocol import frames
-from ...protocol.requests import Probe, Request
+from ...protocol.requests import Cancel, Probe, Request, Transfers
 from .restoring import serve_restore
 from .session import Handler, Session
 from .storing import serve_store
 
 
-async def _serve_call(kind: type[Request], session: Session, message: Fields) -> Fields:
-    async def send_items(steps: list[Fields | int | None]) -> None:
-        session.steps += len(steps)
-        items = ({"type": "item", "item": step} for step in steps if isinstance(step, dict))
-        await session.channel.send(b"".join(map(frames.message_frame, items)))
+async def _send_items(session: Session, steps: Sequence[Fields | int | None]) -> None:
+    session.steps += len(steps)
+    items = ({"type": "item", "item": step} for step in steps if isinstance(step, dict))
+    await session.channel.send(b"".join(map(frames.message_frame, items)))
 
-    return await session.service.call(session.caller, kind.from_message(message), send_items)
+
+async def _serve_call(kind: type[Request], session: Session, message: Fields) -> Fields:
+    request = kind.from_message(message)
+    return await session.service.call(session.caller, request, partial(_send_items, session))
+
+
+async def _serve_transfers(session: Session, message: Fields) -> Fields:
+    oversight = session.service.transfers.oversight
+    await _send_items(session, oversight.views(session.caller, Transfers.from_message(message)))
+    return {}
+
+
+async def _serve_cancel(session: Session, message: Fields) -> Fields:
+    oversight = session.service.transfers.oversight
+    await _send_items(session, await oversight.cancel(session.caller, Cancel.from_message(message)))
+    return {}
 
 
 @cache
@@ -44,4 +59,7 @@ HANDLERS: dict[str, Handler] = {
     "store": serve_store,
     "restore": serve_restore,
     "probe": _serve_probe,
+    "transfers": _serve_transfers,
+    "cancel": _serve_cancel,
+    "token": lambda session, _: session.issue_token(),
 }

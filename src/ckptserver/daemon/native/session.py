@@ -2,22 +2,22 @@
 
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import structlog
 import trio
 
-from ...model.errors import CheckpointError, Denied, failure
+from ...model.errors import CANCELLED, CheckpointError, Denied, failure
 from ...model.fields import Fields, optional, required
 from ...model.limits import MAX_MESSAGE_BYTES
 from ...model.names import Job, parse_job
 from ...protocol import frames
 from ...protocol.frames import error_message, expect
-from ...service.access import Caller
+from ...service.access import Caller, Identity
 from ...service.coordinator import Service
 from ...service.reporting.metrics import Metrics
 from ...service.reporting.recorder import tolerating
-from ...service.transfer.record import RESTORE, STORE, Ended, Transfer
+from ...service.transfer.record import RESTORE, STORE, Ended, Transfer, transfer_id
 from ..auth.handshake import NOBODY, Greeter, Handshake, Peer
 from ..channel import Channel
 from .idle import IdleTransfers
@@ -34,6 +34,8 @@ _ABORT_CAUSES = {
     "no-such-file": "invalid",
     "cancelled": "cancelled",
 }
+# What a cancelled client still sends is dropped this slowly, so that it blocks and looks up.
+_DROPPED_BYTES, _DROP_PAUSE = 64 << 10, 0.02
 
 
 def aborted(message: Fields) -> Ended:
@@ -82,7 +84,9 @@ class Session:
 
     def _send_notice(self) -> None:
         notice, transfer = {"type": "progress", "steps": self.steps}, self._transfer
-        if transfer and (place := self._place_in_queue):
+        if transfer and transfer.cancelled_by:  # and still here, so it waits for the disk
+            notice = self._error_message(transfer.cancellation(transfer.cancelled_by))
+        elif transfer and (place := self._place_in_queue):
             notice = {"type": "queued", **place, "run": transfer.run}
         elif transfer and transfer.direction == STORE:
             notice |= {"written": transfer.written, "steps": transfer.activity}
@@ -116,13 +120,46 @@ class Session:
             notify=self.notify,
             retry=message.get("retry") is True,
         )
+        if key := message.get("upload") or message.get("download"):
+            self._transfer.id = transfer_id(job, message["type"], str(key))
         async with self.service.transfers.tracking(self._transfer):
-            await self._check_token()
+            await self._check_rights(message["type"])
+            self.service.transfers.oversight.refuse_retry(self._transfer)
             yield self._transfer
 
-    async def _check_token(self) -> None:
+    async def _check_rights(self, kind: str) -> None:
         if self._handshake is not None:
             await self._handshake.check_still_valid()
+        self.caller.identity.check_request(kind)
+
+    async def also(self, credential: Fields) -> Identity:
+        """Whom a second token stands for. Raises Denied."""
+        assert self._handshake is not None
+        return await self._handshake.also(credential)
+
+    async def issue_token(self) -> Fields:
+        assert self._handshake is not None
+        return await self._handshake.issue_token(self.caller.identity)
+
+    def _error_message(self, error: CheckpointError) -> Fields:
+        message = error_message(error)
+        known = self._handshake.client_features if self._handshake else ()
+        if error.code == CANCELLED and CANCELLED not in known:
+            message["code"] = "limit"  # an older `ckpt run` would retry an unknown code
+        return message
+
+    async def _see_off(self, farewell: bytes) -> None:
+        """Stay until the client has heard, or it would take the end for an accident, and retry."""
+        channel = self.channel
+        with suppress(Ended, OSError):
+            await channel.send(farewell)
+            channel.socket.shutdown(socket.SHUT_WR)
+            while True:
+                await channel.wait(writable=False)
+                with suppress(BlockingIOError):
+                    if not channel.socket.recv(_DROPPED_BYTES):
+                        return
+                await trio.sleep(_DROP_PAUSE)
 
     def _cut_off(self, cause: Exception) -> None:
         if self._transfer is not None:
@@ -149,8 +186,9 @@ class Session:
                 error = await self._converse()
                 self.busy = self.client_waits = False
                 if error is not None and not self.channel.sending:
-                    farewell = frames.message_frame(error_message(error))
-                    await self.channel.say_last(self._preface + farewell)
+                    farewell = self._preface + frames.message_frame(self._error_message(error))
+                    patient = error.code == CANCELLED and not self._last_request
+                    await (self._see_off if patient else self.channel.say_last)(farewell)
         finally:
             self.channel.close()
         return error
@@ -206,7 +244,7 @@ class Session:
         if kind not in self._handlers:
             raise failure("unsupported", f"this server does not know {kind[:40]!r}; upgrade it")
         if kind not in (STORE, RESTORE):  # a transfer checks it too, and puts a refusal on record
-            await self._check_token()
+            await self._check_rights(kind)
         self.busy, self.client_waits, self.steps = True, True, 0
         answer = await self._handlers[kind](self, request)
         self.client_waits, self._transfer = False, None

@@ -1,6 +1,9 @@
 """What happened in one store or restore, and its line in the TransferLog."""
 
+import hashlib
+import os
 import re
+import threading
 import time
 from collections.abc import Callable
 from urllib.parse import unquote
@@ -8,10 +11,10 @@ from urllib.parse import unquote
 import trio
 from attrs import define, field
 
-from ...model.errors import WIRE_CODES, CheckpointError
+from ...model.errors import CANCELLED, WIRE_CODES, CheckpointError, failure
 from ...model.fields import Fields
 from ...model.names import Job
-from ...protocol.requests import Restore, Store
+from ...protocol.requests import ID_DIGITS, Restore, Store
 from ..access import Caller
 
 STORE, RESTORE = "store", "restore"
@@ -26,7 +29,7 @@ ENDINGS = (
     "shutdown",
     "incompatible",
 )
-OUTCOMES = (OK, *ENDINGS, *WIRE_CODES)
+OUTCOMES = (*dict.fromkeys((OK, *ENDINGS, *WIRE_CODES)),)
 # After these the client may come back, so what has arrived is kept for it.
 RESUMABLE = frozenset(
     {"peer-reset", "peer-closed", "idle-timeout", "displaced", "shutdown"}
@@ -35,6 +38,8 @@ RESUMABLE = frozenset(
 
 # Everything but printable ASCII, and what would confuse a reader of `key=value` fields.
 _UNSAFE = re.compile(r"[^!-~]|[%=\"'\\]")
+# Between a cancel and a commit, of which only one may win.
+_deciding = threading.Lock()
 
 
 class Ended(Exception):
@@ -44,6 +49,11 @@ class Ended(Exception):
         super().__init__(detail or cause)
         self.cause = cause
         self.detail = detail
+
+
+def transfer_id(job: Job, direction: str, key: str) -> str:
+    """Every try of one call has the same, on any server, since its client repeats the `key`."""
+    return hashlib.sha256(ascii((*job, direction, key)).encode()).hexdigest()[:ID_DIGITS]
 
 
 @define(eq=False)
@@ -91,7 +101,33 @@ class Transfer:
     detail: str | None = None
     ended_at: float = 0.0
     closed: bool = False
+    id: str = field(factory=lambda: os.urandom(ID_DIGITS // 2).hex())
+    started: float = field(factory=time.time)
+    cancelled_by: Caller | None = None
+    committing: bool = False
     _began: float = field(factory=time.monotonic)
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._began
+
+    def cancel(self, by: Caller) -> bool:
+        """False if it is too late. Otherwise it will not commit."""
+        with _deciding:
+            if not self.committing:
+                self.cancelled_by = self.cancelled_by or by
+            return not self.committing
+
+    def begin_commit(self) -> None:
+        """The point of no return. Raises if it has been cancelled. Any thread may call it."""
+        with _deciding:
+            if self.cancelled_by is not None:
+                raise self.cancellation(self.cancelled_by)
+            self.committing = True
+
+    def cancellation(self, by: Caller) -> CheckpointError:
+        who = f"{by.identity.owner} on {by.host}"
+        return failure(CANCELLED, f"the {self.direction} of {self.job} was cancelled by {who}")
 
     @property
     def activity(self) -> int:
@@ -113,6 +149,8 @@ class Transfer:
         if self.outcome is not None:
             return
         self.seconds, self.ended_at = time.monotonic() - self._began, time.time()
+        if self.cancelled_by is not None and isinstance(error, trio.Cancelled):
+            error = self.cancellation(self.cancelled_by)
         if error is None:
             self.outcome = OK
         elif isinstance(error, Ended):
@@ -140,6 +178,8 @@ class Transfer:
             "retry": int(self.retry) or None,
             **self.notes,
             "user": self.caller.identity.owner or None,
+            "read_only": int(self.caller.identity.read_only) or None,
+            "cancelled_by": self.cancelled_by and self.cancelled_by.identity.owner,
             **self.caller.platform,
         }
         return {key: value for key, value in facts.items() if value is not None}

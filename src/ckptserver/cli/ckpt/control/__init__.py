@@ -1,0 +1,1 @@
+"""The commands that control access and transfers: `token`, `transfers` and `cancel`."""
