@@ -144,7 +144,7 @@ def test_status_says_who_you_are_and_what_you_use(serve, tree):
     server.client().store("sim", tree({"a": "1"}))
     shown = succeeded(server.ckpt("status", "--owners"))
     assert re.search(r"^you +alice$", shown, re.M)
-    assert "3 checkpoints a job (up to 10 with --keep), 1.0 GiB an owner" in shown
+    assert "3 checkpoints a job (up to 10 with --keep), your quota is 1.0 GiB" in shown
     assert shown.splitlines()[-1].split()[:3] == ["alice", "1", "1"]
     facts = as_json(server.ckpt("status", "--json"))
     assert (facts["version"], facts["quota"]) == (ckptserver.__version__, 1 << 30)

@@ -112,7 +112,7 @@ class Doctor:
         self.suspects += report["suspects"]
         self._note("transfers", *_judge_transfers(report, report.get("since", self._since)))
         for suspect in report["suspects"]:
-            self._note("suspect", _WARNING, _describe_suspect(suspect))
+            self._note("suspect", _WARNING, describe_suspect(suspect))
         for job in report["stuck"]:
             if self.stuck.setdefault(job["job"], job) is job:  # servers may share their jobs
                 fault = f"{job['job']} has started {job['starts']} times without a new checkpoint"
@@ -207,7 +207,7 @@ def _describe_pending(steps: list[Fields], now: float) -> str:
     )
 
 
-def _describe_suspect(suspect: Fields) -> str:
+def describe_suspect(suspect: Fields) -> str:
     kind = f"{suspect['among'] or 'transfer'}s"
     return (
         f"{suspect['kind']} {suspect['value']}: {suspect['failed']:,} of {suspect['transfers']:,} "

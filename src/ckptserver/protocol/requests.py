@@ -13,10 +13,11 @@ from ..model import fields, limits
 from ..model.blocks import check_zeros
 from ..model.errors import Invalid, failure
 from ..model.fields import Fields
-from ..model.names import check_label, check_pairs, check_pin, check_text, parse_job
+from ..model.names import check_label, check_owner, check_pairs, check_pin, check_text, parse_job
 from ..model.parts import check_part, check_storable
 
 _ENDINGS = ("evicted", "failed", "interrupted")
+ACTIVITIES = ("running", "silent", "evicted", "failed", "interrupted", "finished", "no-run")
 _FEATURES = {"pin": "pins", "keep": "keep"}
 _FEATURE_OF_KIND = {"transfers": "transfers", "cancel": "transfers", "token": "tokens"}
 ID_DIGITS = 12
@@ -216,6 +217,8 @@ class Verify(Request, kind="verify"):
 
 class Diagnose(Request, kind="diagnose"):
     since: float
+    log_only: bool = False
+    """Look at no job. The servers of a fleet share their jobs, but each has its own log."""
 
     def check(self) -> None:
         if not self.since:
@@ -249,7 +252,23 @@ class Cancel(Request, kind="cancel"):
 class Token(Request, kind="token"): ...
 
 
-class Jobs(Request, kind="jobs"): ...
+class Jobs(Request, kind="jobs"):
+    owner: str | None = None
+    match: str | None = None
+    activity: tuple[str, ...] = ()
+    older_than: float | None = None
+    newer_than: float | None = None
+    most: int | None = None
+    """Of each owner."""
+
+    def check(self) -> None:
+        if self.owner is not None:
+            check_owner(check_text("owner", self.owner, limits.MAX_OWNER_BYTES))
+        if self.match is not None:
+            check_text("pattern", self.match, 2 * limits.MAX_NAME_BYTES)
+        for word in self.activity:
+            if word not in ACTIVITIES:
+                raise Invalid(f"{word!r} is no activity; use one of {', '.join(ACTIVITIES)}")
 
 
 class Owners(Request, kind="owners"): ...

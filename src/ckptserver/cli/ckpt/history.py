@@ -1,6 +1,6 @@
 """`ckpt history`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from ...client.results import RunInfo
@@ -21,6 +21,7 @@ _SENTENCES = {
     "keep": "set the count of checkpoints to keep to {keep}",
     "damage": "{what} was found damaged: {detail}",
     "parts-dropped": "{detail}",
+    "copy": "{user} copied {what} to {target}",
     "finish": "finished",
     "remove": "{user} removed {what}",
     "expire": "the job expired",
@@ -40,13 +41,20 @@ def history(arguments: list[str]) -> None:
     with options.connect(flags) as client:
         runs = client.history(flags.job)
     lines = [line for run in runs for line in (*_run_lines(run), "")]
-    show(flags, runs, [*lines, _totals(runs)], is_data=True)
+    show(flags, runs, [*lines, totals(runs)], is_data=True)
 
 
 def _run_lines(run: RunInfo) -> Iterator[str]:
     system = f" ({run.platform['os']})" if "os" in run.platform else ""
     origin = f"resumed from checkpoint {run.resumed_from}" if run.resumed_from else "from the start"
     yield f"run {run.run} on {run.host or 'an unknown host'}{system}, {origin}"
+    yield from (f"  {local_time(time)}  {sentence}" for time, sentence in happenings(run))
+    if lost := lost_text([run]):
+        yield f"  work lost: {lost}"
+
+
+def happenings(run: RunInfo) -> Iterator[tuple[float | None, str]]:
+    """Each with its time."""
     stores = [each for each in run.events if (each["event"], each.get("outcome")) == _STORED]
     whole = {each.get("label") for each in stores if "number" in each}
     for events in _by_line(run.events):
@@ -54,11 +62,9 @@ def _run_lines(run: RunInfo) -> Iterator[str]:
         stored_part = (last["event"], last.get("outcome")) == _STORED and "part" in last
         if stored_part and last.get("label") not in whole:
             sentence += "; no checkpoint, since the other parts have not come"
-        yield f"  {local_time(last['time'])}  {sentence}"
-    if run.lost_at_most is not None:
-        if run.ending == "replaced":
-            yield f"  {local_time(run.ended)}  replaced by a newer run"
-        yield f"  work lost: {_span(run.lost_at_least or 0, run.lost_at_most)}"
+        yield last["time"], sentence
+    if run.lost_at_most is not None and run.ending == "replaced":
+        yield run.ended, "replaced by a newer run"
 
 
 def _by_line(events: list[Fields]) -> list[list[Fields]]:
@@ -101,7 +107,7 @@ def _sentence(events: list[Fields], run_host: str | None) -> str:
         return "saving new work again" if over else f"OVERDUE: {waited}: {event.get('detail')}"
     if event["event"] not in ("store", "restore"):
         facts = {"user": event.get("user", "someone"), "detail": event.get("detail"), "what": what}
-        facts |= {"pin": event.get("pin"), "keep": event.get("keep")}
+        facts |= {name: event.get(name) for name in ("pin", "keep", "target")}
         return _SENTENCES.get(event["event"], "{kind}").format(kind=event["event"], **facts)
     elsewhere = len(events) == 1 and event.get("host", run_host) != run_host
     where = f" on {event['host']}" if elsewhere else ""
@@ -121,6 +127,12 @@ def _sentence(events: list[Fields], run_host: str | None) -> str:
         else:
             what = f"{parts} of {what if number else event.get('label')}"
     seconds = format_time(max(each.get("seconds") or 0 for each in events))
+    if "source" in event:
+        what += f", a copy of checkpoint {event.get('source_number')} of {event['source']}"
+    if event.get("browse"):
+        return (
+            f"read {format_size(sum(each.get('bytes') or 0 for each in events))} of {what}{where}"
+        )
     return f"{event['event']}d {what}{where}: {size} in {seconds}"
 
 
@@ -135,29 +147,29 @@ def _failure(event: Fields, where: str) -> str:
     return f"{event['event']}{what} FAILED{where} after {moved}: {event.get('outcome')}{detail}"
 
 
-def _span(at_least: float, at_most: float) -> str:
-    least, most = format_time(at_least), format_time(at_most)
+def lost_text(runs: Sequence[RunInfo]) -> str | None:
+    if all(run.lost_at_most is None for run in runs):
+        return None
+    at_least = sum(run.lost_at_least or 0 for run in runs)
+    least, most = format_time(at_least), format_time(sum(run.lost_at_most or 0 for run in runs))
     if least == most:
         return most
     return f"{least} to {most}" if at_least else f"at most {most}"
 
 
-def _totals(runs: list[RunInfo]) -> str:
+def totals(runs: list[RunInfo]) -> str:
     """The server shortens a long history, but the numbers of runs and checkpoints tell the rest."""
     stored = sum(len(run.checkpoints) for run in runs)
     numbers = [number for run in runs for number in (run.resumed_from or 0, *run.checkpoints)]
-    all_runs, all_stored = _runs_ever(runs), max(stored, *numbers, 0)
-    totals = f"{plural(all_runs, 'run')}, {plural(all_stored, 'checkpoint')}"
+    all_runs, all_stored = runs_ever(runs), max(stored, *numbers, 0)
+    text = f"{plural(all_runs, 'run')}, {plural(all_stored, 'checkpoint')}"
     if shortened := (all_runs, all_stored) != (len(runs), stored):
-        totals += f"; the history shows {len(runs):,} and {stored:,} of them"
-    if all(run.lost_at_most is None for run in runs):
-        return totals
-    at_least = sum(run.lost_at_least or 0 for run in runs)
-    lost = _span(at_least, sum(run.lost_at_most or 0 for run in runs))
-    return f"{totals}; work lost{' in those runs' * shortened}: {lost}"
+        text += f"; the history shows {len(runs):,} and {stored:,} of them"
+    lost = lost_text(runs)
+    return f"{text}; work lost{' in those runs' * shortened}: {lost}" if lost else text
 
 
-def _runs_ever(runs: list[RunInfo]) -> int:
+def runs_ever(runs: list[RunInfo]) -> int:
     """The oldest starts go first. A later gap is no loss: a removal or a repair skips numbers."""
     starts = (run.run for run in runs if any(each["event"] == "start" for each in run.events))
     if (oldest := next(starts, None)) is None:

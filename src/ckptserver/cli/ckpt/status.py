@@ -29,14 +29,20 @@ def status(arguments: list[str]) -> None:
     show(flags, facts, lines, is_data=True)
 
 
+def identity(facts: Fields) -> str:
+    rights = ["admin"] * facts["admin"] + ["read-only"] * bool(facts.get("read_only"))
+    rights += [f"only {job}"] if (job := facts.get("only_job")) else []
+    return f"{facts['owner']} ({', '.join(rights)})" if rights else str(facts["owner"])
+
+
 def _overview(facts: Fields) -> list[str]:
-    quota = "no quota" if facts["quota"] is None else f"{format_size(facts['quota'])} an owner"
+    quota = "no quota" if facts["quota"] is None else f"your quota is {format_size(facts['quota'])}"
     most = facts.get("max_keep", 0)
     asked = f" (up to {most:,} with --keep)" * (most > facts["keep"])
     incomplete = facts.get("pending_complete") is False
     return [
         f"server    ckptserver {facts['version']}, up {format_time(facts['uptime'])}",
-        f"you       {facts['owner']}{' (admin)' if facts['admin'] else ''}",
+        f"you       {identity(facts)}",
         f"space     {format_size(facts['free_bytes'])} free of {format_size(facts['total_bytes'])}",
         f"keeps     {plural(facts['keep'], 'checkpoint')} a job{asked}, {quota}",
         f"stores    {facts['stores_active']} active, {facts['stores_queued']} queued",

@@ -1,6 +1,7 @@
 """What `ckpt doctor` asks of the server. Everything here blocks."""
 
 import ipaddress
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +18,7 @@ from ...model.limits import KEYS_REMEMBERED
 from ...model.manifest import read_digests
 from ...model.names import Job
 from ...model.progress import OVER, OVERDUE_REPEAT_SECONDS, UNCHANGED, last_progress
+from ...protocol.activity import FRUITLESS_STARTS
 from ...protocol.requests import Diagnose
 from ...storage.interface import Storage
 from ..access import Caller, Identity
@@ -32,8 +34,8 @@ _LINES_PER_STEP = 100
 _MOST_STUCK_JOBS = 100
 _MOST_UPLOADING = 20
 _MOST_STEPS = 30
-# The current run may yet store something, so this is two that were in vain.
-_FRUITLESS_STARTS = 3
+_PERIODS = (10, 60, 300, 900, 3600, 3 * 3600, 6 * 3600, 86400, 7 * 86400)
+_MOST_PERIODS = 48
 # Right answers, a user's own doing, and the daemon's restart: no fault, and no sign of health.
 _NO_EVIDENCE = {"not-found", "finished", "superseded", "invalid", "cancelled", "shutdown"}
 _PLATFORM_TRAITS = {"os": "os", "kernel": "kernel", "version": "client"}
@@ -63,13 +65,13 @@ def diagnose(
     tally = Tally(storage, accounts, identity)
     overdue: list[Fields] = []
     pending: list[Fields] = []
-    for state in jobs.visible(identity):
+    for state in () if request.log_only else jobs.visible(identity):
         if len(pending) < _MOST_STEPS:
             pending += jobs.steps_of(state)
         tally.add(state)
         if (
             state.record.changed >= oldest
-            and (starts := _fruitless(storage, state)) >= _FRUITLESS_STARTS
+            and (starts := _fruitless(storage, state)) >= FRUITLESS_STARTS
         ):
             stuck[str(state.job)] = starts
         if len(overdue) < _MOST_STUCK_JOBS and (report := _overdue(storage, state, oldest)):
@@ -84,6 +86,7 @@ def diagnose(
         "uploading": nlargest(_MOST_UPLOADING, filter(_uploading, owners), _uploading),
         "transfers": len(trials),
         "since": since,
+        **_over_time(trials, request.since),
         "stuck_count": len(stuck),
         "causes": dict(causes.most_common()),
         "suspects": list(find_suspects(trials)),
@@ -91,6 +94,19 @@ def diagnose(
         "overdue": overdue,
         "pending": pending,
     }
+
+
+def _over_time(trials: list[Trial], since: float) -> Fields:
+    """The periods follow from `since` alone, so that those of several servers can be added up."""
+    period = next((each for each in _PERIODS if since / each <= _MOST_PERIODS), None)
+    period = period or math.ceil(since / _MOST_PERIODS)
+    periods: dict[int, Fields] = {}
+    for trial in trials:
+        began = int(trial.time // period * period)
+        counts = periods.setdefault(began, {"time": began, "transfers": 0, "failed": 0})
+        counts["transfers"] += 1
+        counts["failed"] += trial.cause is not None
+    return {"period": period, "periods": [periods[began] for began in sorted(periods)]}
 
 
 def _uploading(owner: Fields) -> int:
@@ -145,7 +161,7 @@ def _fruitless(storage: Storage, state: JobState) -> int:
 def _last_progress(storage: Storage, state: JobState) -> int:
     def is_repeat(noted_run: int, _: object) -> bool:
         # The server cannot tell which files are append-only, so it compares them all.
-        if len(state.good) > 1 and state.record.run - noted_run >= _FRUITLESS_STARTS:
+        if len(state.good) > 1 and state.record.run - noted_run >= FRUITLESS_STARTS:
             with suppress(CheckpointError):
                 previous, latest = (_content(storage, state.job, n) for n in state.good[-2:])
                 return previous == latest
@@ -176,7 +192,7 @@ def _trials(lines: Iterable[str], identity: Identity, oldest: float) -> Iterator
         telling = cause not in _NO_EVIDENCE and "retry" not in facts
         if (identity.admin or own) and ended >= oldest and telling:
             traits |= {kind: facts[key] for kind, key in _PLATFORM_TRAITS.items() if key in facts}
-            yield Trial(traits, cause)
+            yield Trial(traits, cause, ended)
 
 
 @lru_cache(4096)

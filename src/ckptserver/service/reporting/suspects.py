@@ -25,6 +25,7 @@ class Trial(NamedTuple):
     """Its direction, and whatever else is known of it."""
     cause: str | None
     """Why it failed, if it did."""
+    time: float = 0.0
 
 
 class _Contrast(NamedTuple):

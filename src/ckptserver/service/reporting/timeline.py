@@ -98,7 +98,7 @@ def _lost_work(run: _Run, successor: _Run | None) -> tuple[float, float] | tuple
     kept = [each for each in run.stores if each["number"] <= usable]
     saved = kept[-1] if kept else run.first
     since = saved["time"] - (saved.get("seconds") or 0)
-    if (end := run.end) is not None and end["event"] == "leave":
+    if (end := run.end) is not None and end["event"] == "leave" and _ending(end) != "copied":
         lost = round(max(end["time"] - since, 0), 3)
         return lost, lost
     if end is not None or successor is None:

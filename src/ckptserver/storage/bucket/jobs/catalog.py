@@ -10,6 +10,7 @@ from ....model.fields import Fields
 from ....model.job import JobState
 from ....model.names import Job
 from ...interface import Transition
+from ...latest import Latest
 from ...local.layout import component, is_component
 from ..backend import Listed
 from ..data.uploader import UploadedData
@@ -139,6 +140,10 @@ class Catalog:
     def history(self, job: Job) -> list[Fields]:
         return self.histories.read(key_of(job))
 
+    def latest_events(self, jobs: Sequence[Job], kinds: Sequence[str]) -> list[Latest | None]:
+        with ThreadPoolExecutor(_READ_AT_ONCE, "ckpt-listing") as readers:
+            return list(readers.map(lambda job: self.histories.latest(key_of(job), kinds), jobs))
+
     def owners(self) -> list[str]:
         owners, recorded = set(), self._bucket.folders(JOBS)
         traced = {*recorded, *self._bucket.folders(HISTORY), *self._bucket.folders(DATA)}
@@ -149,14 +154,14 @@ class Catalog:
                 owners.add(state.job.owner)
         return sorted(owners)
 
-    def jobs(self, owner: str) -> Iterator[JobState]:
-        return self._states(component(owner))
+    def jobs(self, owner: str, wanted: Callable[[str], bool] = bool) -> Iterator[JobState]:
+        return self._states(component(owner), wanted)
 
-    def _states(self, owner: str) -> Iterator[JobState]:
+    def _states(self, owner: str, wanted: Callable[[str], bool] = bool) -> Iterator[JobState]:
         job_keys = (
             each._replace(name=f"{owner}/{each.name}")
             for each in self._listing(owner)
-            if is_component(each.name)
+            if is_component(each.name) and ("~" in each.name or wanted(each.name))
         )
         while batch := list(islice(job_keys, 8 * _READ_AT_ONCE)):
             with ThreadPoolExecutor(_READ_AT_ONCE, "ckpt-listing") as readers:

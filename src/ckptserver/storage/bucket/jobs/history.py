@@ -1,13 +1,14 @@
 """A job's history as one bounded object, which any server may add to."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ....model.errors import failure
 from ....model.fields import Fields, dump
 from ....system.locks import KeyedLocks
 from ... import history
-from ..bucket import RACE_PAUSE, Bucket, Pauses
+from ...latest import Latest, latest_in
+from ..bucket import RACE_PAUSE, Bucket, Pauses, Undelivered
 from ..layout import HISTORY
 
 _FAILURES_REMEMBERED = 1024
@@ -24,6 +25,13 @@ class Histories:
     def read(self, job_key: str) -> list[Fields]:
         found = self._bucket.get(f"{HISTORY}/{job_key}")
         return history.parse(found.content) if found else []
+
+    def latest(self, job_key: str, kinds: Sequence[str]) -> Latest | None:
+        try:
+            found = self._bucket.peek(f"{HISTORY}/{job_key}")
+        except Undelivered:
+            return None
+        return latest_in(found.content if found else b"", kinds)
 
     def append(self, job_key: str, event: Fields, is_known: Callable[[], bool]) -> None:
         """One write takes all events that wait."""
