@@ -70,7 +70,7 @@ class Training(ExitStack):
 
     def __init__(self, server, root, framework, processes=1):
         super().__init__()
-        self.server, self.root, self.runs = server, root, 0
+        self.server, self.root, self.runs, self.name = server, root, 0, "train"
         self.text = (EXAMPLES / f"train_{framework}.py").read_text()
         self.command, self.env = [sys.executable, __file__, str(processes)], {}
         if framework == "transformers" and processes > 1:
@@ -102,7 +102,7 @@ class Training(ExitStack):
         self.callback(self.process.kill)
 
     def start(self, *flags, hold_at=None, folder=("--dir", ".")):
-        command = [BIN / "ckpt", "run", "train", *folder, "--deadline=200s", *flags, "--"]
+        command = [BIN / "ckpt", "run", self.name, *folder, "--deadline=200s", *flags, "--"]
         self._start(command + self.command, self.text, self.server.env(), hold_at)
 
     @property

@@ -9,7 +9,7 @@ from ..config.units import parse_time
 from ..model.errors import Invalid
 from ..model.parts import PartName
 from ..protocol import requests
-from .config import StrPath, load_config
+from .config import StrPath, load_config, read_token
 from .net.retry import OnProgress
 from .operations import Operations, Time, restore_request, store_request
 from .restore.checkpoint import Checkpoint
@@ -256,6 +256,30 @@ class Client:
     def unpin(self, job: str, name: str, *, run: int | None = None) -> int:
         """Take a pin off. Returns the number of the checkpoint that had it."""
         return self._ops.unpin(job, name, run)
+
+    def copy(
+        self,
+        source: str,
+        job: str,
+        *,
+        number: int | None = None,
+        pin: str | None = None,
+        force: bool = False,
+        from_token_file: StrPath | None = None,
+        progress: OnProgress | None = None,
+    ) -> Stored:
+        """Have the server copy the newest good checkpoint of `source` to the new job `job`.
+
+        With `force` the job may exist, and any run of it is fenced. The token in `from_token_file`
+        is used to read the source.
+        """
+        from .copying import copy, copy_request
+
+        request = copy_request(source, job, number=number, pin=pin, force=force)
+        token = None if from_token_file is None else read_token(os.fspath(from_token_file))
+        self._saves(source).settle()  # the newest must be the one that the caller has saved last
+        self._saves(job).wait()
+        return copy(self._ops, request, token, self._ops.policy(None, progress))
 
     def remove(self, job: str, *, number: int | None = None) -> str:
         """Remove one checkpoint that has no pin, or the whole job. Returns the job's full name."""

@@ -179,6 +179,7 @@ class AsyncClient:
     reject = _call(Client.reject)
     pin = _call(Client.pin)
     unpin = _call(Client.unpin)
+    copy = _call(Client.copy)
     remove = _call(Client.remove)
     remove_idle = _call(Client.remove_idle)
     start = _call(Client.start)

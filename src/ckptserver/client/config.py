@@ -164,15 +164,15 @@ def _find_token(token: str | None, file: StrPath | None, files: list[str]) -> To
     if not file and (token := os.environ.get("CKPT_TOKEN")):
         return _token_in(token, "CKPT_TOKEN")
     if named := file or os.environ.get("CKPT_TOKEN_FILE"):
-        return _read_token(os.fspath(named))
+        return read_token(os.fspath(named))
     for name in ("CKPT_TOKEN", "CKPT_TOKEN_FILE"):
         # Going on as the local user would look for a bare job's name under another owner.
         if name in os.environ:
             raise Denied(f"{name} is set but empty; give it a value, or unset it")
-    return _read_token(files[0]) if files else None
+    return read_token(files[0]) if files else None
 
 
-def _read_token(path: str) -> Token:
+def read_token(path: str) -> Token:
     try:
         with open(path, "rb") as file:
             return _token_in(decode_text_file(file.read(1 << 16), path), path)

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 from .blocks import digest_of
 from .tree import FILE, Entry
 
-_NOTE_KEY = "ckpt-run.before"
+NOTE_KEY = "ckpt-run.before"
 # Two causes of an overdue checkpoint. A run's further checkpoints do not end the first, since they
 # are what it complains of. The second says that it has ended.
 UNCHANGED, OVER = "unchanged", "over"
@@ -48,14 +48,14 @@ class Content(NamedTuple):
 
 
 def progress_note(run: int, before: Content) -> dict[str, str]:
-    return {_NOTE_KEY: " ".join((str(run), *before))}
+    return {NOTE_KEY: " ".join((str(run), *before))}
 
 
 def last_progress(
     meta: Mapping[str, str], stored_by: int, is_repeat: Callable[[int, Content], bool]
 ) -> int:
     """The run that stored a checkpoint, or the one in its note if it holds nothing new."""
-    run, *digests = meta.get(_NOTE_KEY, "").split(" ")
+    run, *digests = meta.get(NOTE_KEY, "").split(" ")
     before = Content(*digests) if len(digests) == 3 else Content()
     noted = run.isdecimal() and len(run) < 19
     return int(run) if noted and is_repeat(int(run), before) else stored_by

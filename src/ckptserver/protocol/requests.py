@@ -130,6 +130,28 @@ class Restore(Request, kind="restore"):
         check_part(self.part, self.parts)
 
 
+class Copy(Request, kind="copy"):
+    job: str
+    """The one that gets the copy."""
+    source: str
+    key: str
+    number: int | None = None
+    pin: str | None = None
+    force: bool = False
+    run: int | None = None
+    """The run that asks for it. Otherwise the copy begins one."""
+    meta: Mapping[str, str] = MappingProxyType({})
+    """To add to the source's."""
+
+    def check(self) -> None:
+        Restore(job=self.source)
+        if not re.fullmatch(r"[A-Za-z0-9_]{16,48}", self.key):
+            raise Invalid("a copy's key must be 16 to 48 letters, digits or '_'")
+        if self.pin is not None and self.number is not None:
+            raise Invalid("a pin names one checkpoint, so give no number with it")
+        self.meta = check_pairs("metadata", self.meta, limits.MAX_META_BYTES)
+
+
 class Start(Request, kind="start"):
     job: str
     key: str

@@ -44,11 +44,19 @@ class OwnStores(JobProgress):
     def _consider_newest(self) -> None:
         for newest in self._good(self._ops)[-1:]:
             self._progress_run = newest.run or 0
-            if COMMAND in newest.meta:
-                raise Invalid(
-                    f"{newest.job} was run with --dir, and would start from the beginning without "
-                    f"it; add --dir, or start over with `ckpt rm {shlex.quote(newest.job)}`"
-                )
+            self._check_resumable(
+                newest, f", or start over with `ckpt rm {shlex.quote(newest.job)}`"
+            )
+
+    def _check_resumable(self, checkpoint: CheckpointInfo, or_else: str = "") -> None:
+        if COMMAND in checkpoint.meta:
+            raise Invalid(
+                f"{checkpoint.job} was run with --dir, and would start from the beginning without "
+                f"it; add --dir{or_else}"
+            )
+
+    def _seed_notes(self) -> dict[str, str]:
+        return {}
 
     def _good(self, ops: Operations) -> list[CheckpointInfo]:
         with suppress(NotFound):

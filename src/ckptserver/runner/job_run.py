@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ..client.net.retry import check_cancelled
 from ..client.operations import Operations
 from ..client.results import Stored
+from ..model.copies import FINAL
 from ..model.errors import CheckpointError, Finished
 from ..model.names import plural
 from ..system.backoff import pauses
@@ -17,7 +18,6 @@ from ..system.process import raise_descriptor_limit
 from .commit_socket import CommitSocket
 from .folderless import NoFolder, OwnStores
 from .naming.namer import Namer
-from .naming.work import FINAL
 from .options import RunOptions
 from .overdue.alarm import Alarm
 from .processes.child import RESTART_STATUS

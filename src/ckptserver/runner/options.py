@@ -32,6 +32,9 @@ class RunOptions(NamedTuple):
     warn_after: float
     max_restarts: int
     reopen: bool
+    source: str | None
+    """The job to begin from."""
+    from_token_file: str | None
     keep: int | None
     require: list[str]
     force: bool

@@ -13,7 +13,8 @@ from ..client.restore.install import OnReplace, OnStray
 from ..client.results import CheckpointInfo, Restored, Run, RunInfo, Stored
 from ..client.store.sources import Source
 from ..model import limits, paths
-from ..model.errors import CheckpointError, Finished, NotFound, Superseded
+from ..model.copies import FINAL, OF_RESULTS
+from ..model.errors import CheckpointError, Finished, Invalid, NotFound, Superseded
 from ..model.names import check_pairs
 from ..model.progress import Content, last_progress, progress_note
 from ..model.tree import Entry
@@ -21,7 +22,6 @@ from ..protocol.requests import History
 from .images.mark import check_checkpoint
 from .naming import origin
 from .naming.namer import Namer
-from .naming.work import FINAL
 from .notes import DOUBT, SAVED, saved_path, spare
 from .options import RunOptions
 from .overdue.saves import Saves
@@ -29,7 +29,7 @@ from .workdir import links
 from .workdir.folder import Folder
 from .workdir.junk import is_repeat, looks_same
 
-_ABOUT_THE_START = ("CKPT_RESUMED", "CKPT_SAVED")
+_ABOUT_THE_START = ("CKPT_RESUMED", "CKPT_SAVED", "CKPT_FROM_RESULTS")
 
 
 class JobProgress:
@@ -85,6 +85,12 @@ class JobProgress:
             except (Superseded, Finished):
                 if after is None:
                     raise
+        if self.run.resume_from is None and self.options.source:
+            from .seed import Seed
+
+            seed = Seed(self._ops, self.options, self._check_resumable)
+            self.run.resume_from = seed.plant(self.run, self._seed_notes())
+            self._progress_run = self.run.number
         self.newest = self.run.resume_from
         if self.newest is None:
             self._namer.check_released_name(self.options.job)
@@ -102,8 +108,21 @@ class JobProgress:
                     ops.finish(options.job, run=newest.run)
             else:
                 # Before the start, which would fence a healthy run for one that cannot resume.
-                compare_platforms(newest, parse_requirements(options.require), options.force)
-                check_checkpoint(options.image, newest)
+                self._check_resumable(newest)
+
+    def _check_resumable(self, checkpoint: CheckpointInfo) -> None:
+        options = self.options
+        compare_platforms(checkpoint, parse_requirements(options.require), options.force)
+        check_checkpoint(options.image, checkpoint)
+        if checkpoint.parts:
+            raise Invalid(
+                f"checkpoint {checkpoint.number} of {checkpoint.job} is in parts, which its "
+                "program must restore for itself; leave out --dir"
+            )
+
+    def _seed_notes(self) -> dict[str, str]:
+        """So that a requeue finds the job by its copy too."""
+        return self._namer.note({})
 
     def restore(
         self, folder: Folder, on_stray: OnStray | None, on_replace: OnReplace, force: bool
@@ -133,6 +152,8 @@ class JobProgress:
         env = {key: text for key, text in os.environ.items() if key not in _ABOUT_THE_START}
         if self.newest is not None:
             env["CKPT_RESUMED"] = str(self.newest)
+            if OF_RESULTS in self._notes:
+                env["CKPT_FROM_RESULTS"] = "1"
             if (saved := saved_path(self._notes)) is not None and (
                 not saved or saved in self.entries
             ):
@@ -152,7 +173,7 @@ class JobProgress:
                     "name a file that is not under --exclude"
                 )
         elif saved is not None and SAVED not in meta:
-            noted[SAVED] = self._notes[SAVED]
+            noted |= {key: self._notes[key] for key in (SAVED, OF_RESULTS) if key in self._notes}
             if saved and DOUBT in self._notes and looks_same(entries[saved], self.entries):
                 noted[DOUBT] = self._notes[DOUBT]
         return noted

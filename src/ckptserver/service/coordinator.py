@@ -34,6 +34,7 @@ from .space import SpaceAccounts
 from .states import JobStates
 from .stores import Stores
 from .threads import Lane, Lanes
+from .transfer.copying import Copies
 
 _STEPS_PER_BATCH = 256
 _MEASURE_SECONDS = 1.0
@@ -80,7 +81,9 @@ class Service:
         self.jobs = jobs = Jobs(settings, storage, states, space, active, recorder)
         stores = Stores(settings, storage, states, space, retries, active, recorder, lanes, pool)
         self.store = stores.store
-        self.restore = Restores(storage, states, active, lanes, pool).restore
+        restores = Restores(storage, states, active, lanes, pool)
+        self.restore = restores.restore
+        self.copy = Copies(states, jobs, space, stores, restores, recorder, lanes.control).copy
         self.check = partial(check_storage, storage, states)
         self.expiry = Expiry(settings, storage, states, jobs, active, recorder, metrics, tasks)
         self.scrub = Scrub(settings, storage, jobs, recorder, metrics, tasks)

@@ -9,9 +9,10 @@ import pytest
 from ckptserver import Superseded
 from ckptserver.client.config import load_config
 from ckptserver.client.operations import Operations
+from ckptserver.model.copies import FINAL
 from ckptserver.runner.naming import marker
 from ckptserver.runner.naming.namer import Namer
-from ckptserver.runner.naming.work import FINAL, Work
+from ckptserver.runner.naming.work import Work
 from ckptserver.runner.options import RunOptions
 from ckptserver.runner.schedulers import detect, slurm
 from ckptserver.runner.workdir.folder import Folder

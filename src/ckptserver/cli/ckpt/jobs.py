@@ -1,4 +1,4 @@
-"""The commands that change a job: `ckpt start`, `finish`, `pin`, `unpin`, `reject` and `rm`."""
+"""The commands that change a job: `start`, `finish`, `pin`, `unpin`, `reject`, `cp`, `rm`."""
 
 import os
 
@@ -8,7 +8,7 @@ from ...model.names import plural
 from ...runner.naming import origin
 from ..common import argument
 from . import options
-from .display import show, warn
+from .display import ProgressDisplay, show, warn
 from .listing import job_table
 
 
@@ -112,6 +112,33 @@ def reject(arguments: list[str]) -> None:
     with options.connect(flags) as client:
         marked = client.reject(flags.job, number=flags.number, undo=flags.undo)
     show(flags, marked, [f"checkpoint {marked.number} of {marked.job} is {marked.state}"])
+
+
+def cp(arguments: list[str]) -> None:
+    parser = options.command(
+        "cp",
+        "Copy the newest good checkpoint of the job FROM, with all its parts, to the new job TO.\n"
+        "The server does the work, and no data crosses the network.",
+        "ckpt cp train train-lr2",
+        "ckpt cp train release-1 --pin best",
+        "ckpt cp alice/train mine --from-token-file alice.token",
+        usage="ckpt cp FROM TO [options]",
+    )
+    add = parser.add_argument
+    add("source", metavar="FROM")
+    add("job", metavar="TO")
+    options.add_number(parser, "this checkpoint of FROM, and no other")
+    add("--pin", metavar="NAME", help="the checkpoint of FROM with this pin, and no other")
+    add("--force", action="store_true", help="copy although TO exists, and stop any run of it")
+    add("--from-token-file", metavar="FILE", help="read FROM with this token, and not as yourself")
+    flags = parser.parse_args(arguments)
+    with options.connect(flags) as client, ProgressDisplay(flags, "copying") as display:
+        how = options.pick(flags, "number", "pin", "force", "from_token_file")
+        copied = client.copy(flags.source, flags.job, progress=display, **how)
+    label = f"{copied.label}, " if copied.label else ""
+    size = f"{label}{plural(copied.files, 'file')}, {format_size(copied.bytes)}"
+    line = f"copied {flags.source} to checkpoint {copied.number} of {copied.job}: {size}"
+    show(flags, copied, [line])
 
 
 def rm(arguments: list[str]) -> None:

@@ -23,6 +23,7 @@ COMMANDS = {
     "pin": ("jobs", "name a checkpoint, and keep it from being pruned"),
     "unpin": ("jobs", "take a pin off"),
     "reject": ("jobs", "set a checkpoint aside"),
+    "cp": ("jobs", "copy a checkpoint to another job, on the server"),
     "rm": ("jobs", "remove a checkpoint, a job, or idle jobs"),
     "history": ("history", "show a job's runs, and the work lost at each eviction"),
     "doctor": ("doctor", "check the way to the server, and find what failures share"),

@@ -11,6 +11,7 @@ from ...client.config import load_config
 from ...client.operations import Operations
 from ...client.requirements import parse_requirements
 from ...model.errors import Invalid
+from ...model.names import parse_job
 from ...runner import schedulers
 from ...runner.job_run import JobRun
 from ...runner.options import RunOptions
@@ -95,6 +96,13 @@ def _parser() -> Parser:
     )
     options.add_keep(parser)
     add("--reopen", action="store_true", help="run a finished job again")
+    add(
+        "--from",
+        dest="source",
+        metavar="JOB",
+        help="with no checkpoint of its own, begin from that job's newest",
+    )
+    add("--from-token-file", metavar="FILE", help="read that job with this token")
     options.add_transfer_options(
         parser, "resume only where this matches: os, kernel, arch, libc, host, or KEY=VALUE"
     )
@@ -115,6 +123,8 @@ def _parse(arguments: list[str]) -> Namespace:
     if problem := next(_problems(flags), None):
         parser.error(problem)
     parse_requirements(flags.require)
+    if flags.source:
+        parse_job(flags.source, "caller")
     flags.dir = flags.dir or ""
     if not (flags.evict_signal or flags.save_signal or flags.save_command or flags.image):
         flags.evict_signal = signal.SIGTERM
@@ -128,6 +138,7 @@ def _given(flags: Namespace, *names: str) -> list[str]:
 def _problems(flags: Namespace) -> Iterator[str]:
     texts = {"the command": flags.command[0], "--dir": flags.dir, "--cwd": flags.cwd}
     texts |= {"--done-if": flags.done_if, "--save-command": flags.save_command}
+    texts |= {"--from": flags.source, "--from-token-file": flags.from_token_file}
     yield from (
         f"{name} is empty text; is a variable unset?" for name in texts if texts[name] == ""
     )
@@ -139,6 +150,8 @@ def _problems(flags: Namespace) -> Iterator[str]:
             "--every needs a way to bring a save about: --save-signal, --save-command or --image; "
             "for Lightning or the Trainer, add --save-signal USR1 or use Checkpointer(every=...)"
         )
+    if flags.from_token_file and not flags.source:
+        yield "--from-token-file needs --from, the job that it is for"
     if flags.every == 0:
         yield "--every must be more than 0; leave it out to save only at an eviction"
     if flags.save_signal in (signal.SIGKILL, signal.SIGSTOP):
@@ -170,6 +183,7 @@ def run(arguments: list[str]) -> int:
         warn=warn,
         **options.pick(flags, "command", "done_if", "evict_signal", "deadline", "max_restarts"),
         **options.pick(flags, "every", "save_signal", "save_command", "image"),
+        **options.pick(flags, "source", "from_token_file"),
         **options.pick(flags, "reopen", "keep", "require", "force", "compress", "warn_after"),
     )
     with closing(Operations(load_config(flags.server, timeout=flags.timeout), warn)) as ops:

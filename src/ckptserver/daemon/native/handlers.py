@@ -9,6 +9,7 @@ from ...model.errors import failure
 from ...model.fields import Fields
 from ...protocol import frames
 from ...protocol.requests import Cancel, Probe, Request, Transfers
+from .copying import serve_copy
 from .restoring import serve_restore
 from .session import Handler, Session
 from .storing import serve_store
@@ -58,6 +59,7 @@ HANDLERS: dict[str, Handler] = {
     **{each.kind: partial(_serve_call, each) for each in Request.__subclasses__()},
     "store": serve_store,
     "restore": serve_restore,
+    "copy": serve_copy,
     "probe": _serve_probe,
     "transfers": _serve_transfers,
     "cancel": _serve_cancel,

@@ -55,12 +55,20 @@ class Identity:
         return [*self.key] in entry.keys
 
     def find(self, entries: list[Entry]) -> Entry | None:
-        """A job's only training is still itself after an edit, until it has ended."""
+        """A job's only training is still itself after an edit, until it has ended.
+
+        A job that begins from another's results is meant to go on with other arguments.
+        """
         for entry in filter(self.matches, entries):
             return entry
         match entries:
             case [only] if not (only.has_ended or only.is_of_this_run):
                 return only if Key(*only.keys[0]).turn == self.key.turn else None
+            case [only] if only.is_anothers_result:
+                theirs = Key(*only.keys[0])
+                return (
+                    only if (theirs.site, theirs.turn) == (self.key.site, self.key.turn) else None
+                )
         return None
 
     def near_miss(self, entries: list[Entry]) -> Entry | None:

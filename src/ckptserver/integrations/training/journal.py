@@ -31,6 +31,10 @@ class Entry(NamedTuple):
         return self.run == this_run()
 
     @property
+    def is_anothers_result(self) -> bool:
+        return "CKPT_FROM_RESULTS" in os.environ and self.run[0] != this_run()[0]
+
+    @property
     def has_ended(self) -> bool:
         return self.save.stopped_under is not None
 

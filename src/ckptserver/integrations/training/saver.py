@@ -113,7 +113,7 @@ class Saver:
                 )
             return
         differs = traits not in entry.traits and not self.identity.is_named
-        if differs and entry.has_ended:
+        if differs and entry.has_ended and not entry.is_anothers_result:
             raise Invalid(
                 f"another training has ended at {entry.save.path}, in this one's place; {CURE}"
             )

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from ...client.operations import Operations
 from ...client.results import CheckpointInfo, JobInfo, RunInfo
+from ...model.copies import FINAL, WORK
 from ...model.errors import Damaged, Denied, NotFound
 from ...protocol.requests import History, Jobs
 from ..options import RunOptions
@@ -15,7 +16,7 @@ from ..schedulers.base import Scheduler
 from ..workdir.folder import Folder
 from .marker import Marker
 from .match import Matcher, Slot
-from .work import COMMAND, FINAL, WORK, Work, command_digest
+from .work import COMMAND, Work, command_digest
 
 # A call that died before its start leaves a gap in the names.
 _GAP = 2

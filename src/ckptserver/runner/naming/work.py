@@ -18,10 +18,8 @@ from ...model.blocks import digest_of
 from ...system.disk import durable
 from ..workdir.folder import Folder
 
-# Keys in a checkpoint's metadata.
 COMMAND = "ckpt-run.command"
-FINAL = "ckpt-run.final"
-WORK = "ckpt-run.work"
+"""A key in a checkpoint's metadata."""
 
 _PATHS_READ = 1000
 _FILES_FOLLOWED = 16

@@ -264,7 +264,7 @@ class Incoming:
             time=time.time(),
             label=request.label,
             meta=dict(request.meta),
-            platform=transfer.caller.platform,
+            platform=transfer.made_on or transfer.caller.platform,
             require=dict(request.require),
             files=manifest.files,
             bytes=manifest.size,

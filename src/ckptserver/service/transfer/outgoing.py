@@ -11,8 +11,10 @@ from ...model import paths
 from ...model.blocks import BLOCK_SIZE
 from ...model.errors import CheckpointError, Damaged, Invalid
 from ...model.job import JobState, check_part
+from ...model.manifest import read_entries
 from ...model.parts import Part
 from ...model.summary import Summary
+from ...model.tree import Entry
 from ...storage.interface import Reader, as_damage
 from ...system.disk.blockfile import BlockFile
 from ...system.disk.buffers import BufferPool
@@ -66,6 +68,10 @@ class Outgoing:
 
     def manifest(self) -> Batches[bytes]:
         return self.lane.batches(self._reader.manifest(), len, BLOCK_SIZE)
+
+    def entries(self) -> Iterator[Entry]:
+        """Blocking."""
+        return read_entries(self._reader.manifest())
 
     def open_part(self, part: int) -> None:
         """Blocking. From now on, all is about this part of the checkpoint."""

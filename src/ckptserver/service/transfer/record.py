@@ -91,6 +91,8 @@ class Transfer:
     parts: int | None = None
     step: Fields = field(factory=dict)
     """What the history says of a part's whole step, since it may lose the other parts' lines."""
+    made_on: dict[str, str] | None = None
+    """The platform of a copy's source, where its data was made."""
     notes: Fields = field(factory=dict)
     """Further facts for the record, on what it was for."""
     retry: bool = False

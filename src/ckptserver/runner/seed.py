@@ -1,0 +1,72 @@
+"""`--from`: a job that has no checkpoint gets a copy of another job's newest.
+
+From then on it is the job's own, so every way of resuming works as it always does, and nothing
+depends on the other job.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import closing
+
+from ..client.config import read_token
+from ..client.copying import copy, copy_request
+from ..client.operations import Operations
+from ..client.results import CheckpointInfo, Run, read_result
+from ..model.copies import copied_meta
+from ..model.errors import CheckpointError, Damaged, NotFound
+from .options import RunOptions
+
+
+class Seed:
+    def __init__(
+        self, ops: Operations, options: RunOptions, check: Callable[[CheckpointInfo], None]
+    ) -> None:
+        """`check` raises unless this run could go on from a checkpoint."""
+        self._ops = ops
+        self._options = options
+        self._check = check
+        self._source = options.source or ""
+
+    def _newest(self, reading: Operations) -> CheckpointInfo:
+        listed = reading.list(self._source)
+        if not (good := [each for each in listed if each.state == "good"]):
+            kind, usable = (Damaged, "usable ") if listed else (NotFound, "")
+            raise kind(f"{self._source} has no {usable}checkpoint")
+        newest, last = good[-1], listed[-1]
+        if last is not newest:
+            self._options.warn(f"checkpoint {last.number} of {last.job} is {last.state}")
+        # Before the copy, which would be there to stay although the job could not use it.
+        meta = copied_meta(newest.meta, newest.job, newest.number, {})
+        self._check(read_result(CheckpointInfo, vars(newest), meta=meta))
+        return newest
+
+    def plant(self, run: Run, meta: Mapping[str, str]) -> int:
+        """Returns the copy's number. A run that gets none has failed."""
+        try:
+            return self._copy(run, meta)
+        except CheckpointError as error:
+            cause = f"{run.job} cannot begin from {self._source}: {error}"
+            self._ops.leave(run, "failed", cause)
+            raise type(error)(cause, error.code, error.retry) from None
+
+    def _copy(self, run: Run, meta: Mapping[str, str]) -> int:
+        ops, file = self._ops, self._options.from_token_file
+        token = None if file is None else read_token(file)
+        config = ops.config._replace(token=token or ops.config.token)
+        with closing(Operations(config, ops.warn)) as reading:
+            newest = self._newest(reading)
+            while True:
+                fields = {"number": newest.number, "run": run.number, "meta": meta}
+                try:
+                    copied = copy(
+                        ops, copy_request(newest.job, run.job, **fields), token, ops.policy()
+                    )
+                    break
+                except (NotFound, Damaged):  # it has been pruned or marked just now
+                    failed, newest = newest, self._newest(reading)
+                    if newest.number == failed.number:
+                        raise
+        self._options.tell(
+            f"{run.job} has no checkpoint, so it begins from a copy of checkpoint {newest.number} "
+            f"of {newest.job}"
+        )
+        return copied.number or 0
