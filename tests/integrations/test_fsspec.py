@@ -86,6 +86,16 @@ def test_above_the_checkpoints_are_owners_and_jobs(server, client, fs, tree):
         fs.exists("bob/secret/-/latest/f")
 
 
+def test_a_colleague_reads_with_a_token_for_one_job(server, client, tree):
+    for job in ("sim", "other"):
+        client.store(job, tree(FILES))
+    fs = mount(server, token=client.token(job="sim", read_only=True))
+    assert fs.glob("*/*/-/latest/a.txt") == [f"{LATEST}/a.txt"]
+    assert fs.cat(f"{LATEST}/a.txt") == FILES["a.txt"]
+    with pytest.raises(Denied):
+        fs.isdir("alice/other/-")
+
+
 def test_what_is_not_there_does_not_exist(client, fs, tree):
     assert not fs.exists(f"{LATEST}/a.txt")
     client.start("sim")

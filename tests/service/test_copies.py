@@ -22,7 +22,7 @@ from tests.support.commands import assert_fails, succeeded
 from tests.support.proxy import DOWN, Fault
 from tests.support.servers import eventually
 from tests.support.spools import fill, get, put, states, stored_file
-from tests.support.trees import MIB, flip_bit, noise, snapshot
+from tests.support.trees import MIB, contents, flip_bit, noise, snapshot
 
 
 @pytest.fixture(params=["spool", "fleet"])
@@ -105,6 +105,17 @@ def test_a_copy_is_the_same_and_outlives_its_source(servers, tree, tmp_path, tar
     assert one.jobs()[0].bytes < 3 * MIB
 
 
+@pytest.mark.lengthy
+def test_a_copy_of_many_files_and_large_ones_is_whole(servers, tree, target):
+    files = {f"{index}": noise(index * 37, index) for index in range(400)}
+    files |= {f"{index}x": noise(9 * MIB + index, index) for index in (1, 200, 399)}
+    one, other = (each.client() for each in servers)
+    one.store("sim", tree(files))
+    other.copy("sim", "fork")
+    one.restore("fork", target)
+    assert contents(target) == files
+
+
 def test_parts_are_copied_as_parts(servers):
     one, other = (each.client() for each in servers)
     put_parts(one, "sim", b"x")
@@ -123,6 +134,7 @@ def test_the_command_takes_a_number_or_a_pin_and_is_on_record(server, client):
     assert [get(client, job) for job in "ab"] == [b"best", b"2"]
     assert not stored_file(server, 1, job="alice/a").samefile(stored_file(server, 1))
     assert_fails(server.ckpt("cp", "sim", "a"), 2, "alice/a exists", "--force")
+    assert_fails(server.ckpt("cp", "sim", "."), 2, "is no job", "ckpt restore")
 
     line = server.transfers()[3]
     assert (line["kind"], line["job"], line["source"], line["source_number"]) == (

@@ -132,6 +132,9 @@ def cp(arguments: list[str]) -> None:
     add("--force", action="store_true", help="copy although TO exists, and stop any run of it")
     add("--from-token-file", metavar="FILE", help="read FROM with this token, and not as yourself")
     flags = parser.parse_args(arguments)
+    for name in (flags.source, flags.job):
+        if name.partition("/")[0] in ("", ".", "..", "~") or "://" in name:
+            parser.error(f"{name!r} is no job; for files, use `ckpt store` or `ckpt restore`")
     with options.connect(flags) as client, ProgressDisplay(flags, "copying") as display:
         how = options.pick(flags, "number", "pin", "force", "from_token_file")
         copied = client.copy(flags.source, flags.job, progress=display, **how)
