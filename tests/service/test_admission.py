@@ -196,7 +196,7 @@ def test_a_queued_store_says_so_holds_nothing_and_then_runs(jammed, tree, target
         storing = pool.submit(server.client().store, "sim", tree(files), progress=seen.append)
         eventually(lambda: seen)
         assert (seen[0].phase, seen[0].position, queued(server)) == ("queued", 1, 1)
-        assert len(os.listdir(server.spool / "uploads")) == 1
+        assert not os.listdir(server.spool / "uploads")
         assert server.client().restore("old", target).files == 1
         assert holder.call("commit", files=0, bytes=0)["type"] == "ok"
         assert storing.result().number == 1
@@ -209,7 +209,7 @@ def test_a_queued_store_says_so_holds_nothing_and_then_runs(jammed, tree, target
 @pytest.mark.lengthy
 def test_ckpt_says_that_it_is_queued_and_gives_up_at_its_deadline(jammed, tree):
     server, _ = jammed
-    result = server.ckpt("store", "sim", tree({"a": "a"}), "--deadline", "2s")
+    result = server.ckpt("store", "sim", tree({"a": noise(MIB)}), "--deadline", "2s")
     assert result.returncode == 4
     assert "queued at the server, in place 1" in result.stderr
     assert "deadline" in result.stderr
@@ -228,12 +228,28 @@ def test_a_store_that_breaks_in_the_queue_keeps_its_run(jammed, tree):
             server.client().start("sim")
 
     with Proxy(server) as proxy, pytest.raises(Superseded):
-        server.client(via=proxy).store("sim", tree({"a": "a"}), progress=replace_the_run)
+        server.client(via=proxy).store("sim", tree({"a": noise(MIB)}), progress=replace_the_run)
 
 
 def test_a_queue_that_stands_still_times_out(jammed, tree):
     with pytest.raises(Unavailable, match="no progress"):
-        jammed[0].client(timeout=1).store("sim", tree({"a": "a"}))
+        jammed[0].client(timeout=1).store("sim", tree({"a": noise(MIB)}))
+
+
+def test_a_small_store_needs_no_turn_until_it_turns_out_large(jammed, tree):
+    server, holder = jammed
+    assert server.client().store("sim", tree({"a": "a"})).number == 1
+    with logged_in(server) as peer:
+        assert peer.begin_store("sim")["type"] == "ready"
+        peer.send_file("a", b"still small")
+        assert peer.call("commit", files=1, bytes=11)["number"] == 2
+        assert peer.begin_store("sim", upload="v" * 32)["type"] == "ready"
+        peer.send_file("a", noise(65 << 10))
+        peer.send("commit", files=1, bytes=65 << 10)
+        eventually(lambda: queued(server))
+        assert len(server.client().list("sim")) == 2
+        assert holder.call("commit", files=0, bytes=0)["type"] == "ok"
+        assert peer.receive()["number"] == 3
 
 
 def test_a_stalled_sender_does_not_hold_up_the_next(serve, tree):

@@ -221,8 +221,8 @@ def test_a_long_files_manifest_goes_to_the_disk_while_the_file_arrives(server, m
         peer.begin_store("sim")
         peer.send_file("zeros", b"", size=None)
         peer.socket.sendall(1100 * ZERO_BLOCK)
-        (upload,) = os.listdir(server.spool / "uploads")
-        eventually(lambda: os.path.getsize(server.spool / "uploads" / upload / "manifest.jsonl"))
+        uploads = server.spool / "uploads"
+        eventually(lambda: sum(map(os.path.getsize, uploads.glob("*/manifest.jsonl"))))
 
 
 def test_checkpoints_of_links_are_not_credited_with_data_that_they_leave(

@@ -9,8 +9,10 @@ import socket
 import ssl
 import struct
 import termios
+import threading
+import time
 from collections.abc import AsyncIterable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TypeVar, TypeVarTuple
 
 import trio
@@ -47,6 +49,8 @@ class Channel:
         self._read_ahead = _READ_AHEAD
         self._calls = 0
         self._reset: OSError | None = None
+        # OpenSSL allows one call at a time, and a notice may go out while a thread receives.
+        self._exclusive: AbstractContextManager[object] = nullcontext()
 
     @property
     def _ended(self) -> Ended:
@@ -104,7 +108,7 @@ class Channel:
             )
         except OSError as error:
             raise peer_lost(error) from None
-        self.socket = secured
+        self.socket, self._exclusive = secured, threading.Lock()
         await self._call(False, secured.do_handshake)
 
     async def _receive_more(self, most: int) -> None:
@@ -135,21 +139,60 @@ class Channel:
     async def header(self) -> Header:
         while (header := self.decoder.take_header()) is None:
             await self._receive_more(self._read_ahead)
-        # After a whole block another is likely, and that one should land in place, uncopied.
-        self._read_ahead = frames.HEADER_SIZE if header.length == BLOCK_SIZE else _READ_AHEAD
+        self._expect_after(header)
         return header
 
-    async def payload(self, length: int, counted_in: Transfer | None = None) -> bytes:
-        try:
-            while (payload := self.decoder.take(length)) is None:
-                await self._receive_more(min(length - len(self.decoder), _READ_AHEAD))
-        except BaseException:
-            length = len(self.decoder)
-            raise
-        finally:
-            if counted_in is not None:
-                counted_in.moved += length
+    def _expect_after(self, header: Header) -> None:
+        # After a whole block another is likely, and that one should land in place, uncopied.
+        self._read_ahead = frames.HEADER_SIZE if header.length == BLOCK_SIZE else _READ_AHEAD
+
+    async def payload(self, length: int) -> bytes:
+        while (payload := self.decoder.take(length)) is None:
+            await self._receive_more(min(length - len(self.decoder), _READ_AHEAD))
         return payload
+
+    def take_frame(self) -> tuple[Header, Fields] | None:
+        """The next frame, if it has arrived. Only a message comes with its payload read."""
+        if (header := self.decoder.peek_header()) is None:
+            return None
+        self._expect_after(header)
+        is_message = header.kind == frames.MESSAGE
+        if (payload := self.decoder.take(header.length * is_message, frames.HEADER_SIZE)) is None:
+            return None
+        return header, frames.parse_message(header, payload) if is_message else {}
+
+    def receive_within(self, seconds: float) -> bool:
+        """For a thread. Whether more has come for `take_frame` that soon."""
+        data = self._call_until(time.monotonic() + seconds, self.socket.recv, self._read_ahead)
+        self.decoder.feed(data or b"")
+        return data is not None
+
+    def fill_within(self, target: memoryview, seconds: float, counted_in: Transfer) -> int:
+        """For a thread. Gives how much of the payload has come that soon."""
+        until, filled = time.monotonic() + seconds, 0
+        got: int | None = self.decoder.drain_into(target)
+        while got is not None:
+            counted_in.moved += got
+            if (filled := filled + got) == len(target):
+                break
+            got = self._call_until(until, self._receive_into, target[filled:])
+        return filled
+
+    def _call_until(self, until: float, receive: Callable[[*Args], T], *args: *Args) -> T | None:
+        while True:
+            try:
+                with self._exclusive:
+                    got = receive(*args)
+            except WOULD_BLOCK:
+                (poll := select.poll()).register(self.socket, select.POLLIN)
+                if (left := until - time.monotonic()) <= 0 or not poll.poll(left * 1000):
+                    return None
+            except OSError as error:
+                raise peer_lost(error) from None
+            else:
+                if not got:
+                    raise self._ended
+                return got
 
     async def payload_into(self, target: memoryview, counted_in: Transfer) -> None:
         got = filled = self.decoder.drain_into(target)
@@ -218,7 +261,8 @@ class Channel:
             return True
         self._unsent = self._unsent or data
         try:
-            self._unsent = self._unsent[self.socket.send(self._unsent) :]
+            with self._exclusive:
+                self._unsent = self._unsent[self.socket.send(self._unsent) :]
         except WOULD_BLOCK:
             pass
         except OSError as error:

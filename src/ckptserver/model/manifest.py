@@ -26,6 +26,7 @@ class ManifestWriter:
     """Checks a stream of entries and blocks, and turns it into manifest lines."""
 
     def __init__(self, max_entries: int) -> None:
+        self.entries = 0
         self.files = 0
         self.size = 0
         self.length = 0
@@ -53,7 +54,8 @@ class ManifestWriter:
 
     def add_entry(self, entry: Entry) -> None:
         self._rules.add(entry)
-        if len(self._rules) > self._max_entries:
+        self.entries += 1
+        if self.entries > self._max_entries:
             raise too_many_entries(self._max_entries)
         self.files += entry.kind != FOLDER
         self._entry_hash = xxh3_128(b"\0".join((entry.kind.encode(), entry.path, entry.target)))

@@ -125,11 +125,11 @@ class Decoder:
             del self._buffer[:HEADER_SIZE]
         return header
 
-    def take(self, length: int) -> bytes | None:
-        if len(self._buffer) < length:
+    def take(self, length: int, skipping: int = 0) -> bytes | None:
+        if len(self._buffer) < (end := skipping + length):
             return None
-        taken = bytes(self._buffer[:length])
-        del self._buffer[:length]
+        taken = bytes(self._buffer[skipping:end])
+        del self._buffer[:end]
         return taken
 
     def drain_into(self, target: memoryview) -> int:

@@ -81,16 +81,20 @@ class ActiveTransfers:
             if not self._jobs[job]:
                 del self._jobs[job]
 
+    def enter(self, transfer: Transfer, idle: bool = False) -> Turn:
+        """Join the queue. An `idle` transfer does so only once it waits for its turn."""
+        queue, held_up = self._queues[transfer.direction], self._held_up(transfer)
+        turn = self._turns[transfer] = queue.enter(transfer, transfer.deadline, held_up, idle)
+        if not idle:
+            self._entered.set()
+        if turn.queued:
+            transfer.notify()
+        return turn
+
     async def wait_for_turn(self, transfer: Transfer) -> None:
         """The first call joins the queue. Call again between blocks, as a slot can be lost."""
-        if (turn := self._turns[transfer]) is None:
-            self._entered.set()
-            queue, held_up = self._queues[transfer.direction], self._held_up(transfer)
-            turn = queue.enter(transfer, transfer.deadline, held_up)
-            self._turns[transfer] = turn
-            if turn.queued:
-                transfer.notify()
-        elif turn.idle:
+        turn = self._turns[transfer] or self.enter(transfer)
+        if turn.idle:
             self._entered.set()
         await turn.wait()
 

@@ -16,7 +16,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 import trio
 
@@ -38,7 +38,7 @@ _MAX_SLOW = 1024
 _MAX_SLOW_PER_OWNER = 256
 
 
-class _State(Enum):
+class _State(IntEnum):
     QUEUED = auto()
     RUNNING = auto()
     SLOW = auto()
@@ -76,6 +76,15 @@ class Turn:
     @property
     def idle(self) -> bool:
         return self.state is _State.IDLE
+
+    @property
+    def running(self) -> bool:
+        return self.state is _State.RUNNING
+
+    @property
+    def waiting(self) -> bool:
+        """Whether it must `wait` before it moves more. Any thread may ask."""
+        return self.state is _State.QUEUED or self.state is _State.IDLE
 
     @property
     def remaining(self) -> float:
@@ -159,13 +168,22 @@ class Admission:
         return self._ended_bytes + sum(turn.transfer.settled for turn in self.running)
 
     def enter(
-        self, transfer: Transfer, deadline: float | None, held_up: Callable[[], bool] | None = None
+        self,
+        transfer: Transfer,
+        deadline: float | None,
+        held_up: Callable[[], bool] | None = None,
+        idle: bool = False,
     ) -> Turn:
-        """`held_up` tells whether it waits on something of its own, by default its peer."""
+        """`held_up` tells whether it waits on something of its own, by default its peer.
+
+        An `idle` one joins the queue only when it first waits.
+        """
         due = math.inf if deadline is None else trio.current_time() + deadline
         turn = Turn(self, transfer, due, next(self._counter), held_up or transfer.waiting_for_peer)
-        self._enqueue(turn)
-        self._fill()
+        if idle:
+            self._move(turn, _State.IDLE)
+        else:
+            self.wake(turn)
         return turn
 
     def rest(self, turn: Turn) -> None:
@@ -180,6 +198,8 @@ class Admission:
         self._step_out(turn, _State.ENDED)
 
     def _step_out(self, turn: Turn, state: _State) -> None:
+        if turn.state is state:
+            return
         if turn.state is _State.RUNNING:
             self._ended_bytes += turn.transfer.settled + 1
         self._move(turn, state)

@@ -13,10 +13,9 @@ from ..model.errors import Damaged, NotFound, Unavailable
 from ..model.job import JobState
 from ..model.manifest import too_many_entries
 from ..model.names import Job
-from ..model.summary import Summary
 from ..protocol.requests import Store
 from ..storage.interface import Reader, Storage, Upload
-from ..storage.usage import Usage
+from ..storage.usage import NOTHING, Usage
 from ..system.disk.buffers import BufferPool
 from ..system.locks import KeyedLocks
 from .active import ActiveTransfers
@@ -27,7 +26,7 @@ from .retries import Retries
 from .space import SpaceAccounts
 from .states import JobStates
 from .threads import Lane, Lanes
-from .transfer.incoming import Incoming, StoreGrant, least_usage
+from .transfer.incoming import SMALL_BYTES, Coordinator, Incoming, StoreGrant, least_usage
 from .transfer.record import Ended, Transfer
 from .transfer.reservations import Reservation
 
@@ -50,6 +49,14 @@ def _check_not_overtaken(transfer: Transfer, upload: str, highest: int, state: J
     """While a server is frozen, its client may store this elsewhere, and later steps after it."""
     if state.highest > highest and state.number_of(upload) is None and transfer.is_abandoned():
         raise Ended("peer-reset", "its client has gone, and the job has a newer checkpoint")
+
+
+def _is_small(request: Store, state: JobState) -> bool:
+    """A stream that tells no size is taken to be like the job's last checkpoint."""
+    if (size := request.size) is None and state.good:
+        newest = state.summaries[state.good[-1]]
+        size = newest.bytes // (newest.parts or 1)
+    return size is not None and size <= SMALL_BYTES
 
 
 @define
@@ -83,39 +90,53 @@ class Stores:
             with writer.until_displaced():
                 try:
                     async with self._gate(transfer, control):
-                        state, upload, reservation = await control.run(
+                        state, upload, reservation, small = await control.run(
                             self._admit, transfer, request, held
                         )
-                    await active.wait_for_turn(transfer)
+                    turn = active.enter(transfer, idle=small)
+                    if turn.queued:
+                        await active.wait_for_turn(transfer)
                     if transfer.waited > _FRESH_SECONDS:
                         async with self._gate(transfer, control):
                             state = await control.run(self._check, transfer, request)
                 except _Repeated as repeated:
                     transfer.on_record = False  # the first try was the transfer
                     return repeated.first_answer
-                # A small store has no blocks to be offered, and is opened by its commit's thread.
-                small = request.size is not None and request.size <= _WORTH_A_DELTA
-                open_now = not small or request.delta or bool(upload.earlier.data)
-                number, base = 0, None
-                if open_now:
-                    number, base = await control.run(self._open, request, state, upload, held)
-                grant = StoreGrant(request, self._settings.max_files, is_open=open_now)
-                wait = partial(active.wait_for_turn, transfer)
-                take = partial(self._take_room, reservation)
-                report = partial(self._note_fault, transfer.job, number)
-                incoming = Incoming(
-                    grant, transfer, upload, base, self._pool, bulk, wait, take, report
+                number, base = self._base_of(request, state), None
+                # With no blocks to offer, it is opened by its first write.
+                if open_now := number is not None or bool(upload.earlier.data):
+                    base = await control.run(self._open, transfer, number, upload, held)
+                check = partial(_check_not_overtaken, transfer, request.upload, state.highest)
+                results: list[StoreResult] = []
+
+                def commit() -> None:
+                    results.append(self._commit(incoming, reservation, group, check, held))
+
+                def stint(work: Callable[[], None]) -> None:
+                    work()
+                    if incoming.ended and incoming.is_small:  # it holds no slot to give up
+                        incoming.seal() if request.part is not None else commit()
+
+                coordinator = Coordinator(
+                    turn,
+                    partial(active.wait_for_turn, transfer),
+                    partial(self._take_room, reservation),
+                    partial(self._note_fault, transfer.job, number or 0),
+                    lambda work: bulk.run(stint, work),
                 )
+                grant = StoreGrant(request, self._settings.max_files, open_now, small)
+                incoming = Incoming(grant, transfer, upload, base, self._pool, bulk, coordinator)
                 held.callback(incoming.close)
+                self._space.ledger.use(reservation, NOTHING)  # from now on it can lapse
                 await receive(incoming)
                 # The link is free from here on, so the next store need not wait for our fsyncs.
                 active.release_slot(transfer)
-                sealed = None if request.part is None else await bulk.run(incoming.seal)
-                check = partial(_check_not_overtaken, transfer, request.upload, state.highest)
-                async with self._gate(transfer, bulk):
-                    return await bulk.run(
-                        self._commit, incoming, sealed, reservation, group, check, held
-                    )
+                if request.part is not None and incoming.summary is None:
+                    await bulk.run(incoming.seal)
+                if not results:
+                    async with self._gate(transfer, bulk):
+                        await bulk.run(commit)
+                return results[0]
 
     def _gate(self, transfer: Transfer, lane: Lane) -> AbstractAsyncContextManager[object]:
         """A job's parts wait for each other's commit, and must not take every thread to do so."""
@@ -135,7 +156,7 @@ class Stores:
 
     def _admit(
         self, transfer: Transfer, request: Store, held: ExitStack
-    ) -> tuple[JobState, Upload, Reservation]:
+    ) -> tuple[JobState, Upload, Reservation, bool]:
         """It opens nothing, or thousands of queued stores would use up the descriptors."""
         state = self._check(transfer, request)
         if state.good:
@@ -146,42 +167,47 @@ class Stores:
         held.callback(self._let_go, lambda: upload.close(keep=transfer.may_resume))
         with self._space.expecting(transfer, request, state.highest):
             self._space.reserve(reservation, least_usage(request), upload.earlier)
-        return state, upload, reservation
+        small = _is_small(request, state) and not upload.earlier.data
+        return state, upload, reservation, small
 
-    def _open(
-        self, request: Store, state: JobState, upload: Upload, held: ExitStack
-    ) -> tuple[int, Reader | None]:
-        """Gives the checkpoint that a delta can be made against, if there is one."""
-        upload.open()
+    def _base_of(self, request: Store, state: JobState) -> int | None:
+        """The checkpoint that a delta can be made against, if there is one."""
         for number in state.good[-1:] if request.delta else ():
             summary, part = state.summaries[number], request.part
             alike = summary.parts is None if part is None else part < (summary.parts or 0)
-            reachable = not self._unreachable_bases.get((state.job, number))
-            if alike and reachable and summary.stored_bytes > _WORTH_A_DELTA:
-                try:
-                    base = self._storage.open_checkpoint(state.job, number, part)
-                    held.callback(self._let_go, base.close)
-                    return number, base
-                except Unavailable as error:
-                    self._note_fault(state.job, number, error)
-                except (NotFound, Damaged):
-                    pass  # a store must not depend on its predecessor
-        return 0, None
+            worthwhile = alike and summary.stored_bytes > _WORTH_A_DELTA
+            if worthwhile and not self._unreachable_bases.get((state.job, number)):
+                return number
+        return None
 
-    async def _take_room(self, reservation: Reservation, size: Usage) -> None:
+    def _open(
+        self, transfer: Transfer, number: int | None, upload: Upload, held: ExitStack
+    ) -> Reader | None:
+        upload.open()
+        if number is not None:
+            try:
+                base = self._storage.open_checkpoint(transfer.job, number, transfer.part)
+                held.callback(self._let_go, base.close)
+                return base
+            except Unavailable as error:
+                self._note_fault(transfer.job, number, error)
+            except (NotFound, Damaged):
+                pass  # a store must not depend on its predecessor
+        return None
+
+    def _take_room(self, reservation: Reservation, size: Usage) -> None:
         while not self._space.ledger.use(reservation, size):
-            await self._lanes.control.run(self._space.grow, reservation, size)
+            self._space.grow(reservation, size)
 
     def _commit(
         self,
         incoming: Incoming,
-        sealed: Summary | None,
         reservation: Reservation,
         group: str | None,
         check: Callable[[JobState], None],
         held: ExitStack,
     ) -> StoreResult:
-        transfer, summary = incoming.transfer, sealed or incoming.seal()
+        transfer, summary = incoming.transfer, incoming.summary or incoming.seal()
         if not summary.bytes:
             self._space.check_empty(reservation)
         if transfer.part is not None:

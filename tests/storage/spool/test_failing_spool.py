@@ -6,6 +6,7 @@ import os
 import pytest
 
 from ckptserver import CheckpointError
+from ckptserver.system.disk import syncfs
 from tests.support.servers import eventually
 from tests.support.trees import MIB, contents, flip_bit, noise
 from tests.support.wire import logged_in
@@ -99,9 +100,10 @@ def test_an_upload_whose_fsync_failed_is_not_kept_for_a_retry(server, monkeypatc
         real(fd)
 
     monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(syncfs, "suits", lambda fd: False)
     with logged_in(server) as peer:
         peer.begin_store("sim")
-        for index in range(40):
+        for index in range(140):
             peer.send_file(f"small{index}", b"data")
         peer.send_file("large", noise(2 * MIB))
         eventually(lambda: failed)

@@ -16,6 +16,7 @@ from ckptserver import CheckpointError
 from ckptserver.client.restore.marker import check_no_marker_above
 from ckptserver.model import job as rules
 from ckptserver.model.names import Job
+from ckptserver.system.disk import syncfs
 from ckptserver.system.disk.syncbatch import SyncBatch
 from tests.support.crash import oracle
 from tests.support.crash.calls import SYNCING, intercepted, open_files_in, os_error
@@ -183,6 +184,7 @@ def test_a_batch_syncs_each_of_many_files_once_or_raises(tmp_path, monkeypatch, 
             batch.add(os.open(tmp_path / name, os.O_CREAT | os.O_WRONLY))
         batch.sync()
 
+    monkeypatch.setattr(syncfs, "suits", lambda fd: False)
     if not threads:
         monkeypatch.setattr("threading.Thread.start", no_thread)
     with intercepted(SYNCING, fsync):

@@ -227,7 +227,7 @@ def test_a_stuck_commit_holds_few_threads_and_no_other_job(server, client, monke
             assert (client.start("other").number, put(client, "other")) == (1, 1)
             assert [job.job for job in client.jobs()] == ["alice/other", "alice/sim"]
             # A part that has just come reads its job for a moment, on a thread of its own.
-            eventually(lambda: lanes.control._limiter.borrowed_tokens <= 8)
+            eventually(lambda: lanes.control.busy <= 8)
         finally:
             release.set()
         assert (first.result(), max(each.result() or 0 for each in rest)) == (1, 2)

@@ -49,7 +49,8 @@ class IdleTransfers:
 
         Afterwards the transfer must wait for its turn before it moves any data.
         """
-        while channel.has_header or await channel.hears_within(self._transfers.patience(transfer)):
+        patience = self._transfers.patience(transfer)
+        while channel.has_header or (patience and await channel.hears_within(patience)):
             if frame := await _unless_ping(channel):
                 return frame
         self._count += 1
@@ -59,7 +60,8 @@ class IdleTransfers:
                 await rest(self._count > self._most_with_open_files)
             self._transfers.rest(transfer)
             while True:
-                channel.stop_reading_ahead()
+                if patience:
+                    channel.stop_reading_ahead()
                 if frame := await _unless_ping(channel):
                     return frame
         finally:

@@ -4,13 +4,14 @@ import os
 import re
 import stat
 from contextlib import suppress
+from functools import cache
+from typing import Any
 
 # What NFS, FUSE, SMB and AFS leave in place of a file that was deleted while it was open.
 _DELETED = re.compile(
     rb"\.nfs[0-9a-f]{8,}|\.fuse_hidden[0-9a-f]{16}|\.__(smb|afs)[0-9A-F]+", re.IGNORECASE
 )
-# The magic numbers of ext4, XFS, Btrfs and tmpfs.
-_TRUE_HOLES = (0xEF53, 0x58465342, 0x9123683E, 0x01021994)
+EXT4, XFS, BTRFS, TMPFS = 0xEF53, 0x58465342, 0x9123683E, 0x01021994
 
 
 def is_its_own(location: bytes) -> bool:
@@ -29,10 +30,24 @@ def is_its_own(location: bytes) -> bool:
 
 def knows_its_holes(fd: int) -> bool:
     """Whether SEEK_DATA can be believed. Some OpenZFS releases report holes in fresh files."""
-    import ctypes  # slow to import, and only sparse files need it
+    return kind_of(fd) in (EXT4, XFS, BTRFS, TMPFS)
+
+
+@cache
+def libc() -> Any:
+    import ctypes  # slow to import, and few commands need it
+
+    library, int32, int64 = ctypes.CDLL(None, use_errno=True), ctypes.c_int, ctypes.c_int64
+    library.sync_file_range.argtypes = int32, int64, int64, int32
+    return library
+
+
+def kind_of(fd: int) -> int | None:
+    """The magic number of its file system."""
+    import ctypes
 
     statfs = (ctypes.c_ulong * 32)()
-    return not ctypes.CDLL(None).fstatfs(fd, statfs) and statfs[0] & 0xFFFFFFFF in _TRUE_HOLES
+    return None if libc().fstatfs(fd, statfs) else statfs[0] & 0xFFFFFFFF
 
 
 def inheritance(folder: int) -> tuple[int | None, bytes]:

@@ -5,16 +5,19 @@ import resource
 import threading
 from collections import deque
 
+from . import syncfs
 from .durable import let_go, start_writeback
 
-_BATCH_FILES = 32
-_BATCHES_AT_ONCE = 4
+_BATCH_FILES = 128
+_BATCHES_AT_ONCE = 3
+_WORTH_A_SYNCFS = 16
 
 
 class SyncBatch:
-    """Full batches go to threads, so that their fsyncs share the disk's and the journal's flushes.
+    """Full batches go to threads, so that their syncs share the disk's and the journal's flushes.
 
-    Each file stays open until its fsync, because a later descriptor might not hear of an error.
+    The files must be on one file system.
+    Each stays open until it is synced, because a later descriptor might not hear of an error.
     After one has failed, `add` or `sync` raises its error.
     """
 
@@ -22,12 +25,13 @@ class SyncBatch:
         self._fds: list[int] = []
         self._threads: deque[threading.Thread] = deque()
         self._error: BaseException | None = None
+        # Linux hands out the lowest free number, so all batches together stay in the lower half.
+        self._highest_fd = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
 
     def add(self, fd: int) -> None:
         """Takes over the descriptor, even when it raises."""
         self._fds.append(fd)
-        # Linux hands out the lowest free number, so all batches together stay in the lower half.
-        if fd >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
+        if fd >= self._highest_fd:
             self.sync()
         if len(self._fds) < _BATCH_FILES:
             return
@@ -58,10 +62,14 @@ class SyncBatch:
 
     def _sync(self, fds: list[int]) -> None:
         try:
-            for fd in fds:
-                start_writeback(fd)
+            if len(fds) >= _WORTH_A_SYNCFS and syncfs.suits(fds[0]):
+                syncfs.sync_all(fds)
+            else:
+                for fd in fds:
+                    start_writeback(fd)
+                for fd in reversed(fds):
+                    os.fsync(fd)
             while fds:
-                os.fsync(fds[-1])
                 os.close(fds.pop())
         except BaseException as error:
             self._error = self._error or error

@@ -56,6 +56,11 @@ class WriteQueue:
         return self._weight
 
     @property
+    def running(self) -> bool:
+        """Whether its thread is at work."""
+        return self._running
+
+    @property
     def failed(self) -> bool:
         return self._error is not None
 
@@ -93,7 +98,7 @@ class WriteQueue:
             self._ending = True
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._running)
-            self._ending = False
+            self._ending, self._unstarted = False, 0
         while batch := self._take_batch():
             self._run(batch)
         self.check()
