@@ -45,10 +45,12 @@ class _Repeated(Exception):
     first_answer: StoreResult
 
 
-def _check_not_overtaken(transfer: Transfer, upload: str, highest: int, state: JobState) -> None:
-    """While a server is frozen, its client may store this elsewhere, and later steps after it."""
+def _check_wanted(transfer: Transfer, upload: str, highest: int, state: JobState) -> None:
+    """The last word before a commit."""
+    # While a server is frozen, its client may store this elsewhere, and later steps after it.
     if state.highest > highest and state.number_of(upload) is None and transfer.is_abandoned():
         raise Ended("peer-reset", "its client has gone, and the job has a newer checkpoint")
+    transfer.begin_commit()
 
 
 def _is_small(request: Store, state: JobState) -> bool:
@@ -106,7 +108,7 @@ class Stores:
                 # With no blocks to offer, it is opened by its first write.
                 if open_now := number is not None or bool(upload.earlier.data):
                     base = await control.run(self._open, transfer, number, upload, held)
-                check = partial(_check_not_overtaken, transfer, request.upload, state.highest)
+                check = partial(_check_wanted, transfer, request.upload, state.highest)
                 results: list[StoreResult] = []
 
                 def commit() -> None:

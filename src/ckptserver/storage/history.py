@@ -25,7 +25,7 @@ def shortened(events: list[Fields]) -> bytes:
     So does the last word on each pin and on the count to keep, from which a record is rebuilt.
     """
     room = {"start": MAX_BYTES // 8, "part": MAX_BYTES // 8, "other": MAX_BYTES // 4}
-    room["retention"] = MAX_BYTES // 16
+    room |= {"retention": MAX_BYTES // 16, "browse": MAX_BYTES // 64}
     kept, settled = [], set()
     for event in reversed(events):
         line, kind = dump(event) + b"\n", _kind(event)
@@ -42,6 +42,8 @@ def shortened(events: list[Fields]) -> bytes:
 def _kind(event: Fields) -> str:
     if event.get("event") == "start":
         return "start"
+    if "browse" in event:
+        return "browse"
     # Thousands of ranks must not crowd out the lines of their checkpoints.
     commits = event.get("event") == "store" and event.get("number") is not None
     return "part" if "part" in event and not commits else "other"

@@ -62,7 +62,8 @@ class Recorder:
             facts["detail"] = transfer.detail[:500]
         routine = transfer.outcome in (OK, "not-found")
         (log.info if routine else log.warning)(direction, job=str(transfer.job), **facts)
-        if transfer.caller.identity.may_touch(transfer.job):
+        failed_look = "browse" in transfer.notes and transfer.outcome != OK
+        if transfer.caller.identity.may_change(transfer.job) and not failed_look:
             parts = {"parts": transfer.parts} if transfer.parts else {}
             self._append_history(transfer.job, direction, facts | parts | transfer.step)
 

@@ -7,7 +7,7 @@ Opening a checkpoint and the history take no part in it, so a stuck update does 
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -25,6 +25,7 @@ from ...system.locks import KeyedLocks
 from ...system.stalls import within
 from .. import history
 from ..interface import Transition, Upload
+from ..latest import Latest, latest_in_files
 from ..local.disk import LocalDisk
 from ..local.layout import HISTORY, RECORD, component, is_component, number_name
 from ..local.pending import PendingFolders
@@ -172,14 +173,14 @@ class Spool(LocalDisk):
                 owners.add(job.owner)
         return sorted(owners)
 
-    def jobs(self, owner: str) -> Iterator[JobState]:
+    def jobs(self, owner: str, wanted: Callable[[str], bool] = bool) -> Iterator[JobState]:
         folder = self.layout.owner(owner)
         for name in _subfolders(folder):
             as_shown = Job(owner, name)
             job = self._name(f"{folder}/{name}", as_shown) if "~" in name else as_shown
             if "~" in name and job is as_shown:
                 yield guess_state(as_shown, {}, [], f"{folder}/{name}: it does not answer")
-            elif job is not None and component(job.name) == name:
+            elif job is not None and wanted(job.name) and component(job.name) == name:
                 state = self._load_or_guess(Job(owner, job.name))
                 if state.known:
                     yield state
@@ -250,6 +251,9 @@ class Spool(LocalDisk):
 
     def history(self, job: Job) -> list[Fields]:
         return within(READ_SECONDS, partial(history.read, f"{self.layout.job(job)}/{HISTORY}"))
+
+    def latest_events(self, jobs: Sequence[Job], kinds: Sequence[str]) -> list[Latest | None]:
+        return latest_in_files([f"{self.layout.job(job)}/{HISTORY}" for job in jobs], kinds)
 
 
 def _to_write(old: JobState, new: JobState) -> Record:
