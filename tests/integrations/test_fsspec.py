@@ -42,7 +42,7 @@ def names(listed):
     return [each.rpartition("/")[2] for each in listed]
 
 
-@pytest.mark.parametrize("where", ["spool", "fleet"])
+@pytest.mark.parametrize("where", ["spool", pytest.param("fleet", marks=pytest.mark.lengthy)])
 def test_files_are_listed_read_and_fetched(serve, tmp_path, tree, target, where):
     remote = ["--remote", f"file://{tmp_path}/bucket", "--key-file", tmp_path / "spool/key"]
     server = reader = serve(*remote * (where == "fleet"))
@@ -179,6 +179,7 @@ def test_one_file_system_keeps_to_one_checkpoint_through_pruning(serve, tree):
         assert file.read() == data[5:]
 
 
+@pytest.mark.lengthy
 def test_an_unused_checkpoint_is_let_go_and_its_loss_is_an_error(serve, tree, monkeypatch):
     monkeypatch.setattr(hold, "_LINGER_SECONDS", 0.02)
     server = serve("--keep", "1")
@@ -194,6 +195,7 @@ def test_an_unused_checkpoint_is_let_go_and_its_loss_is_an_error(serve, tree, mo
             each.cat(f"{LATEST}/a")
 
 
+@pytest.mark.lengthy
 def test_a_walk_over_many_jobs_holds_few_and_a_dropped_file_system_none(server, client, tree):
     for index in range(7):
         client.store(f"job{index}", tree({"f": "x"}))
@@ -239,6 +241,7 @@ def test_nothing_can_be_changed(client, fs, tree):
         assert refusal.value.errno == errno.EROFS
 
 
+@pytest.mark.lengthy
 def test_ckpts_uses_tls_and_a_url_needs_no_server(serve, tree, tmp_path, monkeypatch):
     (ca := trustme.CA()).cert_pem.write_to_path(tmp_path / "ca")
     ca.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "cert")
@@ -266,6 +269,7 @@ assert left_open.readline() == b"one\\n"
 """
 
 
+@pytest.mark.lengthy
 def test_a_program_may_fork_and_exit_with_files_open(server, client, tree):
     client.store("sim", tree(FILES))
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", PROGRAM]

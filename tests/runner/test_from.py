@@ -8,6 +8,7 @@ from tests.support.spools import get, put
 SHOW = 'say "$CKPT_RESUMED ${CKPT_SAVED##*/} $(cat state)"'
 
 
+@pytest.mark.lengthy
 def test_a_job_begins_from_a_finished_one_and_then_goes_its_own_way(runs, tmp_path):
     runs.run("echo 1 > state; ckpt commit --saved state", job="base", folder=tmp_path / "base")
     said = runs.run(f"{SHOW}; echo 2 > state; ckpt commit; exit 7", "--from", "base", status=7)

@@ -25,7 +25,7 @@ from tests.support.spools import fill, get, put, states, stored_file
 from tests.support.trees import MIB, contents, flip_bit, noise, snapshot
 
 
-@pytest.fixture(params=["spool", "fleet"])
+@pytest.fixture(params=["spool", pytest.param("fleet", marks=pytest.mark.lengthy)])
 def servers(request, serve, tmp_path):
     """Two that have the same jobs."""
     if request.param == "spool":
@@ -125,6 +125,7 @@ def test_parts_are_copied_as_parts(servers):
         assert (saved.parts, saved.meta["p"]) == (3, "2")
 
 
+@pytest.mark.lengthy
 def test_the_command_takes_a_number_or_a_pin_and_is_on_record(server, client):
     put(client, content=b"best", pin="best")
     fill(client, 2)
@@ -180,6 +181,7 @@ def test_a_copy_that_cannot_fit_fences_no_run(serve):
     assert put(client, "busy", run=run.number) == 1
 
 
+@pytest.mark.lengthy
 def test_a_colleague_needs_a_token_for_the_source_and_pays_for_the_copy(serve, tmp_path):
     server = serve("--quotas", "alice=110KiB")
     alice, bob = server.client(), server.client("bob")
@@ -211,6 +213,7 @@ def test_a_copy_keeps_the_platform_of_its_source(server, monkeypatch):
 
 
 @pytest.mark.parametrize("harm", [flip_bit, os.remove, lambda path: os.truncate(path, 5)])
+@pytest.mark.lengthy
 def test_damage_is_marked_and_never_copied(server, client, harm):
     put(client, content=b"older")
     put(client, content=noise(MIB + 9))
@@ -231,6 +234,7 @@ def test_a_retry_after_a_lost_answer_copies_nothing_even_if_the_source_has_gone(
     assert (copied.number, states(client, "fork")) == (1, {1: "good"})
 
 
+@pytest.mark.lengthy
 def test_a_copy_keeps_to_its_checkpoint_through_a_restart(server, client, monkeypatch):
     put_parts(client, "sim", b"x")
     pause = Pause(monkeypatch, nth=2)
@@ -243,6 +247,7 @@ def test_a_copy_keeps_to_its_checkpoint_through_a_restart(server, client, monkey
     assert parts_of(client, "fork") == [b"x0", b"x1", b"x2"]
 
 
+@pytest.mark.lengthy
 def test_the_parts_of_two_copies_never_mix(server, client, monkeypatch):
     put_parts(client, "x", b"x")
     put_parts(client, "y", b"y")
@@ -258,6 +263,7 @@ def test_the_parts_of_two_copies_never_mix(server, client, monkeypatch):
     )
 
 
+@pytest.mark.lengthy
 def test_a_copy_waits_for_a_slot_and_survives_pruning(serve, monkeypatch):
     server = serve("--max-stores", "1", "--keep", "1")
     put(client := server.client(), content=b"first")
@@ -272,6 +278,7 @@ def test_a_copy_waits_for_a_slot_and_survives_pruning(serve, monkeypatch):
     assert get(client, "b") == b"first"
 
 
+@pytest.mark.lengthy
 def test_a_cancelled_copy_is_not_tried_again_and_leaves_no_checkpoint(server, client, monkeypatch):
     put_parts(client, "sim", b"x")
     pause = Pause(monkeypatch, nth=2)

@@ -58,7 +58,7 @@ def test_a_wrong_table_is_refused_with_its_cause(tmp_path, text, words):
         load(tmp_path, text)
 
 
-@pytest.mark.parametrize("where", ["spool", "fleet"])
+@pytest.mark.parametrize("where", ["spool", pytest.param("fleet", marks=pytest.mark.lengthy)])
 def test_each_owner_is_held_to_their_own_figure_and_shown_it(serve, tmp_path, where):
     remote = ["--remote", f"file://{tmp_path}/bucket", "--key-file", tmp_path / "spool/key"]
     flags = ["--quota", "100KiB", "--quotas", "alice=200KiB,bob=off"]
@@ -76,6 +76,7 @@ def test_each_owner_is_held_to_their_own_figure_and_shown_it(serve, tmp_path, wh
     assert [each["quota"] for each in server.client(None).status(owners=True)["owners"]] == figures
 
 
+@pytest.mark.lengthy
 def test_sighup_changes_the_quotas_unless_the_file_is_bad(spawn, tmp_path):
     (config := tmp_path / "server.toml").write_text("")
     server = spawn("--config", config)
