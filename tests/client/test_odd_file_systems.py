@@ -55,10 +55,15 @@ def test_what_is_only_metadata_warns_once(client, tree, target, caplog, call, nu
 
 @pytest.mark.parametrize(
     ("call", "number", "name"),
-    [("symlink", errno.EPERM, "link"), ("pwritev", errno.EIO, "a"), ("fchmod", errno.EIO, "a")],
+    [
+        ("symlink", errno.EPERM, "link"),
+        ("write", errno.EIO, "a"),
+        ("pwritev", errno.EIO, "large"),
+        ("fchmod", errno.EIO, "a"),
+    ],
 )
 def test_an_error_names_its_file(client, tree, target, call, number, name):
-    source = tree({"a": b"1"})
+    source = tree({"a": b"1", "large": b"2" * MIB})
     os.chmod(f"{source}/a", 0o400)
     os.symlink("a", f"{source}/link")
     client.store("sim", source)

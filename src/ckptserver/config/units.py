@@ -34,6 +34,10 @@ _CLOCKS = (
 def parse_time(value: str | float) -> float:
     """Seconds, from a number or from text such as `30s`, `1h 30m`, `90 days` or `1-12:00:00`."""
     text = (f"{value:f}" if isinstance(value, float) else str(value)).strip()
+    # The usual forms first, since `ckpt` would compile all the patterns below at every start.
+    digits, unit = (text[:-1], text[-1]) if text[-1:] in _SECONDS else (text, "s")
+    if digits.isascii() and digits.isdigit() and len(digits) < 20:
+        return float(digits) * _SECONDS[unit]
     if re.fullmatch(_NUMBER, text):
         return float(text)
     for clock in _CLOCKS:

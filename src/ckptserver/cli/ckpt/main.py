@@ -1,5 +1,6 @@
 """The entry point of `ckpt`. Only the chosen command's module is imported."""
 
+import gc
 import importlib
 import signal
 import sys
@@ -82,6 +83,7 @@ def _terminate(number: int, frame: object) -> None:
 
 
 def main() -> int:
+    gc.freeze()  # or each collection, and the exit, would go through all that was imported
     # So that a restore takes its staging away, and the server learns why a transfer ended.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup

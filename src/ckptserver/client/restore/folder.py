@@ -25,6 +25,8 @@ from .staging import READ_FLAGS, Staging
 from .target import EntryError, Target, has_metadata
 
 _POOL_BLOCKS = 16
+# Writing such a file takes less time than handing it to another thread.
+_SMALL_BYTES = 128 << 10
 
 
 def restore_into(
@@ -158,17 +160,23 @@ class _Stager:
         """Returns what has the right content already. With the right metadata it is not staged."""
         self._policy.meter.start_over(self._receiver.info.bytes)
         try:
-            found = occupants(self._root, entries)
-            same = {entry.path: status for entry, status in found if self._matches(entry, status)}
+            same, old_sizes = {}, {}
+            for entry, status in occupants(self._root, entries):
+                if self._matches(entry, status):
+                    same[entry.path] = status
+                if stat.S_ISREG(status.st_mode):
+                    old_sizes[entry.path] = status.st_size
             for entry in entries:
                 if entry.path in same and self._may_stay(entry, same[entry.path]):
                     if entry.kind == FILE:
                         self._put(partial(self._staging.sync_in_place, entry))
                         self._policy.advance(entry.size)
                 elif entry.kind == FILE:
-                    self._plan(entry)
+                    self._plan(entry, old_sizes.get(entry.path, 0))
                 elif entry.kind == LINK:
                     self._put(partial(self._staging.add_link, entry))
+                else:
+                    self._staging.add_folder(entry)
             self._receiver.fetch(self._wanted, self._pool, self._deliver)
         except BaseException:
             with suppress(Exception):
@@ -217,28 +225,28 @@ class _Stager:
             self._pool.give(buffer)
         return True
 
-    def _plan(self, entry: Entry) -> None:
-        wanted = self._wanted
-        with ExitStack() as stack:
-            fd, existing_size = self._existing(entry, stack)
+    def _plan(self, entry: Entry, old_size: int) -> None:
+        """`old_size` is that of the file which the target has there, if it has one."""
+        old = None
+        if old_size:
+            with suppress(OSError):
+                old = os.open(entry.path, READ_FLAGS, dir_fd=self._root)
+        try:
             for index in range(block_count(entry.size)):
                 size, digest = entry.block(index)
-                there = index * BLOCK_SIZE + size <= existing_size
+                there = index * BLOCK_SIZE + size <= old_size
                 if digest == zero_digest(size):
                     self._policy.advance(size)
-                elif not (there and self._reuse(fd, entry, index)):
-                    add_block(wanted, entry, index)
-        if not wanted or wanted[-1].entry is not entry:
-            self._put(partial(self._staging.finish, entry))
+                elif old is None or not (there and self._reuse(old, entry, index)):
+                    add_block(self._wanted, entry, index)
+        finally:
+            durable.let_go(old)
+        self._finish_if_whole(entry, -1)
 
-    def _existing(self, entry: Entry, stack: ExitStack) -> tuple[int, int]:
-        """A descriptor and the size of the file that the target has there; else a size of 0."""
-        with suppress(OSError):
-            status = os.lstat(entry.path, dir_fd=self._root)
-            if stat.S_ISREG(status.st_mode):
-                fd = stack.enter_context(durable.opened(entry.path, READ_FLAGS, dir_fd=self._root))
-                return fd, status.st_size
-        return -1, 0
+    def _finish_if_whole(self, entry: Entry, place: int) -> None:
+        """`place` is the end of `_wanted` at which the rest of its blocks would be."""
+        if not self._wanted or self._wanted[place].entry is not entry:
+            self._put(partial(self._staging.finish, entry))
 
     def _reuse(self, fd: int, entry: Entry, index: int) -> bool:
         size, digest = entry.block(index)
@@ -255,9 +263,13 @@ class _Stager:
         return same
 
     def _deliver(self, entry: Entry, index: int, block: memoryview) -> None:
-        self._write(entry, index, block)
-        if not self._wanted or self._wanted[0].entry is not entry:
-            self._put(partial(self._staging.finish, entry))
+        if entry.size <= _SMALL_BYTES:
+            self._staging.add_small(entry, block)
+            self._queue.check()
+            self._policy.advance(entry.size)
+        else:
+            self._write(entry, index, block)
+            self._finish_if_whole(entry, 0)
 
     def _write(self, entry: Entry, index: int, block: memoryview) -> None:
         self._put(partial(self._staging.write, entry, index * BLOCK_SIZE, block), block)

@@ -19,7 +19,7 @@ from ...system.disk.blockfile import read_into
 from .marker import EVERYTHING, SOME, clear_marker, set_marker
 from .selection import Selection
 from .staging import Staging
-from .target import Target, creation_mode, has_metadata, naming
+from .target import Target, creation_mode, has_metadata, is_folder, naming
 
 OnStray = Callable[[int, bytes, bytes], None]
 """Deals with something that the checkpoint lacks, given its folder, its name and its path."""
@@ -68,13 +68,6 @@ class _Cursor:
 
     def close(self) -> None:
         self._go(self._root, [])
-
-
-def _is_folder(path: bytes, dir_fd: int) -> bool:
-    try:
-        return stat.S_ISDIR(os.lstat(path, dir_fd=dir_fd).st_mode)
-    except FileNotFoundError:
-        return False
 
 
 def occupants(root: int, entries: list[Entry]) -> Iterator[tuple[Entry, os.stat_result]]:
@@ -145,10 +138,7 @@ class Installer:
                 self._open_folders(subfolders)
                 found = occupants(target.fd, staged)
                 on_replace([(entry, not self._is_same(entry, status)) for entry, status in found])
-            for entry in staged:
-                parent, _, name = entry.path.rpartition(b"/")
-                with naming(entry.path):
-                    self._place(cursor.enter(parent), name, entry, on_stray)
+            self._place_all(staged, on_stray)
             if on_stray is not None:
                 self._clear_strays(entries, on_stray)
             # Last, and the deepest first: filling a folder changes its mtime and needs its rights.
@@ -172,15 +162,22 @@ class Installer:
             for fact in ("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
         )
 
+    def _place_all(self, entries: list[Entry], on_stray: OnStray | None) -> None:
+        moved_whole: set[bytes] = set()
+        for entry in entries:
+            parent, _, name = entry.path.rpartition(b"/")
+            if parent in moved_whole and self._staging.is_inside_its_folder(entry):
+                if entry.kind == FOLDER:
+                    moved_whole.add(entry.path)
+                continue
+            with naming(entry.path):
+                folder = self._cursor.enter(parent)
+                if entry.kind != FOLDER:
+                    self._place(folder, name, entry, on_stray)
+                elif self._place_folder(folder, name, entry):
+                    moved_whole.add(entry.path)
+
     def _place(self, folder: int, name: bytes, entry: Entry, on_stray: OnStray | None) -> None:
-        if entry.kind == FOLDER:
-            if not _is_folder(name, folder):
-                # Another rank may make it at any moment.
-                with suppress(FileNotFoundError, IsADirectoryError):
-                    os.unlink(name, dir_fd=folder)
-                with suppress(FileExistsError):
-                    os.mkdir(name, creation_mode(entry, 0o700), dir_fd=folder)
-            return
         try:
             self._move(entry, folder, name)
         except IsADirectoryError:
@@ -197,17 +194,38 @@ class Installer:
             if not has_metadata(self._same[entry.path], entry):
                 self._target.note_refusal("set the mode and the mtime of", entry.path, error)
 
-    def _move(self, entry: Entry, folder: int, name: bytes) -> None:
-        """A rename where that gives what a new file in this folder would be, and else a copy."""
-        staging, parent = self._staging, paths.parent(entry.path)
+    def _place_folder(self, folder: int, name: bytes, entry: Entry) -> bool:
+        """Whether the staged one has moved there, with what it holds."""
+        if is_folder(name, folder):
+            return False
+        # Another rank may make it at any moment.
+        with suppress(FileNotFoundError, IsADirectoryError):
+            os.unlink(name, dir_fd=folder)
+        if self._staging.has(entry) and self._may_rename(entry, folder):
+            with suppress(OSError):  # what it holds then moves piece by piece
+                self._rename(entry, folder, name)
+                return True
+        with suppress(FileExistsError):
+            os.mkdir(name, creation_mode(entry, 0o700), dir_fd=folder)
+        return False
+
+    def _may_rename(self, entry: Entry, folder: int) -> bool:
+        """Whether that gives the group and the ACL that a new file in this folder would have."""
+        parent = paths.parent(entry.path)
         if parent not in self._inherits_alike:
-            alike = filesystem.inheritance(folder) == filesystem.inheritance(staging.fd)
+            alike = filesystem.inheritance(folder) == filesystem.inheritance(self._staging.fd)
             self._inherits_alike[parent] = alike or not parent
-        if self._inherits_alike[parent]:
+        return self._inherits_alike[parent]
+
+    def _rename(self, entry: Entry, folder: int, name: bytes) -> None:
+        staging = self._staging
+        os.rename(staging.name_of(entry), name, src_dir_fd=staging.fd, dst_dir_fd=folder)
+
+    def _move(self, entry: Entry, folder: int, name: bytes) -> None:
+        staging = self._staging
+        if self._may_rename(entry, folder):
             try:
-                return os.rename(
-                    staging.name_of(entry), name, src_dir_fd=staging.fd, dst_dir_fd=folder
-                )
+                return self._rename(entry, folder, name)
             except OSError as error:
                 if error.errno != errno.EXDEV:  # another file system is mounted inside the target
                     raise

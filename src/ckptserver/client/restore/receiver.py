@@ -39,13 +39,6 @@ class BlockRun(NamedTuple):
     first: int
     end: int
 
-    @property
-    def size(self) -> int:
-        return min(self.end * BLOCK_SIZE, self.entry.size) - self.first * BLOCK_SIZE
-
-    def as_range(self) -> tuple[str, int, int]:
-        return paths.to_text(self.entry.path), self.first * BLOCK_SIZE, self.size
-
 
 def add_block(wanted: deque[BlockRun], entry: Entry, index: int) -> None:
     if wanted and wanted[-1].entry is entry and wanted[-1].end == index:
@@ -60,6 +53,12 @@ class Gone(CheckpointError):
     def __init__(self, cause: CheckpointError) -> None:
         super().__init__(str(cause))
         self.cause = cause
+
+
+class _Read(NamedTuple):
+    runs: list[BlockRun]
+    ranges: list[tuple[str, int, int]]
+    """The same, as the server is asked for them."""
 
 
 class _Opened(NamedTuple):
@@ -248,7 +247,7 @@ class Receiver:
     def _fetch(
         self,
         connection: Connection,
-        reads: Iterator[list[BlockRun]],
+        reads: Iterator[_Read],
         wanted: deque[BlockRun],
         pool: BufferPool,
         deliver: Deliver,
@@ -256,10 +255,9 @@ class Receiver:
         pack = self._compress and connection.offers("zstd")
         ahead: deque[list[BlockRun]] = deque()
         while True:
-            for read in islice(reads, _READS_AHEAD - len(ahead)):
-                ranges = [blocks.as_range() for blocks in read]
+            for runs, ranges in islice(reads, _READS_AHEAD - len(ahead)):
                 connection.queue_message({"type": "read", "ranges": ranges, "compress": pack})
-                ahead.append(read)
+                ahead.append(runs)
             if not ahead:
                 return
             for entry, first, end in ahead.popleft():
@@ -306,20 +304,23 @@ class Receiver:
         self.call.once(lambda connection: connection.call({"type": "confirm"}))
 
 
-def _reads(wanted: Iterable[BlockRun]) -> Iterator[list[BlockRun]]:
-    read: list[BlockRun] = []
-    path_bytes = size = 0
-    for entry, first, end in wanted:
+def _reads(wanted: Iterable[BlockRun]) -> Iterator[_Read]:
+    read, path_bytes, size = _Read([], []), 0, 0
+    for run in wanted:
+        entry, first, end = run
         for start in range(first, end, _BLOCKS_PER_READ):
-            read.append(blocks := BlockRun(entry, start, min(start + _BLOCKS_PER_READ, end)))
+            stop = min(start + _BLOCKS_PER_READ, end)
+            length = min(stop * BLOCK_SIZE, entry.size) - start * BLOCK_SIZE
+            read.runs.append(run if stop - start == end - first else BlockRun(entry, start, stop))
+            read.ranges.append((paths.to_text(entry.path), start * BLOCK_SIZE, length))
             path_bytes += len(entry.path)
-            size += blocks.size
+            size += length
             if (
-                len(read) == _RANGES_PER_READ
+                len(read.runs) == _RANGES_PER_READ
                 or path_bytes >= _PATH_BYTES_PER_READ
                 or size >= _BLOCKS_PER_READ * BLOCK_SIZE
             ):
                 yield read
-                read, path_bytes, size = [], 0, 0
-    if read:
+                read, path_bytes, size = _Read([], []), 0, 0
+    if read.runs:
         yield read

@@ -1,31 +1,43 @@
-"""The folder inside the target where a restore gathers its files, each under a number."""
+"""The folder inside the target where a restore gathers its files.
+
+Each has a number as its name. A folder that the target lacks is built here with all that it holds,
+under their own names, so that one rename can move it.
+"""
 
 import fcntl
+import itertools
 import os
+import threading
 from contextlib import ExitStack, suppress
 
+from ...model import paths
 from ...model.blocks import Buffer
 from ...model.errors import Unavailable
-from ...model.paths import STAGING_PREFIX
+from ...model.limits import MAX_PATH_BYTES
 from ...model.tree import Entry
 from ...system.disk import durable, folders
 from ...system.disk.blockfile import BlockFile
 from ...system.disk.syncbatch import SyncBatch
-from .target import Target, creation_mode, naming
+from .target import Target, creation_mode, is_folder, naming
 
 # O_NONBLOCK, in case a FIFO has taken the file's place.
 READ_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 class Staging:
-    """Its name comes from the job, so the next restore clears what a killed one left."""
+    """Its name comes from the job, so the next restore clears what a killed one left.
+
+    `add_small` may be called while another thread writes the other files.
+    """
 
     def __init__(self, target: Target, key: bytes) -> None:
         self._target = target
         self._root = target.fd
-        self.name = STAGING_PREFIX + key
-        self._numbers: dict[bytes, bytes] = {}
+        self.name = paths.STAGING_PREFIX + key
+        self._names: dict[bytes, bytes] = {}
+        self._count = itertools.count()
         self._batch = SyncBatch()
+        self._batch_lock = threading.Lock()
         self._open: tuple[Entry, BlockFile] | None = None
         self.fd = self._claim()
 
@@ -65,26 +77,56 @@ class Staging:
             return False
 
     def name_of(self, entry: Entry) -> bytes:
-        return self._numbers.setdefault(entry.path, b"%d" % len(self._numbers))
+        return self._names[entry.path]
+
+    def _new_name(self, entry: Entry) -> bytes:
+        parent, _, own = entry.path.rpartition(b"/")
+        folder = self._names.get(parent)
+        if folder is None or len(name := b"%s/%s" % (folder, own)) > MAX_PATH_BYTES:
+            name = b"%d" % next(self._count)
+        self._names[entry.path] = name
+        return name
+
+    def is_inside_its_folder(self, entry: Entry) -> bool:
+        return b"/" in self._names.get(entry.path, b"")
+
+    def add_folder(self, entry: Entry) -> None:
+        """Before anything that it holds. One that the target has is not staged."""
+        with naming(entry.path):
+            if paths.parent(entry.path) not in self._names:
+                try:
+                    if is_folder(entry.path, self._root):
+                        return
+                except (PermissionError, NotADirectoryError):
+                    return
+            os.mkdir(self._new_name(entry), creation_mode(entry, 0o700), dir_fd=self.fd)
 
     def has(self, entry: Entry) -> bool:
-        return entry.path in self._numbers
+        return entry.path in self._names
+
+    def _open_file(self, entry: Entry) -> int:
+        flags = os.O_WRONLY | os.O_NOFOLLOW
+        if (name := self._names.get(entry.path)) is None:
+            # Where names ignore case, two entries must not become one file.
+            name, flags = self._new_name(entry), os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        return os.open(name, flags, creation_mode(entry, 0o600), dir_fd=self.fd)
+
+    def _sync_later(self, fd: int) -> None:
+        with self._batch_lock:
+            self._batch.add(fd)
 
     def _file(self, entry: Entry) -> BlockFile:
         if self._open is None or self._open[0] is not entry:
             self._put_down()
-            flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
             with naming(entry.path):
-                mode = creation_mode(entry, 0o600)
-                fd = os.open(self.name_of(entry), flags, mode, dir_fd=self.fd)
-            self._open = entry, BlockFile(fd)
+                self._open = entry, BlockFile(self._open_file(entry))
         return self._open[1]
 
     def _put_down(self) -> None:
         if self._open is not None:
             self.flush()
             fd, self._open = self._open[1].fd, None
-            self._batch.add(fd)
+            self._sync_later(fd)
 
     def write(self, entry: Entry, offset: int, block: Buffer) -> None:
         file = self._file(entry)
@@ -106,16 +148,28 @@ class Staging:
             self._target.set_metadata(file.fd, entry)
         self._put_down()
 
+    def add_small(self, entry: Entry, content: Buffer) -> None:
+        """A whole file, which is shorter than a block."""
+        with naming(entry.path):
+            fd = self._open_file(entry)
+            try:
+                durable.write_all(fd, content)
+                self._target.set_metadata(fd, entry)
+            except BaseException:
+                durable.let_go(fd)
+                raise
+        self._sync_later(fd)
+
     def add_link(self, entry: Entry) -> None:
         with naming(entry.path):
-            self._target.make_link(entry, self.name_of(entry), self.fd)
+            self._target.make_link(entry, self._new_name(entry), self.fd)
 
     def sync_in_place(self, entry: Entry) -> None:
         """A file of the target's that is right, but that its writer may never have synced."""
         with naming(entry.path):
             fd = os.open(entry.path, READ_FLAGS, dir_fd=self._root)
         if os.fstat(fd).st_dev == os.fstat(self.fd).st_dev:
-            return self._batch.add(fd)
+            return self._sync_later(fd)
         try:
             with durable.if_supported():  # as on a read-only image
                 return os.fsync(fd)

@@ -4,8 +4,8 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 
 from ...model.errors import reason
 from ...model.tree import LINK, Entry
@@ -20,14 +20,24 @@ class EntryError(OSError):
     """Its `filename` is a path of the checkpoint."""
 
 
-@contextmanager
-def naming(path: bytes) -> Iterator[None]:
+class naming:  # a class, since a generator would cost more than a small file's write
+    """Turns an OSError into an EntryError."""
+
+    def __init__(self, path: bytes) -> None:
+        self._path = path
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError) and not isinstance(error, EntryError):
+            raise EntryError(error.errno, reason(error), self._path) from None
+
+
+def is_folder(path: bytes, dir_fd: int) -> bool:
     try:
-        yield
-    except EntryError:
-        raise
-    except OSError as error:
-        raise EntryError(error.errno, reason(error), path) from None
+        return stat.S_ISDIR(os.lstat(path, dir_fd=dir_fd).st_mode)
+    except FileNotFoundError:
+        return False
 
 
 def has_metadata(status: os.stat_result, entry: Entry) -> bool:
@@ -53,10 +63,9 @@ class Target:
                 f"{reason(error)}; the restore goes on without that"
             )
 
-    @contextmanager
-    def _if_allowed(self, action: str, path: bytes) -> Iterator[None]:
+    def _if_allowed(self, action: str, path: bytes, call: Callable[[], None]) -> None:
         try:
-            yield
+            call()
         except OSError as error:
             if error.errno not in _REFUSED:
                 raise
@@ -68,20 +77,19 @@ class Target:
         # A setgid bit that a folder has inherited is how a site shares files.
         mode = entry.mode & SAFE_MODE_BITS | status.st_mode & stat.S_ISGID
         if stat.S_IMODE(status.st_mode) != mode:
-            with self._if_allowed("set the mode of", entry.path):
-                os.fchmod(fd, mode)
+            self._if_allowed("set the mode of", entry.path, partial(os.fchmod, fd, mode))
         if status.st_mtime_ns != entry.mtime_ns:
-            with self._if_allowed("set the mtime of", entry.path):
-                os.utime(fd, ns=_times(entry))
+            self._if_allowed(
+                "set the mtime of", entry.path, partial(os.utime, fd, ns=_times(entry))
+            )
 
     def make_link(self, entry: Entry, name: bytes, folder: int) -> None:
         os.symlink(entry.target, name, dir_fd=folder)
-        with self._if_allowed("set the mtime of", entry.path):
-            os.utime(name, ns=_times(entry), dir_fd=folder, follow_symlinks=False)
+        touch = partial(os.utime, name, ns=_times(entry), dir_fd=folder, follow_symlinks=False)
+        self._if_allowed("set the mtime of", entry.path, touch)
 
     def sync_folder(self, fd: int) -> None:
-        with self._if_allowed("sync the folders of", b""):
-            os.fsync(fd)
+        self._if_allowed("sync the folders of", b"", partial(os.fsync, fd))
 
 
 def _times(entry: Entry) -> tuple[int, int]:

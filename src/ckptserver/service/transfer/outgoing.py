@@ -92,22 +92,17 @@ class Outgoing:
     def pieces(self, ranges: list[Range], spans: bool) -> Iterator[bytes | Span]:
         """Blocking. The bytes of the ranges in order: at most a block at a time, or as a Span."""
         for where in ranges:
+            path, offset, length = where
             try:
-                for fetched in self._fetched(where):
-                    yield from self._pieces(fetched, spans)
+                while length:
+                    ready = self._reader.fetch(path, offset, length)
+                    yield from self._pieces(path, offset, ready, spans)
+                    offset, length = offset + ready, length - ready
             except Damaged:
                 self.examine(where, Invalid(f"the checkpoint has no {_describe(where)}"))
         self._close_file()  # the next read may be long in coming
 
-    def _fetched(self, where: Range) -> Iterator[Range]:
-        path, offset, length = where
-        while length:
-            ready = self._reader.fetch(path, offset, length)
-            yield Range(path, offset, ready)
-            offset, length = offset + ready, length - ready
-
-    def _pieces(self, where: Range, spans: bool) -> Iterator[bytes | Span]:
-        path, offset, length = where
+    def _pieces(self, path: bytes, offset: int, length: int, spans: bool) -> Iterator[bytes | Span]:
         if self._file is None or self._file[0] != path:
             self._close_file()
             self._file = path, BlockFile(self._reader.open_file(paths.check_path(path)))
@@ -115,13 +110,16 @@ class Outgoing:
         if spans and length >= _SPAN_BYTES:
             if os.fstat(file.fd).st_size < offset + length:
                 raise Damaged("the file is short")
-            yield Span(file, where)
+            yield Span(file, Range(path, offset, length))
             return
         file.use_cache()
         for start in range(offset, offset + length, BLOCK_SIZE):
             wanted = min(BLOCK_SIZE, offset + length - start)
-            with as_damage("the file"):
+            try:
                 piece = os.pread(file.fd, wanted, start)
+            except OSError:
+                with as_damage("the file"):
+                    raise
             if len(piece) < wanted:
                 raise Damaged("the file is short")
             yield piece

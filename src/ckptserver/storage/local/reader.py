@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from ...model import paths
 from ...model.blocks import BLOCK_SIZE
 from ...model.errors import Damaged
-from ...model.limits import MAX_MESSAGE_BYTES
+from ...model.limits import MAX_MESSAGE_BYTES, MAX_PATH_BYTES
 from ...model.manifest import checked_chunks
 from ...model.summary import Summary, decode_summary
 from ...model.tree import Entry
@@ -18,6 +18,7 @@ from ..interface import Steps, as_damage
 from .layout import FILES, MANIFEST, part_folder
 from .trash import Trash
 
+_FILE_FLAGS = os.O_RDONLY | os.O_NOFOLLOW
 _USUAL_TAIL = 4096
 # Keyed by the bytes themselves, so it can never be stale.
 _decode_usual = lru_cache(256)(decode_summary)
@@ -42,6 +43,7 @@ class SpoolReader:
     ) -> None:
         self._trash = trash
         self._inside = part_folder(".", part)
+        self._files = os.fsencode(f"{self._inside}/{FILES}/")
         with as_damage("its folder"):
             self._folder = os.open(folder, durable.FOLDER_FLAGS, dir_fd=dir_fd)
         try:
@@ -69,12 +71,17 @@ class SpoolReader:
             yield chunk
 
     def open_file(self, path: bytes) -> int:
-        with as_damage(paths.shown(path)):
-            files = os.open(f"{self._inside}/{FILES}", durable.FOLDER_FLAGS, dir_fd=self._folder)
+        try:
+            if len(whole := self._files + path) <= MAX_PATH_BYTES:
+                return os.open(whole, _FILE_FLAGS, dir_fd=self._folder)
+            files = os.open(self._files, durable.FOLDER_FLAGS, dir_fd=self._folder)
             try:
-                return os.open(path, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=files)
+                return os.open(path, _FILE_FLAGS, dir_fd=files)
             finally:
                 durable.let_go(files)  # an error here would lose the file's descriptor
+        except OSError:
+            with as_damage(paths.shown(path)):  # entered only now, since it would slow each file
+                raise
 
     def sibling(self, part: int) -> "SpoolReader":
         return SpoolReader(".", part, self._trash, self._folder)
