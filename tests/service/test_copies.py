@@ -17,7 +17,7 @@ from ckptserver import (
     Superseded,
 )
 from ckptserver.daemon.native.handlers import HANDLERS
-from ckptserver.service.transfer import copying
+from ckptserver.service.transfer import feed
 from tests.support.commands import assert_fails, succeeded
 from tests.support.proxy import DOWN, Fault
 from tests.support.servers import eventually
@@ -59,7 +59,7 @@ class Pause:
         self.reached, self.go, real, calls = (
             threading.Event(),
             threading.Event(),
-            copying._contents,
+            feed._contents,
             [],
         )
 
@@ -70,7 +70,7 @@ class Pause:
                 assert self.go.wait(20)
             yield from real(source)
 
-        monkeypatch.setattr(copying, "_contents", contents)
+        monkeypatch.setattr(feed, "_contents", contents)
 
 
 def in_thread(call):
@@ -200,7 +200,8 @@ def test_a_colleague_needs_a_token_for_the_source_and_pays_for_the_copy(serve, t
         server.client(token=token.read_text()).copy("sim", "sim", force=True)
     assert bob.copy("alice/sim", "mine", from_token_file=token).job == "bob/mine"
     assert get(bob, "mine") == data
-    assert alice.history("sim")[0].events[-1]["user"] == "bob"
+    assert [each["event"] for each in alice.history("sim")[0].events] == ["store"]
+    assert {"user": "bob", "source": "alice/sim"}.items() <= server.transfers()[2].items()
 
 
 def test_a_copy_keeps_the_platform_of_its_source(server, monkeypatch):
@@ -266,7 +267,7 @@ def test_the_parts_of_two_copies_never_mix(server, client, monkeypatch):
 @pytest.mark.lengthy
 def test_a_copy_waits_for_a_slot_and_survives_pruning(serve, monkeypatch):
     server = serve("--max-stores", "1", "--keep", "1")
-    put(client := server.client(), content=b"first")
+    put(client := server.client(), content=(data := noise(MIB)))
     pause, seen = Pause(monkeypatch, nth=1), []
     first = in_thread(lambda: server.client().copy("sim", "a"))
     assert pause.reached.wait(20)
@@ -275,7 +276,7 @@ def test_a_copy_waits_for_a_slot_and_survives_pruning(serve, monkeypatch):
     client.remove("sim")
     pause.go.set()
     assert (first().number, second().number) == (1, 1)
-    assert get(client, "b") == b"first"
+    assert get(client, "b") == data
 
 
 @pytest.mark.lengthy

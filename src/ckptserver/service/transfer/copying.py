@@ -4,23 +4,19 @@ A copy is a run of its own. That fences whatever else writes to the job, and kee
 copies apart.
 """
 
-import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
-from itertools import groupby
 from typing import NamedTuple
 
 from attrs import define
 
 from ...model import job as rules
-from ...model.blocks import BLOCK_SIZE, block_count, digest_of, zero_digest
 from ...model.copies import copied_meta
-from ...model.errors import CheckpointError, Invalid, failure
+from ...model.errors import CheckpointError, Invalid
 from ...model.fields import Fields
 from ...model.job import JobState
 from ...model.names import Job, plural
-from ...model.tree import Entry
 from ...protocol.requests import Copy, Restore, Start, Store
 from ...storage.usage import checkpoints_usage
 from ..access import Caller
@@ -31,15 +27,12 @@ from ..space import SpaceAccounts
 from ..states import JobStates
 from ..stores import Stores
 from ..threads import Lane
-from .incoming import Incoming
-from .outgoing import Outgoing, Range
+from .feed import Feed
+from .outgoing import Outgoing
 from .record import RESTORE, STORE, Transfer
 from .reservations import Reservation
 
 _KEY_PREFIX = "copy-"
-_REPORT_SECONDS = 0.1
-_BATCH_BYTES = 4 * BLOCK_SIZE
-_ENTRY_WEIGHT = 4 << 10
 
 
 class Door(NamedTuple):
@@ -51,77 +44,6 @@ class Door(NamedTuple):
     transfer: Callable[[Store], AbstractAsyncContextManager[Transfer]]
     report: Callable[[Fields], Awaitable[None]]
     """Tells the client how far it is. It raises once the client has gone."""
-
-
-class _Block(NamedTuple):
-    size: int
-    digest: bytes
-    data: bytes | None
-    """None for zeros."""
-
-
-def _contents(source: Outgoing) -> Iterator[Entry | _Block]:
-    """Blocking. Each entry, and after a file its checked blocks."""
-    for entry in source.entries():
-        yield entry
-        blocks = ((index, *entry.block(index)) for index in range(block_count(entry.size)))
-        for are_zeros, alike in groupby(blocks, lambda each: each[2] == zero_digest(each[1])):
-            if are_zeros:
-                yield from (_Block(size, digest, None) for _, size, digest in alike)
-                continue
-            run = [*alike]
-            where = Range(entry.path, run[0][0] * BLOCK_SIZE, sum(size for _, size, _ in run))
-            pieces = source.pieces([where], spans=False)
-            for (index, size, digest), piece in zip(run, pieces, strict=True):
-                if not isinstance(piece, bytes) or digest_of(piece) != digest:
-                    misread = failure("bad-digest", "the server misread a block of the source")
-                    source.examine(Range(entry.path, index * BLOCK_SIZE, size), misread)
-                yield _Block(size, digest, piece)
-
-
-def _weight(item: Entry | _Block) -> int:
-    return _ENTRY_WEIGHT + (item.size if isinstance(item, _Block) and item.data else 0)
-
-
-async def _fill(data: bytes, block: memoryview) -> int:
-    block[:] = data
-    return len(data)
-
-
-@define
-class _Feed:
-    """Gives the source's parts to their stores."""
-
-    _source: Outgoing
-    _total: int
-    _report: Callable[[Fields], Awaitable[None]]
-    done: int = 0
-    _report_at: float = 0.0
-
-    async def report(self) -> None:
-        if time.monotonic() >= self._report_at:
-            self._report_at = time.monotonic() + _REPORT_SECONDS
-            number = self._source.grant.number
-            await self._report({"number": number, "done": self.done, "total": self._total})
-
-    async def receive(self, incoming: Incoming) -> None:
-        source = self._source
-        for held in incoming.held_lists():  # a killed server's upload must be gone through
-            async for _ in held:
-                pass
-        async for batch in source.lane.batches(_contents(source), _weight, _BATCH_BYTES):
-            for item in batch:
-                await incoming.room()
-                if isinstance(item, Entry):
-                    incoming.add_entry(item._replace(digests=b""))
-                    continue
-                if item.data is None:
-                    incoming.add_zeros(item.size, item.digest)
-                else:
-                    await incoming.add_data(item.size, partial(_fill, item.data), item.digest)
-                self.done += item.size
-            await self.report()
-        incoming.end(source.summary.files, source.summary.bytes)
 
 
 def _check_free(state: JobState, request: Copy) -> None:
@@ -155,7 +77,7 @@ class Copies:
             source = await self._open(stack, door.reader, source_job, request)
             number, state, warnings = source.grant
             whole = state.summaries[number := number or 0]
-            feed = _Feed(source, whole.bytes, door.report)
+            feed = Feed(source, whole.bytes, door.report)
             await feed.report()  # so that a retry asks for this very checkpoint
             run = await self._lane.run(self._begin, door.writer, job, request, source)
             try:
@@ -220,7 +142,7 @@ class Copies:
         return int(self._jobs.start(writer, start)["number"])
 
     async def _store(
-        self, door: Door, request: Copy, run: int, part: int | None, source: Outgoing, feed: _Feed
+        self, door: Door, request: Copy, run: int, part: int | None, source: Outgoing, feed: Feed
     ) -> None:
         summary, job, number = source.summary, str(source.transfer.job), source.grant.number or 0
         store = Store(
@@ -246,8 +168,10 @@ class Copies:
         if request.run is None:
             job = door.writer.job(request.job)
             self._note(door.writer, job, "leave", answer["run"], ending="copied")
+        # A reader leaves no trace in a job, and the TransferLog names the source anyway.
         facts = {"number": source.grant.number, "target": answer["job"]}
-        self._note(door.writer, source.transfer.job, "copy", None, **facts)
+        if door.reader.identity.may_change(job := source.transfer.job):
+            self._note(door.writer, job, "copy", None, **facts)
 
     def _note(self, caller: Caller, job: Job, event: str, run: int | None, **facts: object) -> None:
         who = {"user": caller.identity.owner, "peer": caller.address}
