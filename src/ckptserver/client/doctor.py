@@ -173,6 +173,9 @@ def _judge_token(config: Config, status: Fields) -> tuple[str, str]:
     who = f"you are {status['owner']}{' (admin)' if status['admin'] else ''}"
     if config.token is None:
         return _OK, f"{who}, and need none"
+    if status.get("read_only") or status.get("only_job"):
+        who += f", and may only {'read' if status['read_only'] else 'use'}"
+        who += f" {status['only_job']}" if status["only_job"] else ""
     if (expires := parse_claims(config.token.claims).expires) is None:
         return _OK, who
     left = max(expires - status["time"], 0)

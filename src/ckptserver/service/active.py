@@ -128,11 +128,14 @@ class ActiveTransfers:
             return "starting" if transfer.direction == STORE else "idle", None
         if turn.queued:
             return "queued", turn.position()
-        if turn.idle:
+        if turn.idle and transfer.waiting_for_peer():
             return "idle", None
+        # A small store does all its work without a slot, and any other leaves its slot to commit.
         queue = self._queues[transfer.direction]
-        has_left = turn not in queue.running and turn not in queue.slow
-        return "committing" if has_left and transfer.direction == STORE else "moving", None
+        has_slot = turn in queue.running or turn in queue.slow
+        has_all = not turn.idle or transfer.settled == transfer.expected
+        ends = transfer.committing or (transfer.direction == STORE and has_all and not has_slot)
+        return "committing" if ends else "moving", None
 
     def counts(self) -> Fields:
         counts = {}

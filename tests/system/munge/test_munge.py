@@ -1,7 +1,9 @@
 """Logging in with MUNGE, with a real munged of the tests' own, and real other users."""
 
+import base64
 import os
 import pwd
+import re
 import subprocess
 import sys
 import tempfile
@@ -23,6 +25,7 @@ ALICE, BOB, NOBODY = 61001, 61002, 65534
 AS_USER = """
 import os, sys, ckptserver.cli.ckpt.main as main
 import ckptserver.client.net.munge, ckptserver.cli.ckpt.restore, locale, tomllib
+import ckptserver.cli.ckpt.control.token, ckptserver.client.tokens
 os.setgid(uid := int(sys.argv.pop(1))); os.setuid(uid)
 sys.exit(main.main())
 """
@@ -158,3 +161,21 @@ def test_unless_it_is_switched_on_a_good_credential_is_denied(server, realm):
         assert (
             "needs a token" in peer.call("auth", munge=munge.encode(payload, 0, realm))["message"]
         )
+
+
+@pytest.mark.slow
+def test_a_user_gets_a_token_that_only_they_can_read_on_the_wire(way_in, realm):
+    server, via = way_in
+    put(server.client(None), f"{ALICE}/sim")
+    token = succeeded(ckpt_as(ALICE, via, "token")).strip()
+    facts = server.client(token=token).status()
+    assert (facts["owner"], facts["admin"]) == (str(ALICE), False)
+    seen = b"".join(via.recorded.values())
+    *_, sealed = credentials = re.findall(rb"MUNGE:([^:]+):", seen)
+    for each in (seen, *map(base64.b64decode, credentials)):
+        assert token.rpartition(".")[2].encode() not in each
+    with pytest.raises(munge.MungeError, match="Unauthorized"):
+        munge.decode(f"MUNGE:{sealed.decode()}:", realm)
+    lent = succeeded(ckpt_as(ALICE, via, "token", "--job", "sim", "--read-only"))
+    assert get(server.client(token=lent)) == b"state"
+    assert_fails(ckpt_as(BOB, via, "token", "--job", f"{ALICE}/sim"), 5, "not yours")

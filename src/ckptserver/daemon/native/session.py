@@ -17,7 +17,7 @@ from ...service.access import Caller, Identity
 from ...service.coordinator import Service
 from ...service.reporting.metrics import Metrics
 from ...service.reporting.recorder import tolerating
-from ...service.transfer.record import RESTORE, STORE, Ended, Transfer, transfer_id
+from ...service.transfer.record import RESTORE, STORE, Ended, Transfer
 from ..auth.handshake import NOBODY, Greeter, Handshake, Peer
 from ..channel import Channel
 from .idle import IdleTransfers
@@ -121,7 +121,7 @@ class Session:
             retry=message.get("retry") is True,
         )
         if key := message.get("upload") or message.get("download"):
-            self._transfer.id = transfer_id(job, message["type"], str(key))
+            self._transfer.key = str(key)
         async with self.service.transfers.tracking(self._transfer):
             await self._check_rights(message["type"])
             self.service.transfers.oversight.refuse_retry(self._transfer)

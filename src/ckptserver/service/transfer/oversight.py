@@ -153,7 +153,8 @@ class Oversight:
 
     def refuse_retry(self, transfer: Transfer) -> None:
         """Raises if an earlier try was cancelled, here or at another server."""
-        if (earlier := self._cancelled.get(transfer.id)) and earlier.job == transfer.job:
+        earlier = self._cancelled.get(transfer.id) if self._cancelled else None
+        if earlier and earlier.job == transfer.job:
             transfer.cancel(earlier.by)
             raise transfer.cancellation(earlier.by)
 

@@ -6,6 +6,7 @@ import re
 import threading
 import time
 from collections.abc import Callable
+from functools import cached_property
 from urllib.parse import unquote
 
 import trio
@@ -49,11 +50,6 @@ class Ended(Exception):
         super().__init__(detail or cause)
         self.cause = cause
         self.detail = detail
-
-
-def transfer_id(job: Job, direction: str, key: str) -> str:
-    """Every try of one call has the same, on any server, since its client repeats the `key`."""
-    return hashlib.sha256(ascii((*job, direction, key)).encode()).hexdigest()[:ID_DIGITS]
 
 
 @define(eq=False)
@@ -103,11 +99,18 @@ class Transfer:
     detail: str | None = None
     ended_at: float = 0.0
     closed: bool = False
-    id: str = field(factory=lambda: os.urandom(ID_DIGITS // 2).hex())
+    key: str | None = None
+    """What its client repeats in every try."""
     started: float = field(factory=time.time)
     cancelled_by: Caller | None = None
     committing: bool = False
     _began: float = field(factory=time.monotonic)
+
+    @cached_property
+    def id(self) -> str:
+        """Every try of one call has the same, at any server."""
+        named = ascii((*self.job, self.direction, self.key or os.urandom(16)))
+        return hashlib.sha256(named.encode()).hexdigest()[:ID_DIGITS]
 
     @property
     def age(self) -> float:
