@@ -306,6 +306,19 @@ def test_ckpt_run_warns_leaves_that_save_and_stores_the_next(server, client, tmp
 
 
 @lengthy
+def test_ckpt_run_does_not_start_afresh_when_its_restore_is_cancelled(
+    server, client, tmp_path, monkeypatch
+):
+    put(client, content=BLOCK)
+    monkeypatch.setattr(server.daemon.service.transfers._queues["restore"], "_slots", 0)
+    with Runs(server, tmp_path) as runs:
+        process = runs.start("say began")
+        client.cancel(the_transfer(client, "queued").id)
+        assert "was cancelled by alice" in ends_with(process, 1)
+        assert (runs.said(), runs.numbers()) == ([], [1])
+
+
+@lengthy
 def test_a_legacy_store_is_listed_and_is_told_that_it_has_failed(serve):
     server = serve("--condor", host := own_host())
     root, shadow = server.client(token=server.token("root", admin=True)), Shadow(host)

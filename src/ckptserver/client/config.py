@@ -164,12 +164,23 @@ def _find_token(token: str | None, file: StrPath | None, files: list[str]) -> To
     if not file and (token := os.environ.get("CKPT_TOKEN")):
         return _token_in(token, "CKPT_TOKEN")
     if named := file or os.environ.get("CKPT_TOKEN_FILE"):
-        return read_token(os.fspath(named))
+        return _own_token(os.fspath(named))
     for name in ("CKPT_TOKEN", "CKPT_TOKEN_FILE"):
         # Going on as the local user would look for a bare job's name under another owner.
         if name in os.environ:
             raise Denied(f"{name} is set but empty; give it a value, or unset it")
-    return read_token(files[0]) if files else None
+    return _own_token(files[0]) if files else None
+
+
+def _own_token(path: str) -> Token | None:
+    try:
+        return read_token(path)
+    except Denied:
+        # In `ckpt token > FILE`, the shell has made the file before there is a token for it.
+        with suppress(OSError):
+            if os.path.samestat(found := os.stat(path), os.fstat(1)) and not found.st_size:
+                return None
+        raise
 
 
 def read_token(path: str) -> Token:

@@ -4,6 +4,7 @@ import base64
 import itertools
 import json
 import os
+import subprocess
 import time
 
 import pytest
@@ -216,3 +217,18 @@ def test_the_commands_on_a_fleet(serve, tmp_path, stack):
     assert ME in succeeded(admin(first, "revoke", "--owner", ME))
     assert_fails(run_ckpt("ls", env=bob), 5, "revoked")
     assert get(client_of(stack, first.client(None).token(), second), "train") == b"state"
+
+
+@pytest.mark.lengthy
+def test_a_token_can_be_written_to_the_file_that_ckpt_reads(server, proxy, tmp_path):
+    (file := tmp_path / "ckptserver/token").parent.mkdir()
+    home = {"XDG_CONFIG_HOME": str(tmp_path)}
+    for mode in (0o644, 0o600):
+        with file.open("w") as out:
+            file.chmod(mode)
+            streams = {"capture_output": False, "stdout": out, "stderr": subprocess.PIPE}
+            made = server.ckpt("token", owner=None, env=home, **streams)
+        assert (made.returncode, "chmod 600" in made.stderr) == (0, mode == 0o644)
+    succeeded(server.ckpt("ls", owner=None, env=home, via=proxy(server)))
+    file.write_text("")
+    assert_fails(server.ckpt("ls", owner=None, env=home), 5, "does not hold a token")

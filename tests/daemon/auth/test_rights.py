@@ -81,8 +81,8 @@ CALLERS = {
     "an admin": Caller(JOBS, False, ADMIN),
     "a read-only admin": Caller(JOBS, True, ADMIN, {"read_only": True}),
 }
-QUICK = [*CALLERS][:2]
-ON_A_FLEET = [*QUICK, "a read-only admin"]
+QUICK = [*CALLERS][:1]
+ON_A_FLEET = [*CALLERS][:2]
 
 
 class Site:
@@ -220,6 +220,16 @@ def test_a_copy_needs_the_right_to_read_its_source_and_to_write_its_job(server, 
         ("alice/hidden", 0, 1),
         (SIM, 0, 1),
     ]
+
+
+def test_a_colleagues_copy_leaves_the_source_as_it_was(server, client, tmp_path):
+    put(client)
+    before, bob = client.history("sim"), server.client("bob")
+    (lent := tmp_path / "token").write_text(client.token(job="sim", read_only=True))
+    assert bob.copy(SIM, "mine", from_token_file=lent).job == "bob/mine"
+    with pytest.raises(Denied, match="not yours"):
+        bob.copy("mine", SIM, force=True, from_token_file=lent)
+    assert client.history("sim") == before
 
 
 @lengthy

@@ -1,11 +1,13 @@
 """`ckpt token`."""
 
+import os
+import stat
 import sys
 
 from ....protocol.tokens import Claims, parse_claims, parse_token
 from ...common import say
 from .. import options
-from ..display import local_time, show
+from ..display import local_time, show, warn
 
 
 def token(arguments: list[str]) -> None:
@@ -35,6 +37,9 @@ def token(arguments: list[str]) -> None:
         "expires": claims.expires,
     }
     show(flags, facts, [made], is_data=True)
+    mode = os.fstat(sys.stdout.fileno()).st_mode
+    if stat.S_ISREG(mode) and mode & stat.S_IROTH:
+        warn("everyone who can reach the token's file can read it; protect it with `chmod 600`")
     if sys.stderr.isatty() and not flags.quiet:
         say("ckpt", _describe(claims))
 
