@@ -80,14 +80,7 @@ def restore_request(
     rank, of = (None, None) if part is None or part == ALL_PARTS else parse_part(part)
     run = run_number(job, None)
     return requests.Restore(
-        job=job,
-        download=_new_id(),
-        number=number,
-        label=label,
-        pin=pin,
-        part=rank,
-        parts=of,
-        run=run,
+        job=job, number=number, label=label, pin=pin, part=rank, parts=of, run=run
     )
 
 
@@ -244,6 +237,9 @@ class Operations:
                     self.warn(warning)
             return select(receiver.info, receiver.entries)
 
-        return lambda: Receiver(self.servers, request, policy, compress, merged, selection).open(
-            accept, compare
-        )
+        def open_receiver() -> Receiver:
+            own = request.replace(download=_new_id())  # a cancel is for one opening alone
+            receiver = Receiver(self.servers, own, policy, compress, merged, selection)
+            return receiver.open(accept, compare)
+
+        return open_receiver
