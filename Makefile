@@ -158,6 +158,14 @@ stuck-test: $(READY)
 munge-test: $(READY)
 	$(BIN)/pytest --quiet -m slow tests/system/munge $(ARGS)
 
+## The report, in a real browser
+
+.PHONY: browser-test
+
+# Needs chromium and chromedriver.
+browser-test: $(READY)
+	$(BIN)/pytest --quiet -m slow tests/system/browser $(ARGS)
+
 ## A fleet
 
 SEAWEEDFS := $(CURDIR)/build/seaweedfs

@@ -232,9 +232,30 @@ class Client:
         """The job's latest runs and what happened in each, oldest first."""
         return self._ops.results(RunInfo, requests.History(job=job))
 
-    def jobs(self) -> builtins.list[JobInfo]:
-        """Every job that the caller may see."""
-        return self._ops.results(JobInfo, requests.Jobs())
+    def jobs(
+        self,
+        *,
+        owner: str | None = None,
+        match: str | None = None,
+        activity: Iterable[str] | str = (),
+        older_than: Time | None = None,
+        newer_than: Time | None = None,
+    ) -> builtins.list[JobInfo]:
+        """The jobs that the caller may see, and that pass every filter given.
+
+        `match` is a glob for NAME, or with a slash for OWNER/NAME. The times are ages of the
+        newest good checkpoint.
+        """
+        from .listing import list_jobs  # a store has no use for it
+
+        request = requests.Jobs(
+            owner=owner,
+            match=match,
+            activity=(activity,) if isinstance(activity, str) else tuple(activity),
+            older_than=None if older_than is None else parse_time(older_than),
+            newer_than=None if newer_than is None else parse_time(newer_than),
+        )
+        return list_jobs(self._ops, request)
 
     def verify(self, job: str, *, number: int | None = None) -> builtins.list[CheckpointInfo]:
         """Have the server read the checkpoints back. It marks the damaged and clears the sound."""

@@ -86,6 +86,17 @@ class JobInfo(_Result):
 
     job: str
     state: str
+    activity: str | None
+    """One of running, silent, evicted, failed, interrupted, finished and no-run, if it is known."""
+    heard: float | None
+    """When its run last gave a sign of life, or said that it had ended."""
+    host: str | None
+    detail: str | None
+    """Why the run failed."""
+    trouble: str | None
+    """Why its latest work may not be in a good checkpoint, if the server knows a reason."""
+    saved: float | None
+    """The time of its newest good checkpoint."""
     run: int
     checkpoints: int
     newest: int | None

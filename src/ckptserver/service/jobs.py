@@ -20,6 +20,7 @@ from ..storage.usage import Usage
 from ..system.stalls import within
 from .access import Caller, Identity
 from .active import ActiveTransfers
+from .reporting.overview import overview, with_activity
 from .reporting.recorder import Recorder
 from .reporting.tally import Tally, account_of, usage_view
 from .reporting.timeline import runs_of
@@ -72,7 +73,7 @@ class Jobs:
         before, after, dropped = self._states.update_and_tidy(job, finish)
         if before.record.finished is None:
             self._record(caller, job, "finish", run=after.record.run)
-        return self._view(after) | dropped
+        return self._whole_view(after) | dropped
 
     def leave(self, caller: Caller, request: requests.Leave) -> Fields:
         """Only for the history: the run may still write."""
@@ -194,7 +195,10 @@ class Jobs:
         yield from (state for state in states if state.exists)
 
     def overview(self, caller: Caller, request: requests.Jobs) -> Listing:
-        yield from map(self._view, self.visible(caller.identity))
+        yield from overview(self._storage, caller.identity, request, self._view)
+
+    def _whole_view(self, state: JobState) -> Fields:
+        return next(with_activity(self._storage, [state], self._view))
 
     def _view(self, state: JobState) -> Fields:
         steps = {"pending": self.steps_of(state)}  # first, since that brings its size up to date
@@ -233,9 +237,10 @@ class Jobs:
         """Yields each job that goes, and None for each that stays."""
         for state in self.visible(caller.identity):
             goes = self.unused_since(state, self._recorder.clock.ago(request.idle))
+            view = self._whole_view(state) if goes else None
             if goes and not request.dry_run and (goes := self.remove_unchanged(state)):
                 self._record(caller, state.job, "remove", run=state.record.run, idle=request.idle)
-            yield self._view(state) if goes else None
+            yield view if goes else None
 
     def unused_since(self, state: JobState, moment: float) -> bool:
         if state.unreadable or state.changed > moment or self._active.in_use(state.job):

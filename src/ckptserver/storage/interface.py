@@ -189,8 +189,8 @@ class Storage(Protocol):
 
     def owners(self) -> list[str]: ...
 
-    def jobs(self, owner: str) -> Iterator[JobState]:
-        """All of an owner's jobs, tombstones too."""
+    def jobs(self, owner: str, wanted: Callable[[str], bool] = ...) -> Iterator[JobState]:
+        """An owner's jobs, tombstones too. It may leave out those whose name is not `wanted`."""
 
     def claim_upload(self, job: Job, upload_id: str) -> Upload:
         """A new upload, or the one kept under this id. It holds no descriptor until opened."""
@@ -211,6 +211,11 @@ class Storage(Protocol):
         """Add to the bounded history of a job that is known. It need not be durable."""
 
     def history(self, job: Job) -> list[Fields]: ...
+
+    def latest_events(
+        self, jobs: Sequence[Job], kinds: Sequence[str]
+    ) -> list[dict[str, Fields] | None]:
+        """Of each kind, from the end of each job's history. None where that cannot be read."""
 
     def takes_turn(self, chore: str, seconds: float) -> bool:
         """Whether this server should do a chore that one server in each such period could do."""

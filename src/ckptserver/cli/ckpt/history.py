@@ -130,9 +130,7 @@ def _sentence(events: list[Fields], run_host: str | None) -> str:
     if "source" in event:
         what += f", a copy of checkpoint {event.get('source_number')} of {event['source']}"
     if event.get("browse"):
-        return (
-            f"read {format_size(sum(each.get('bytes') or 0 for each in events))} of {what}{where}"
-        )
+        return f"looked into {what}{where}: {format_size(event.get('bytes') or 0)} read"
     return f"{event['event']}d {what}{where}: {size} in {seconds}"
 
 

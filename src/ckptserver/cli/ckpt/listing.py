@@ -1,14 +1,19 @@
 """`ckpt ls` and `ckpt verify`."""
 
 import shlex
+import time
+from argparse import Namespace
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from ...client.results import CheckpointInfo, JobInfo
-from ...config.units import format_size
+from ...config.units import format_size, format_time, parse_age
 from ...model.errors import Damaged, NotFound
 from ...model.fields import Fields
 from ...model.limits import FREE_OVERHEAD
 from ...model.names import plural
+from ...protocol.requests import ACTIVITIES
+from ..common import Parser, argument
 from . import options
 from .display import local_time, show, table
 
@@ -23,9 +28,10 @@ _SIZES = {
 _PRIVATE_META = "ckpt-run."
 _LONGEST_VALUE = 40
 _MOST_PAIRS = 8
+_FILTERS = ("owner", "match", "activity", "older_than", "newer_than")
 
 
-def _meta_text(meta: Mapping[str, str]) -> str:
+def meta_text(meta: Mapping[str, str]) -> str:
     """Quoted as it would be typed, so that no value can pass for a further pair."""
 
     def shown(text: str) -> str:
@@ -48,7 +54,7 @@ def table_with_extras(
     more = {_SIZES[name]: [format_size(each[name]) for each in facts] for name in shown}
     more[">KEEP"] = [str(each.get("keep") or "") for each in facts]
     more["PINS"] = [",".join(each.get("pins", ())) for each in facts]
-    more["META"] = [_meta_text(each.get("meta", {})) for each in facts]
+    more["META"] = [meta_text(each.get("meta", {})) for each in facts]
     more = {title: cells for title, cells in more.items() if any(cells)}
     return table(
         [*columns, *more],
@@ -68,13 +74,33 @@ def pending_lines(steps: Iterable[Fields]) -> list[str]:
 
 
 def job_table(jobs: list[JobInfo]) -> list[str]:
-    columns = ("JOB", "STATE", ">RUN", ">NEWEST", ">KEPT", ">SIZE", "CHANGED")
-    return table_with_extras(columns, map(_job_row, jobs), [vars(job) for job in jobs])
+    columns = ("JOB", "STATE", "ACTIVITY", ">RUN", ">NEWEST", ">AGE", ">KEPT", ">SIZE", "CHANGED")
+    now = time.time()
+    rows = (_job_row(job, now) for job in jobs)
+    return table_with_extras(columns, rows, [vars(job) for job in jobs])
 
 
-def _job_row(job: JobInfo) -> tuple[object, ...]:
-    size, changed = format_size(job.bytes), local_time(job.time)
-    return job.job, job.state, job.run, job.newest, job.checkpoints, size, changed
+def _job_row(job: JobInfo, now: float) -> tuple[object, ...]:
+    age = None if job.saved is None else format_age(now - job.saved)
+    kept = job.checkpoints, format_size(job.bytes), local_time(job.time)
+    return job.job, job.state, activity_text(job, now), job.run, job.newest, age, *kept
+
+
+def format_age(seconds: float) -> str:
+    return format_time(max(seconds // 60 * 60 if seconds >= 120 else round(seconds), 0))
+
+
+def activity_text(job: JobInfo, now: float) -> str | None:
+    """A run that dies says nothing, so "running" never stands without its evidence."""
+    if job.heard is None or job.activity == "no-run":
+        return job.activity
+    wording = {"running": "running, heard {} ago", "silent": "silent for {}"}
+    age = format_age(now - job.heard)
+    return (
+        wording[job.activity].format(age)
+        if job.activity in wording
+        else f"{job.activity} {age} ago"
+    )
 
 
 def _checkpoint_row(each: CheckpointInfo) -> tuple[object, ...]:
@@ -83,22 +109,60 @@ def _checkpoint_row(each: CheckpointInfo) -> tuple[object, ...]:
     return each.number, each.state, stored, each.run, host, each.files, size, each.label
 
 
+def add_filters(parser: Parser) -> None:
+    add = parser.add_argument_group("which jobs").add_argument
+    add("--owner", metavar="NAME", help="this owner's")
+    add("--match", metavar="GLOB", help="those whose NAME matches, or with a slash OWNER/NAME")
+    add(
+        "--activity",
+        metavar="WORD",
+        action="extend",
+        type=lambda text: text.lower().replace(",", " ").split() or [text],
+        default=[],
+        help=f"{', '.join(ACTIVITIES)}; several with commas",
+    )
+    age = argument(parse_age)
+    add("--older-than", metavar="TIME", type=age, help="those whose last checkpoint is this old")
+    add("--newer-than", metavar="TIME", type=age, help="those with a checkpoint within this time")
+
+
+def filters(parser: Parser, flags: Namespace) -> dict[str, Any]:
+    given = {
+        name: value
+        for name, value in options.pick(flags, *_FILTERS).items()
+        if value not in (None, [])
+    }
+    if given and flags.job is not None:
+        parser.error(f"--{next(iter(given)).replace('_', '-')} chooses among jobs, so give no JOB")
+    return given
+
+
 def ls(arguments: list[str]) -> None:
     parser = options.command(
         "ls",
-        "List your jobs, or one job's checkpoints, oldest first, with their pins and metadata.\n"
-        "Long metadata is cut short, except with --json.",
+        "List your jobs and what each is doing, or one job's checkpoints, oldest first, with\n"
+        "their pins and metadata. Long metadata is cut short, except with --json.",
         "ckpt ls",
+        "ckpt ls --activity failed,silent --match 'sweep-*'",
+        "ckpt ls --owner alice --older-than 2h",
         "ckpt ls sim --json",
     )
     parser.add_argument("job", metavar="JOB", nargs="?")
+    add_filters(parser)
     flags = parser.parse_args(arguments)
+    wanted = filters(parser, flags)
     with options.connect(flags) as client:
         if flags.job is None:
-            jobs = client.jobs()
-            pending = pending_lines(step for job in jobs for step in job.pending or ())
-            return show(flags, jobs, job_table(jobs) + pending, is_data=True)
-        found = client.list(flags.job)
+            jobs = client.jobs(**wanted)
+            notes = pending_lines(step for job in jobs for step in job.pending or ())
+            notes += [f"trouble   {job.job}: {job.trouble}" for job in jobs if job.trouble]
+            return show(flags, jobs, [] if flags.json else job_table(jobs) + notes, is_data=True)
+        try:
+            found = client.list(flags.job)
+        except NotFound as error:
+            if {"*", "?"}.isdisjoint(flags.job):
+                raise
+            raise NotFound(f"{error}; for a pattern, use --match") from None
         # In JSON this is a list of checkpoints, and a step that waits is none.
         status = {} if flags.json else client.status(pending=True, job=flags.job)
     columns = (">NUMBER", "STATE", "STORED", ">RUN", "HOST", ">FILES", ">SIZE", "LABEL")

@@ -27,11 +27,13 @@ COMMANDS = {
     "cp": ("jobs", "copy a checkpoint to another job, on the server"),
     "rm": ("jobs", "remove a checkpoint, a job, or idle jobs"),
     "history": ("history", "show a job's runs, and the work lost at each eviction"),
+    "report": ("report", "write a web page that shows whether the work is safe"),
     "doctor": ("doctor", "check the way to the server, and find what failures share"),
     "status": ("status", "show the server's space and load"),
     "transfers": ("control.transfers", "list the stores and restores that run or wait"),
     "cancel": ("control.transfers", "end one of those"),
     "token": ("control.token", "print a token for another host, or for a colleague"),
+    "completion": ("completion", "print the script that completes words in bash or zsh"),
 }
 
 _HELP = """\
@@ -60,12 +62,12 @@ examples:
   ckpt ls sim"""
 
 
-def _dispatch(arguments: list[str]) -> int | None:
+def dispatch(arguments: list[str]) -> int | None:
     name = arguments[0] if arguments else None
     if name in ("-h", "--help", "help"):
         if len(arguments) > 1:
-            return _dispatch([arguments[1], "--help"])
-        lines = (f"  {name:<10}{about}" for name, (_, about) in COMMANDS.items())
+            return dispatch([arguments[1], "--help"])
+        lines = (f"  {name:<12}{about}" for name, (_, about) in COMMANDS.items())
         return print(_HELP.format(commands="\n".join(lines)))
     if name == "--version":
         return print(f"ckpt {__version__}")
@@ -88,4 +90,4 @@ def main() -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _terminate)
-    return run_command("ckpt", lambda: _dispatch(sys.argv[1:]))
+    return run_command("ckpt", lambda: dispatch(sys.argv[1:]))

@@ -20,6 +20,8 @@ def whole_number(text: str) -> int:
 
 
 time_span = argument(parse_time)
+parsers: dict[str, Parser] = {}
+"""Of the commands that have been called, for the completion."""
 
 
 def command(
@@ -32,6 +34,7 @@ def command(
     """The help leaves out the general options that the command `refuses`, with its own reason."""
     epilog = "examples:\n" + "\n".join(f"  {example}" for example in examples)
     parser = Parser(prog=f"ckpt {name}", usage=usage, description=description, epilog=epilog)
+    parsers[name] = parser
     group = parser.add_argument_group("general options")
 
     def add(*flags: str, help: str, **how: Any) -> None:

@@ -1,0 +1,94 @@
+"""The facts of a report, from the same requests as `ls`, `history`, `status` and `doctor`."""
+
+import glob
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from ....client.config import Config
+from ....client.listing import list_jobs
+from ....client.operations import Operations
+from ....client.results import CheckpointInfo, JobInfo, RunInfo
+from ....model.errors import CheckpointError, Damaged, NotFound
+from ....model.fields import Fields
+from ....model.names import parse_job
+from ....protocol.requests import Diagnose, History, Jobs, Owners, Status
+from .verdicts import CHECK, Verdict, judge
+
+_MOST_DRAWN = 4
+# For each further server of a list. The report goes on without one that is away.
+_SERVER_SECONDS = 5.0
+
+
+class JobFacts(NamedTuple):
+    status: Fields
+    servers: list[str]
+    name: str
+    job: JobInfo | None
+    """None once it is removed."""
+    runs: list[RunInfo]
+    checkpoints: list[CheckpointInfo]
+
+
+class Server(NamedTuple):
+    name: str
+    status: Fields
+    diagnosis: Fields
+    error: str | None = None
+
+
+class SiteFacts(NamedTuple):
+    status: Fields
+    servers: list[Server]
+    filters: dict[str, Any]
+    since: float
+    jobs: list[tuple[Verdict, JobInfo]]
+    """Worst first."""
+    runs: dict[str, list[RunInfo]]
+    """Of the worst few."""
+    owners: list[Fields]
+
+
+def gather_job(ops: Operations, name: str) -> JobFacts:
+    runs, status = ops.results(RunInfo, History(job=name)), ops.ask(Status())
+    job, checkpoints = parse_job(name, status["owner"]), []
+    listed = list_jobs(ops, Jobs(owner=job.owner, match=f"*/{glob.escape(job.name)}"))
+    with suppress(NotFound, Damaged):
+        checkpoints = ops.list(name)
+    info = next((each for each in listed if each.job == str(job)), None)
+    return JobFacts(status, [*map(str, ops.config.endpoints)], str(job), info, runs, checkpoints)
+
+
+def gather_site(ops: Operations, filters: dict[str, Any], since: float) -> SiteFacts:
+    walk, log_only = Diagnose(since=since), Diagnose(since=since, log_only=True)
+    jobs, owners = list_jobs(ops, Jobs(**filters)), ops.items(Owners())
+    timeout = min(ops.config.timeout, _SERVER_SECONDS)
+    each = [ops.config._replace(endpoints=[e], timeout=timeout) for e in ops.config.endpoints]
+    if len(each) == 1:
+        servers = [_examine(walk, ops.config)]
+        whole = servers[0].diagnosis
+    else:
+        with ThreadPoolExecutor(16) as threads:
+            servers = list(threads.map(partial(_examine, log_only), each))
+        (whole,) = ops.items(walk)
+    status = ops.ask(Status())
+    stuck = {each["job"]: each["starts"] for each in whole.get("stuck", ())}
+    judged = [(judge(job, status["time"], stuck.get(job.job, 0)), job) for job in jobs]
+    judged.sort(key=lambda pair: (pair[0].order, pair[1].job))
+    runs = {}
+    for verdict, job in judged[:_MOST_DRAWN]:
+        with suppress(NotFound):
+            if verdict.kind.level <= CHECK:
+                runs[job.job] = ops.results(RunInfo, History(job=job.job))
+    return SiteFacts(status, servers, filters, since, judged, runs, owners)
+
+
+def _examine(request: Diagnose, config: Config) -> Server:
+    """Each server of a fleet has its own health, disk and log."""
+    name = str(config.endpoints[0])
+    try:
+        with closing(Operations(config._replace(ignored=()), lambda _: None)) as ops:
+            return Server(name, ops.ask(Status()), ops.items(request)[0])
+    except CheckpointError as error:
+        return Server(name, {}, {}, str(error))

@@ -1,0 +1,169 @@
+"""What `ckpt report` says. tests/system/browser looks at it in a real browser."""
+
+import re
+from html.parser import HTMLParser
+
+import pytest
+
+from ckptserver.cli.ckpt.report import report
+from ckptserver.storage import history
+from tests.support.commands import assert_fails, succeeded
+from tests.support.pasts import ago, broken_store, play_a_day, play_run
+from tests.support.servers import eventually
+from tests.support.spools import fill, put, stored_file
+from tests.support.trees import flip_bit
+
+SCRIPT = "<script>alert(1)</script>"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, name, attributes):
+        self.tags.append((name, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data * (self.lasttag not in ("style", "title"))
+
+    def has_in_order(self, *words):
+        rest = self.text
+        for each in words:
+            assert each in rest, self.text
+            rest = rest.partition(each)[2]
+
+
+@pytest.fixture
+def make(monkeypatch, tmp_path):
+    def make(variables, *arguments):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        report([*arguments, "--output", str(tmp_path / "page.html")])
+        return Page((tmp_path / "page.html").read_text())
+
+    return make
+
+
+@pytest.mark.lengthy
+def test_a_days_work_is_told_worst_first_and_with_the_callers_rights(server, make):
+    play_a_day(server)
+    make(server.env() | {"CKPT_TOKEN": server.token("root", admin=True)}).has_in_order(
+        "1 of 13 jobs is at risk",
+        "bob/protein-foldStopped with nothing saved",
+        "carol/llm-7bGone silent. No word for 6h 4",
+        "No checkpoint1 (1 at risk)",
+        "Under 15 min8",
+        "Space by owner",
+        "9 of 60 transfers failed",
+        "subnet 127.0.4.0/24, os rocky-88 of 8 transfers failed",
+        "Running9 jobs",
+        "Ready to resume1 job",
+        "Finished1 job",
+    )
+    own = make(server.env())
+    own.has_in_order("Jobs of alice", "Every unfinished job has a good checkpoint", "1 of 40")
+    assert not any(word in own.text for word in ("bob", "carol", "127.0.4"))
+    make(server.env(), "--match", "sweep*").has_in_order("--match sweep*", "8 unfinished jobs")
+    make(server.env(), "climate").has_in_order(
+        "Safe up to checkpoint 12, made 3",
+        "Run 1 node03",
+        "3 checkpoints · evicted after 2h 18m · lost 18m",
+        "Run 2 node17",
+        "1 failed transfer · ended without a word · lost 35m",
+        "Run 3 node08",
+        "failed after 3h 12m · lost 32m",
+        "Run 4 gpu02",
+        "running, heard 3",
+        "failed: solver exited 3",
+    )
+
+
+def test_the_timeline_puts_each_thing_at_its_time(server, make):
+    play_run(server, "alice/sim", "a", 100, [80], (50, "evicted"))
+    play_run(server, "alice/sim", "b", 40, [10], (0, "finished"))
+    drawn = [
+        each for name, each in make(server.env(), "sim").tags if name == "i" and "style" in each
+    ]
+    places = [[round(float(n)) for n in re.findall(r"[\d.]+", each["style"])] for each in drawn]
+    assert sorted(zip(places, (each["class"] for each in drawn), strict=True)) == [
+        ([0, 20], "kept"),
+        ([20], "mark save"),
+        ([20, 30], "lost"),
+        ([50], "mark evicted"),
+        ([60, 40], "kept"),
+        ([90], "mark save"),
+    ]
+
+
+def test_each_fate_gets_its_verdict(server, client, make):
+    make(server.env()).has_in_order("There are no jobs")
+    put(client), flip_bit(stored_file(server, 1)), client.verify("sim")
+    client.start("breaks"), put(client, "breaks"), broken_store(server, "breaks")
+    play_run(server, "alice/crashed", "a", 9, [8], (7, "failed", "solver exited 3"))
+    play_run(server, "alice/behind", "a", 200, [190], (7, "evicted"))
+    client.start("new"), put(client, "gone"), client.remove("gone")
+    eventually(lambda: client.jobs(match="breaks")[0].trouble)
+    for job, words in {
+        "sim": ("At risk: no usable checkpoint", "damaged"),
+        "breaks": ("At risk: latest work not saved", "The latest store failed"),
+        "crashed": ("Failed", "solver exited 3. It can resume from checkpoint 1"),
+        "behind": ("Stopped long after its last checkpoint", "made 3h"),
+        "new": ("No checkpoint yet",),
+        "gone": ("Removed", "alice removed the job"),
+    }.items():
+        make(server.env(), job).has_in_order(*words)
+    make(server.env()).has_in_order(
+        "2 of 5 jobs are at risk", "alice/sim", "alice/breaks", "1 more"
+    )
+
+
+def test_a_run_that_the_history_has_forgotten_is_not_said_to_have_stored_nothing(
+    server, client, make, monkeypatch
+):
+    monkeypatch.setattr(history, "MAX_BYTES", 4096)
+    client.start("sim"), put(client), client.start("sim"), fill(client, 16)
+    make(server.env(), "sim").has_in_order("Run 1", "no longer has its events", "Run 2")
+
+
+def test_a_name_stays_text(server, client, make):
+    put(client, job := f"alice/{SCRIPT}", label=f'"{SCRIPT}\u202e', meta={SCRIPT: SCRIPT})
+    for page in make(server.env()), make(server.env(), job):
+        assert job in page.text
+        assert "\u202e" not in page.text
+        assert "script" not in {name for name, _ in page.tags}
+
+
+def test_a_fleets_failures_are_added_up_and_a_missing_server_is_named(
+    serve, make, tmp_path, nowhere
+):
+    (tmp_path / "bucket").mkdir()
+    one = serve("--remote", f"file://{tmp_path}/bucket")
+    two = serve(*one.flags, "--key-file", one.spool / "key")
+    two.token = one.token
+    with ago(7200):
+        broken_store(one, "sim"), broken_store(two, "sim")
+    play_run(two, "alice/sim", "node7", 9, [8], (7, "evicted"))
+    variables = one.env() | {"CKPT_SERVER": f"{one.address},{two.address},{nowhere}"}
+    make(variables, "--timeout", "0").has_in_order(
+        "The server needs a look",
+        f"failures of {nowhere} are missing",
+        "2 of 3 transfers failed in the last 1d",
+        "peer-closed: 2",
+        "Ready to resume",
+    )
+    make(one.env(), "sim").has_in_order("Safe up to checkpoint 1", "Run 1 node7", "evicted")
+
+
+@pytest.mark.lengthy
+def test_the_command_says_what_it_found_and_a_slip_spoils_no_file(server, client, tmp_path):
+    put(client), (page := tmp_path / "page.html").write_text("earlier")
+    assert_fails(server.ckpt("report", "typo", "--output", page), 3, "alice/typo")
+    assert_fails(server.ckpt("report", "bob/sim", "--output", page), 5, "not yours")
+    assert_fails(server.ckpt("report", "--since", "0", "--output", page), 2, "more than zero")
+    assert_fails(server.ckpt("report", "--output", tmp_path), 1, "cannot write", tmp_path)
+    assert_fails(server.ckpt("report"), 2, "--output")
+    assert page.read_text() == "earlier"
+    assert "Safe up to checkpoint 1" in succeeded(server.ckpt("report", "sim", "--output", page))
+    assert succeeded(server.ckpt("report", "-o", "-")).endswith("</html>\n")
