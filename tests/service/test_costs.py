@@ -17,7 +17,7 @@ from tests.support.spools import get, put, states, stored_file
 
 @pytest.fixture
 def few_read_afresh(monkeypatch):
-    monkeypatch.setattr(jobfolder, "_ALWAYS_READ", 2)
+    monkeypatch.setattr(jobfolder, "ALWAYS_READ", 2)
 
 
 def test_a_store_reads_no_more_manifests_when_more_are_kept(few_read_afresh, serve, monkeypatch):

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from .errors import Invalid, failure
@@ -48,10 +48,10 @@ def optional(fields: Mapping[str, Any], name: str, kind: type[T]) -> T | None:
 
 
 def required(fields: Mapping[str, Any], name: str, kind: type[T]) -> T:
-    value = optional(fields, name, kind)
-    if value is None:
-        raise failure("protocol", f"the field '{name}' is missing")
-    return value
+    if type(value := fields.get(name)) is kind:
+        return value
+    optional(fields, name, kind)
+    raise failure("protocol", f"the field '{name}' is missing")
 
 
 def flag(fields: Mapping[str, Any], name: str) -> bool:
@@ -59,15 +59,14 @@ def flag(fields: Mapping[str, Any], name: str) -> bool:
 
 
 def optional_count(fields: Mapping[str, Any], name: str) -> int | None:
-    value = optional(fields, name, int)
-    if value is not None and not 0 <= value <= MAX_SIZE:
-        raise failure("protocol", f"the field '{name}' must be between 0 and 2^63-1")
-    return value
+    return None if fields.get(name) is None else count(fields, name)
 
 
 def count(fields: Mapping[str, Any], name: str) -> int:
+    if type(value := fields.get(name)) is int and 0 <= value <= MAX_SIZE:
+        return value
     required(fields, name, int)
-    return optional_count(fields, name) or 0
+    raise failure("protocol", f"the field '{name}' must be between 0 and 2^63-1")
 
 
 def optional_seconds(fields: Mapping[str, Any], name: str) -> float | None:
@@ -108,7 +107,12 @@ _READERS: dict[object, Callable[[Mapping[str, Any], str], object]] = {
 
 def read_annotated(cls: type, fields: Mapping[str, Any]) -> Fields:
     """The arguments for a class, each read as its annotation says."""
-    return {name: _READERS[kind](fields, name) for name, kind in cls.__annotations__.items()}
+    return {name: read(fields, name) for name, read in _readers(cls)}
+
+
+@cache
+def _readers(cls: type) -> list[tuple[str, Callable[[Mapping[str, Any], str], object]]]:
+    return [(name, _READERS[kind]) for name, kind in cls.__annotations__.items()]
 
 
 def check_number(what: str, number: int | None) -> int | None:

@@ -64,7 +64,7 @@ class ManifestWriter:
         else:
             # A folder holds no work, and an empty one is often caught just before its removal.
             self._content ^= 0 if entry.kind == FOLDER else self._entry_hash.intdigest()
-            self._emit(dump(entry.to_fields()) + b"\n")
+            self._emit(entry.to_json() + b"\n")
 
     def add_block(self, size: int, digest: bytes) -> int:
         """Returns the block's offset in its file."""
@@ -91,8 +91,8 @@ class ManifestWriter:
             return None
         if not file.open_ended and self._offset != file.size:
             raise _wrong_size(file, self._offset)
-        fields = file.to_fields() | {"size": self._offset, "digests": self._digests.hex()}
-        self._emit(dump(fields) + b"\n")
+        size = f',"size":{self._offset}' * file.open_ended
+        self._emit(file.to_json(f'{size},"digests":"{self._digests.hex()}"') + b"\n")
         self._digests.clear()
         self._content ^= self._entry_hash.intdigest()
         return self._offset

@@ -19,7 +19,11 @@ _FORBIDDEN = frozenset({b"", b".", b".."})
 
 def to_text(path: bytes) -> str:
     """UTF-8, with `%XX` for `%` and for each byte that is not UTF-8."""
-    return _NEEDS_ESCAPE.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", shown(path))
+    return _NEEDS_ESCAPE.sub(_percent, shown(path))
+
+
+def _percent(match: re.Match[str]) -> str:
+    return f"%{ord(match[0]) & 0xFF:02X}"
 
 
 def from_text(text: str) -> bytes:

@@ -1,11 +1,12 @@
 """The entries of a checkpoint, and the rules that make them a safe tree."""
 
+from json.encoder import encode_basestring_ascii as quote
 from typing import NamedTuple
 
 from . import paths
 from .blocks import block_size, digest_at
 from .errors import Invalid, failure
-from .fields import Fields, count, optional_count, required
+from .fields import Fields, count, dump, optional_count, required
 from .limits import MAX_PATH_BYTES, MAX_SIZE
 
 FILE, FOLDER, LINK = "file", "folder", "link"
@@ -27,6 +28,14 @@ class Entry(NamedTuple):
     def block(self, index: int) -> tuple[int, bytes]:
         """The size and the digest of one block."""
         return block_size(self.size, index), digest_at(self.digests, index)
+
+    def to_json(self, more: str = "") -> bytes:
+        """As `dump` would write its fields, and `more` of them. There may be millions of files."""
+        if self.kind != FILE:
+            return dump(self.to_fields())
+        path, size = quote(paths.to_text(self.path)), f',"size":{self.size}' * (not self.open_ended)
+        fields = f'"type":"file","path":{path},"mode":{self.mode},"mtime_ns":{self.mtime_ns}'
+        return f"{{{fields}{size}{more}}}".encode()
 
     def to_fields(self) -> Fields:
         fields: Fields = {

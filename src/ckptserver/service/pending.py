@@ -212,7 +212,9 @@ class PendingUploads:
         # `after` may be out of date, but a run that it shows as over stays over.
         oldest_live_run = after.record.run + (after.record.finished is not None)
         groups = dict.fromkeys((*pending.groups(before), *(left := pending.groups(after))))
-        steps = self._look(job, ended := [each for each in groups if each.run < oldest_live_run])
+        if not (ended := [each for each in groups if each.run < oldest_live_run]):
+            return [], []
+        steps = self._look(job, ended)
         for each in set(ended).intersection(left):
             pending.drop(job, each)
         views = [step_view(job, each) for each in steps.first]

@@ -125,11 +125,14 @@ class SpaceAccounts:
                 return
         raise _quota_error(job.owner, quota, "another job", used, job_overhead())
 
-    def reserve(self, reservation: Reservation, size: Usage, earlier: Usage = NOTHING) -> None:
+    def reserve(
+        self, reservation: Reservation, size: Usage, earlier: Usage = NOTHING, likely: int = 0
+    ) -> None:
+        """Where there is room, the `likely` bytes of a stream are reserved too."""
         reservation.written = earlier
         self._scan(reservation.job.owner, SHARED_USAGE_SECONDS)
         self.refresh(reservation.job)
-        self._resize(reservation, size.at_least(earlier), Usage(0, size.overhead))
+        self._resize(reservation, size.at_least(earlier), Usage(likely, size.overhead))
 
     def grow(self, reservation: Reservation, size: Usage) -> None:
         has = reservation.size
@@ -156,11 +159,12 @@ class SpaceAccounts:
         # A store that was let in must not fail for its overhead while the disk has room.
         keeps_its_word = has != NOTHING and size.data <= has.data
 
-        def objection(standing: Standing) -> _Shortage | None:
-            over_quota = partial(self._over_quota, reservation.transfer, size, standing)
-            if error := over_quota(kept):
-                return _Shortage(error, bool(over_quota(NOTHING)))
-            covered, promised = reservation.written, standing.promised
+        def objection(promised: Usage, standing: Callable[[], Standing]) -> _Shortage | None:
+            if self.quotas.of(owner) is not None:
+                over_quota = partial(self._over_quota, reservation.transfer, size, standing())
+                if error := over_quota(kept):
+                    return _Shortage(error, bool(over_quota(NOTHING)))
+            covered = reservation.written
             if keeps_its_word:
                 covered, promised = has, NOTHING
             if error := self._over_disk(size, covered, promised, space):

@@ -53,12 +53,12 @@ def _check_wanted(transfer: Transfer, upload: str, highest: int, state: JobState
     transfer.begin_commit()
 
 
-def _is_small(request: Store, state: JobState) -> bool:
+def _expected_size(request: Store, state: JobState) -> int | None:
     """A stream that tells no size is taken to be like the job's last checkpoint."""
-    if (size := request.size) is None and state.good:
+    if request.size is None and state.good:
         newest = state.summaries[state.good[-1]]
-        size = newest.bytes // (newest.parts or 1)
-    return size is not None and size <= SMALL_BYTES
+        return newest.bytes // (newest.parts or 1)
+    return request.size
 
 
 @define
@@ -167,9 +167,11 @@ class Stores:
         held.callback(self._space.release, reservation)
         upload = self._storage.claim_upload(transfer.job, request.upload)
         held.callback(self._let_go, lambda: upload.close(keep=transfer.may_resume))
+        size = _expected_size(request, state)
+        small = size is not None and size <= SMALL_BYTES and not upload.earlier.data
+        likely = size if size and small and request.size is None else 0
         with self._space.expecting(transfer, request, state.highest):
-            self._space.reserve(reservation, least_usage(request), upload.earlier)
-        small = _is_small(request, state) and not upload.earlier.data
+            self._space.reserve(reservation, least_usage(request), upload.earlier, likely)
         return state, upload, reservation, small
 
     def _base_of(self, request: Store, state: JobState) -> int | None:

@@ -1,6 +1,8 @@
 """What things take on a disk. These are ext4's figures, so that every server counts alike."""
 
-from attrs import frozen
+from functools import lru_cache
+
+from attrs import define, setters
 
 from ..model.job import JobState
 from ..model.limits import FREE_OVERHEAD
@@ -15,8 +17,10 @@ FOLDER_COST = FILE_COST + DISK_BLOCK
 _LINE_BYTES = 512
 
 
-@frozen
+@define(unsafe_hash=True, on_setattr=setters.NO_OP)
 class Usage:
+    """Never changed. It is not frozen, since a commit makes dozens and that is far slower."""
+
     data: int = 0
     overhead: int = 0
     """Manifests, records, folders, inodes, and the unused ends of files' last disk blocks."""
@@ -71,6 +75,7 @@ def checkpoints_usage(summaries: list[Summary]) -> Usage:
     return Usage(sum(each.stored_bytes for each in summaries), overhead)
 
 
+@lru_cache(16)
 def job_overhead(events: int = 1) -> Usage:
     """Its folder, its record and its history."""
     lines = min(max(events, 1) * _LINE_BYTES, history.MAX_BYTES)

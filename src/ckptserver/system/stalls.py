@@ -7,10 +7,10 @@ import errno
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
-from typing import TypeVar
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
 
 from trio.lowlevel import start_thread_soon
 
@@ -22,21 +22,26 @@ _MOST_THREADS = 256
 _MANY_KEYS = 8
 
 
+class _Timing(NamedTuple):
+    began: dict[Hashable, float]
+    key: Hashable
+
+    def __enter__(self) -> None:
+        self.began[self.key] = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        del self.began[self.key]
+
+
 class Stopwatch:
     """How long the calls that are under way have taken. Any thread may use it."""
 
     def __init__(self) -> None:
         self._began: dict[Hashable, float] = {}
 
-    @contextmanager
-    def timing(self, key: Hashable = None) -> Iterator[None]:
-        """A key may have one call at a time."""
-        key = object() if key is None else key
-        self._began[key] = time.monotonic()
-        try:
-            yield
-        finally:
-            del self._began[key]
+    def timing(self, key: Hashable = None) -> _Timing:
+        """For a `with` block. A key may have one call at a time."""
+        return _Timing(self._began, object() if key is None else key)
 
     def seconds(self, key: Hashable) -> float:
         now = time.monotonic()
@@ -50,7 +55,7 @@ class Stopwatch:
 def _begin(work: Callable[[], object]) -> None:
     """On a thread that does not hold up the end of the process. Here, if there is none."""
     try:
-        start_thread_soon(work, lambda _: None, "ckpt-aside")
+        start_thread_soon(work, lambda _: None)
     except RuntimeError:
         work()
 
@@ -84,25 +89,36 @@ class Outlet:
         self.stopwatch = Stopwatch()
         self._patience = patience
         self._lock = threading.Lock()
-        self._queues: dict[Hashable, deque[tuple[Callable[[], object], threading.Event]]] = {}
+        self._queues: dict[Hashable, deque[tuple[Callable[[], object], Callable[[], None]]]] = {}
         self._waiting = 0
 
     def submit(self, work: Callable[[], object], key: Hashable = "") -> bool:
         """False if the work is dropped, since too much waits already."""
-        done = threading.Event()
+        if (wait := self.begin(work, key)) is not None:
+            wait()
+        return wait is not None
+
+    def begin(self, work: Callable[[], object], key: Hashable = "") -> Callable[[], object] | None:
+        """`submit` in two steps, so that several outlets can work at once. Gives the wait."""
+        (done := threading.Lock()).acquire()
         with self._lock:
             if key not in self._queues and len(self._queues) >= _MOST_THREADS:
                 key = ""
             if not (idle := key not in self._queues) and self._waiting >= _MOST_WAITING:
-                return False
-            self._queues.setdefault(key, deque()).append((work, done))
+                return None
+            self._queues.setdefault(key, deque()).append((work, done.release))
             self._waiting += 1
         if idle:
             _begin(lambda: self._work_off(key))
-        stuck = self.stopwatch.overdue(self._patience)
-        if key not in stuck and len(stuck) < _MANY_KEYS:
-            done.wait(self._patience)
-        return True
+        until = time.monotonic() + self._patience
+
+        def wait() -> None:
+            if self._patience and not done.acquire(blocking=False):
+                stuck = self.stopwatch.overdue(self._patience)
+                if key not in stuck and len(stuck) < _MANY_KEYS:
+                    done.acquire(timeout=max(until - time.monotonic(), 0))
+
+        return wait
 
     def _work_off(self, key: Hashable) -> None:
         while True:
@@ -114,7 +130,7 @@ class Outlet:
                 self._waiting -= 1
             with self.stopwatch.timing(key), suppress(Exception):
                 work()
-            done.set()
+            done()
 
     def flush(self, seconds: float) -> None:
         until = time.monotonic() + seconds

@@ -10,6 +10,7 @@ from typing import TypeVar
 from ...model.errors import CheckpointError, DiskFull, Invalid, NotFound, Unavailable
 from ...model.fields import optional_seconds
 from ...protocol.requests import Request, Restore, Store
+from . import pings
 from .connection import Connection
 from .retry import RetryPolicy
 from .servers import Servers
@@ -39,7 +40,7 @@ class RetryingCall(AbstractContextManager["RetryingCall"]):
         self._on_connect = on_connect
         self._connection: Connection | None = None
         self._lock = threading.RLock()
-        self._ended = threading.Event()
+        self._stop_pings: Callable[[], None] = lambda: None
         self._pid = os.getpid()
         self._home: str | None = None
         """The server that holds what a store has sent so far."""
@@ -124,14 +125,15 @@ class RetryingCall(AbstractContextManager["RetryingCall"]):
         self._kept_open = True
         hello = self.run(lambda connection: connection.hello)
         pause = (optional_seconds(hello, "idle_timeout") or 60) / 3
+        self._stop_pings = pings.start(self._ping, pause)
 
-        def ping() -> None:
-            while not self._ended.wait(pause):
-                with self._lock:
-                    if self._connection is not None:
-                        self._connection.ping()
-
-        threading.Thread(target=ping, name="ckpt-ping", daemon=True).start()
+    def _ping(self) -> None:
+        if self._lock.acquire(blocking=False):  # whoever has it is using the connection
+            try:
+                if self._connection is not None:
+                    self._connection.ping()
+            finally:
+                self._lock.release()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.end(error)
@@ -139,7 +141,7 @@ class RetryingCall(AbstractContextManager["RetryingCall"]):
     def end(self, error: BaseException | None) -> None:
         if self._pid != os.getpid():  # a child that exits must not end its parent's transfer
             return
-        self._ended.set()
+        self._stop_pings()
         with self._lock:
             if error is not None:
                 self.drop(error)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
+from ...model import paths
 from ...model.blocks import BLOCK_SIZE, Buffer, ZeroCount, digest_at, zero_digest
 from ...model.errors import Unavailable
 from ...model.fields import Fields, count, flag
@@ -120,12 +121,12 @@ class Sender:
             self._previous = self._held.pop()
 
     def entry(self, entry: Entry) -> None:
-        fields = entry.to_fields()
-        self._connection.queue(frames.message_frame(fields))
+        self._connection.queue(frames.data_frame(entry.to_json(), frames.MESSAGE))
         self._files += entry.kind != FOLDER
         self._announced = self._request.size is not None or not entry.open_ended
-        self._file_held = [held[fields["path"]] for held in self._held if fields["path"] in held]
-        self._origin = self._previous.get(fields["path"], b"")
+        path = paths.to_text(entry.path) if self._held or self._previous else ""
+        self._file_held = [held[path] for held in self._held if path in held]
+        self._origin = self._previous.get(path, b"")
         self._index = self._shift = 0
 
     def block(self, size: int, digest: bytes, content: Buffer | None) -> None:
@@ -136,8 +137,9 @@ class Sender:
         self._zeros.add(size, digest, self._announced)
         if (content is None or content[0] == content[-1] == 0) and digest == zero_digest(size):
             connection.queue(frames.pack_header(frames.ZEROS, 0, size, digest))
-        elif self._is_held(index, digest) or (
-            (size > _WORTH_NO_SEARCH or content is None) and self._point_to(index, digest)
+        elif (self._held or self._previous) and (
+            self._is_held(index, digest)
+            or ((size > _WORTH_NO_SEARCH or content is None) and self._point_to(index, digest))
         ):
             connection.queue(frames.pack_header(frames.HELD, 0, size, digest))
         elif content is None:

@@ -89,7 +89,9 @@ def commit(state: JobState, summary: Summary, keep: int, spare_labels: bool = Fa
     state = admit(state, summary)
     number = state.highest + 1
     state = evolve(state, checkpoints={**state.checkpoints, number: summary})
-    state = set_keep(with_pins(state, summary.pins, number), summary.keep, keep)
+    if summary.pins:
+        state = with_pins(state, summary.pins, number)
+    state = set_keep(state, summary.keep, keep)
     keep = state.keep(keep)
     doomed = surplus(state, keep)
     if spare_labels:

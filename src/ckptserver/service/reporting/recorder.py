@@ -50,9 +50,9 @@ class Recorder:
         metrics.transfers.labels(direction, transfer.outcome).inc()
         metrics.transfer_bytes.labels(direction).inc(transfer.moved)
         metrics.duration.labels(direction).observe(transfer.seconds)
-        if not self._transfer_log.submit(partial(self._write_line, transfer.log_line())):
-            metrics.dropped_lines.labels("transfer-log").inc()
-        facts = transfer.facts() | {
+        facts = transfer.facts()
+        await_line = self._transfer_log.begin(partial(self._write_line, transfer.log_line()))
+        facts |= {
             "outcome": transfer.outcome,
             "bytes": transfer.moved,
             "peer": transfer.caller.address,
@@ -66,6 +66,10 @@ class Recorder:
         if transfer.caller.identity.may_change(transfer.job) and not failed_look:
             parts = {"parts": transfer.parts} if transfer.parts else {}
             self._append_history(transfer.job, direction, facts | parts | transfer.step)
+        if await_line is None:
+            metrics.dropped_lines.labels("transfer-log").inc()
+        else:
+            await_line()
 
     def event(self, job: Job, event: str, facts: Fields) -> None:
         facts = {key: value for key, value in facts.items() if value is not None}

@@ -3,8 +3,8 @@
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from attrs import define, evolve, field
@@ -79,6 +79,19 @@ class Account:
 class _Owner:
     jobs: dict[Job, Account] = field(factory=dict)
     used: Usage = NOTHING
+    """The sum over its jobs of `counted`."""
+    counted: dict[Job, Usage] = field(factory=dict)
+    changed: set[Job] = field(factory=set)
+    """The jobs that are yet to be counted again. Only a quota needs that."""
+
+    def recount(self) -> Usage:
+        while self.changed:
+            job = self.changed.pop()
+            self.used -= self.counted.pop(job, NOTHING)
+            if account := self.jobs.get(job):
+                self.counted[job] = used = account.used
+                self.used += used
+        return self.used
 
 
 class Standing(NamedTuple):
@@ -89,8 +102,6 @@ class Standing(NamedTuple):
     others: Usage
     """What the owner's other jobs use."""
     account: Account
-    promised: Usage
-    """What all other reservations have yet to write."""
 
 
 class Ledger:
@@ -104,20 +115,25 @@ class Ledger:
         # Those that have begun, the longest idle first.
         self._moved_at: OrderedDict[Reservation, float] = OrderedDict()
 
-    @contextmanager
-    def _changing(self, job: Job) -> Iterator[Account]:
-        owner = self._owners.setdefault(job.owner, _Owner())
-        before = (account := owner.jobs.setdefault(job, Account())).used
-        yield account
-        owner.used += account.used - before
-        if not account.uploads and account.reading < 0:
-            del owner.jobs[job]
-            if not owner.jobs:
-                del self._owners[job.owner]
+    def _changing(self, job: Job) -> Account:
+        if (owner := self._owners.get(job.owner)) is None:
+            owner = self._owners[job.owner] = _Owner()
+        if (account := owner.jobs.get(job)) is None:
+            account = owner.jobs[job] = Account()
+        owner.changed.add(job)
+        return account
+
+    def _forget(self, job: Job) -> None:
+        owner = self._owners[job.owner]
+        del owner.jobs[job]
+        if job not in owner.counted:
+            owner.changed.discard(job)
+        if not owner.jobs:
+            del self._owners[job.owner]
 
     def note(self, job: Job, holdings: Holdings, reading: int) -> None:
-        with self._lock, self._changing(job) as account:
-            if reading > account.reading:
+        with self._lock:
+            if reading > (account := self._changing(job)).reading:
                 account.holdings, account.reading = holdings, reading
 
     def account(self, job: Job) -> Account:
@@ -129,7 +145,8 @@ class Ledger:
             return {*self._owners.get(owner, _Owner()).jobs}
 
     def used(self, owner: str) -> Usage:
-        return self._owners.get(owner, _Owner()).used
+        with self._lock:
+            return self._owners.get(owner, _Owner()).recount()
 
     def uploading(self) -> dict[Job, Account]:
         with self._lock:
@@ -137,21 +154,32 @@ class Ledger:
         return {job: self.account(job) for job in jobs}
 
     def resize(
-        self, held: Reservation, size: Usage, objection: Callable[[Standing], T | None]
+        self,
+        held: Reservation,
+        size: Usage,
+        objection: Callable[[Usage, Callable[[], Standing]], T | None],
     ) -> T | None:
-        """Gives the objection instead, if there is one."""
+        """Gives the objection instead, if there is one.
+
+        That is told what all other reservations have yet to write, and can ask for the standing.
+        """
         with self._lock:
-            owner = self._owners.get(held.job.owner, _Owner())
-            account, promised = evolve(owner.jobs.get(held.job, Account())), self.promised
-            others = owner.used - account.used
+            promised = self.promised
             if held in self._held:
-                _enter(account, held, -1)
                 promised -= held.size - held.written
-            used = others + account.used
-            _enter(account, evolve(held, size=size), 1)
-            if (refusal := objection(Standing(used, others, account, promised))) is None:
+            if (refusal := objection(promised, partial(self._standing, held, size))) is None:
                 self._set(held, size)
             return refusal
+
+    def _standing(self, held: Reservation, size: Usage) -> Standing:
+        owner = self._owners.get(held.job.owner, _Owner())
+        account = evolve(owner.jobs.get(held.job, Account()))
+        others = owner.recount() - account.used
+        if held in self._held:
+            _enter(account, held, -1)
+        used = others + account.used
+        _enter(account, evolve(held, size=size), 1)
+        return Standing(used, others, account)
 
     def release(self, held: Reservation) -> None:
         with self._lock:
@@ -159,23 +187,26 @@ class Ledger:
             self._set(held, None)
 
     def _set(self, held: Reservation, size: Usage | None) -> None:
-        with self._changing(held.job) as account:
-            if held in self._held:
-                self._held.remove(held)
-                self.promised -= held.size - held.written
-                _enter(account, held, -1)
-            if size is not None:
-                held.size = size
-                self._held.add(held)
-                self.promised += held.size - held.written
-                _enter(account, held, 1)
+        account = self._changing(job := held.job)
+        if held in self._held:
+            self._held.remove(held)
+            self.promised -= held.size - held.written
+            _enter(account, held, -1)
+        if size is not None:
+            held.size = size
+            self._held.add(held)
+            self.promised += held.size - held.written
+            _enter(account, held, 1)
+        elif not account.uploads and account.reading < 0:
+            self._forget(job)
 
     def use(self, held: Reservation, written: Usage) -> bool:
         """Note that so much is being written in all, if the reservation covers it."""
         with self._lock:
             if written.data > held.size.data or written.overhead > held.size.overhead:
                 return False
-            if (more := written.at_least(held.written) - held.written).total:
+            if written.data > held.written.data or written.overhead > held.written.overhead:
+                more = written.at_least(held.written) - held.written
                 held.written += more
                 self.promised -= more
                 self._owners[held.job.owner].jobs[held.job].written += more
@@ -206,5 +237,6 @@ class Ledger:
 def _enter(account: Account, held: Reservation, sign: int) -> None:
     account.uploads += sign
     account.pruning += sign * held.prunes
-    account.reserved += held.size if sign > 0 else NOTHING - held.size
-    account.written += held.written if sign > 0 else NOTHING - held.written
+    apply = Usage.__add__ if sign > 0 else Usage.__sub__
+    account.reserved = apply(account.reserved, held.size)
+    account.written = apply(account.written, held.written)

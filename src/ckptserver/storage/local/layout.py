@@ -37,6 +37,7 @@ def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
+@lru_cache(4096)
 def component(name: str) -> str:
     """One safe folder name: the name itself, or a readable prefix and a hash."""
     if _PLAIN.fullmatch(name):

@@ -20,7 +20,7 @@ from ..interface import as_damage
 from ..local.layout import HISTORY, RECORD, number_name, parse_number
 from ..local.reader import read_summary
 
-_ALWAYS_READ = 8
+ALWAYS_READ = 8
 _JOBS_REMEMBERED = 1024
 
 
@@ -51,7 +51,7 @@ class StateReader:
             state = seen.state
         else:
             state = _load_state(folder, job, older)
-        if len(state.checkpoints) > _ALWAYS_READ and not state.unreadable:
+        if len(state.checkpoints) > ALWAYS_READ and not state.unreadable:
             if len(self._seen) >= _JOBS_REMEMBERED:
                 self._seen.clear()
             self._seen[job] = _Seen(None if changing else stamp, state)
@@ -59,7 +59,7 @@ class StateReader:
 
 
 def _still_reads(folder: str, state: JobState) -> bool:
-    newest = dict(islice(reversed(state.summaries.items()), _ALWAYS_READ))
+    newest = dict(islice(reversed(state.summaries.items()), ALWAYS_READ))
     whole = len(state.summaries) == len(state.checkpoints)
     return whole and _summaries(folder, [*newest], {}) == newest
 
@@ -121,8 +121,8 @@ def _decode_record(raw: bytes) -> tuple[Job, Record]:
 def _summaries(
     folder: str, numbers: list[int], older: Mapping[int, Summary]
 ) -> dict[int, Summary | None]:
-    summaries = {number: older.get(number) for number in numbers[:-_ALWAYS_READ]}
-    summaries |= dict.fromkeys(numbers[-_ALWAYS_READ:])
+    summaries = {number: older.get(number) for number in numbers[:-ALWAYS_READ]}
+    summaries |= dict.fromkeys(numbers[-ALWAYS_READ:])
     for number in [number for number, summary in summaries.items() if summary is None]:
         with suppress(Damaged):
             summaries[number] = read_summary(f"{folder}/{number_name(number)}")

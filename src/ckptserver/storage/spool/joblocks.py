@@ -2,6 +2,7 @@
 
 import errno
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,10 +10,13 @@ from ...model.job import JobState
 from ...model.names import Job
 from ...system.locks import KeyedLocks
 from ...system.stalls import Stopwatch
+from .jobfolder import ALWAYS_READ
 
 READ_SECONDS = 10.0
 _UPDATE_SECONDS = 1.0
 _POLL_SECONDS = 0.05
+_RECENT_SECONDS = 0.5
+_RECENT_JOBS = 256
 
 
 class JobLocks:
@@ -22,6 +26,7 @@ class JobLocks:
         self._load = load
         self._locks = KeyedLocks(threading.Lock)
         self._before_update: dict[Job, JobState] = {}
+        self._last_read: dict[Job, tuple[float, JobState]] = {}
 
     @contextmanager
     def holding(self, job: Job) -> Iterator[None]:
@@ -29,9 +34,13 @@ class JobLocks:
             yield
 
     @contextmanager
-    def updating(self, job: Job) -> Iterator[JobState]:
-        with self.holding(job):
-            self._before_update[job] = state = self._load(job, True)
+    def updating(self, job: Job, has_read: bool = False) -> Iterator[JobState]:
+        """If the same request `has_read` the job just now, the files need no second look."""
+        with self._locks[job], self.stopwatch.timing(job):
+            at, state = self._last_read.pop(job, (0.0, None))
+            if state is None or not has_read or time.monotonic() > at + _RECENT_SECONDS:
+                state = self._load(job, True)
+            self._before_update[job] = state
             try:
                 yield state
             finally:
@@ -48,7 +57,14 @@ class JobLocks:
                 raise TimeoutError(errno.ETIMEDOUT, f"the folder of {job} does not answer")
             wait = _POLL_SECONDS
         try:
+            self._last_read.pop(job, None)
             with self.stopwatch.timing(job):
-                return self._load(job, False)
+                state = self._load(job, False)
+            if len(self._last_read) >= _RECENT_JOBS:
+                self._last_read.clear()
+            # The summaries of a job with many are remembered, and must hear of the change.
+            if len(state.checkpoints) <= ALWAYS_READ:
+                self._last_read[job] = time.monotonic(), state
+            return state
         finally:
             lock.release()

@@ -68,11 +68,13 @@ class Spool(LocalDisk):
             with upload.handing_over() as source:
                 self._publish(source, target)
 
-        return self._update(job, transition, publish)
+        return self._update(job, transition, publish, has_read=upload is not None)
 
-    def _update(self, job: Job, transition: Transition, publish: _Publish) -> JobState:
+    def _update(
+        self, job: Job, transition: Transition, publish: _Publish, has_read: bool = False
+    ) -> JobState:
         folder = self.layout.job(job)
-        with self._locks.updating(job) as old:
+        with self._locks.updating(job, has_read) as old:
             new = transition(old)
             if not new.known:
                 if old.known:

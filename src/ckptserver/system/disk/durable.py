@@ -7,7 +7,7 @@ fsync is never repeated: Linux may have dropped the data, and would then report 
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from ...model.blocks import Buffer
 
@@ -27,13 +27,18 @@ def if_supported() -> Iterator[None]:
             raise
 
 
-@contextmanager
-def opened(path: Path, flags: int, mode: int = 0o600, dir_fd: int | None = None) -> Iterator[int]:
-    fd = os.open(path, flags, mode, dir_fd=dir_fd)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
+class _Descriptor(int):
+    def __enter__(self) -> int:
+        return int(self)
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self)
+
+
+def opened(
+    path: Path, flags: int, mode: int = 0o600, dir_fd: int | None = None
+) -> "AbstractContextManager[int, None]":
+    return _Descriptor(os.open(path, flags, mode, dir_fd=dir_fd))
 
 
 def let_go(*fds: int | None) -> None:
