@@ -148,7 +148,7 @@ def test_trouble_lasts_until_the_next_checkpoint(server, client):
     assert trouble() is None
     for _ in range(3):
         client.start("sim")
-    assert trouble() == "its last 3 runs have made no checkpoint"
+    assert trouble() == "it has started 3 times and stored nothing new"
     flip_bit(stored_file(server, 2))
     client.verify("sim")
     assert trouble() == "checkpoint 2 is damaged"
@@ -166,7 +166,7 @@ def test_trouble_lasts_until_the_next_checkpoint(server, client):
 )
 def test_a_run_is_silent_once_its_next_checkpoint_is_late(pace, silence, expected):
     saves = [Save(1, "good", 1e6 - pace, 1), Save(2, "good", 1e6, 1)]
-    view = activity_view(Evidence(1, 1, 1.0, None, saves, {}), 1e6 + silence)
+    view = activity_view(Evidence(1, True, 1.0, None, saves, {}), 1e6 + silence)
     assert (view["activity"], view["heard"]) == (expected, 1e6)
 
 

@@ -10,15 +10,12 @@ from ..protocol.activity import TELLING_EVENTS, Evidence, Save, Wanted, activity
 from .operations import Operations
 from .results import JobInfo, read_result
 
-# Each costs an older server two requests. A filter that needs more gets more.
-_MOST_LOOKED_UP = 200
 
-
-def list_jobs(ops: Operations, request: requests.Jobs, look_up: bool = True) -> list[JobInfo]:
-    """Without `look_up`, an older server is asked only for what the filters need."""
+def list_jobs(ops: Operations, request: requests.Jobs, look_up: int = 200) -> list[JobInfo]:
+    """An older server is asked about each of the `look_up` latest jobs, and any a filter needs."""
     jobs = ops.items(request)
     if jobs and "activity" not in jobs[0]:
-        jobs = list(_made_up_for(ops, request, jobs, _MOST_LOOKED_UP * look_up))
+        jobs = list(_made_up_for(ops, request, jobs, look_up))
     return [read_result(JobInfo, job) for job in jobs]
 
 
@@ -52,7 +49,7 @@ def _made_up_for(
 def _evidence(ops: Operations, job: Fields) -> Evidence:
     saves = [Save(each.number, each.state, each.time, each.run) for each in ops.list(job["job"])]
     if job["state"] == "finished":
-        return Evidence(job["run"], 0, job["time"], job["time"], saves, {})
+        return Evidence(job["run"], False, job["time"], job["time"], saves, {})
     latest: dict[str, Fields] = {}
     starts = 0
     for run in ops.items(requests.History(job=job["job"])):
@@ -60,4 +57,6 @@ def _evidence(ops: Operations, job: Fields) -> Evidence:
         starts = 0 if run["ending"] in ("removed", "expired") else starts + ("start" in latest)
     finished = latest["finish"]["time"] if "finish" in latest else None  # and damaged since
     telling = {kind: latest[kind] for kind in TELLING_EVENTS if kind in latest}
-    return Evidence(job["run"], starts, job["time"], finished, saves, telling)
+    stored_by = max((each.run or 0 for each in saves if each.state == "good"), default=0)
+    in_vain = min(starts, job["run"] - stored_by)
+    return Evidence(job["run"], starts > 0, job["time"], finished, saves, telling, in_vain)

@@ -35,14 +35,15 @@ class Save(NamedTuple):
 
 class Evidence(NamedTuple):
     run: int
-    starts: int
-    """How many are known. A job that is only stored to has none, but has a run's number too."""
+    started: bool
+    """Whether anyone began that run. A job that is only stored to has a run's number too."""
     changed: float
     finished: float | None
     saves: Sequence[Save]
     """Oldest first."""
     latest: Mapping[str, Fields] | None
     """The latest event of each telling kind. None if there is no knowing."""
+    fruitless_starts: int = 0
     storing: bool = False
 
 
@@ -62,13 +63,12 @@ def activity_view(job: Evidence, now: float) -> Fields:
     heard = now if job.storing else max(filter(None, times), default=job.changed)
     view |= {"heard": heard, "host": _text(start, "host") or _text(store, "host")}
     view["trouble"] = view["trouble"] or _trouble(events, saved or 0, job.storing)
-    in_vain = min(job.starts, job.run - (good[-1].run or 0) if good else job.starts)
-    if in_vain >= FRUITLESS_STARTS and not view["trouble"]:
-        view["trouble"] = f"its last {in_vain} runs have made no checkpoint"
+    if job.fruitless_starts >= FRUITLESS_STARTS and not view["trouble"]:
+        view["trouble"] = f"it has started {job.fruitless_starts:,} times and stored nothing new"
     if leave.get("ending") in _ENDINGS:
         said = {"heard": leave["time"], "detail": _text(leave, "detail")}
         return view | said | {"activity": leave["ending"]}
-    if leave or not job.starts:  # as after a copy
+    if leave or not job.started:  # as after a copy
         return view | {"activity": "no-run"}
     patience = min(max(_LATE * _pace(job, start), _LEAST_SILENCE), _MOST_SILENCE)
     return view | {"activity": "running" if now - heard <= patience else "silent"}

@@ -7,8 +7,8 @@ from functools import partial
 
 from ..model.errors import CheckpointError
 from ..model.fields import Fields, dump, load
+from ..system.batches import each_within
 from ..system.disk import durable
-from ..system.stalls import within
 from .history import MAX_BYTES
 
 # About as much as a shortened history is sure to keep of a run's ending.
@@ -31,19 +31,9 @@ def latest_in(content: bytes, kinds: Iterable[str]) -> Latest:
 
 
 def latest_in_files(paths: Sequence[str], kinds: Sequence[str]) -> list[Latest | None]:
-    """None for a file that cannot be read. One thread reads them all, unless one of them hangs."""
-    found: list[Latest | None] = []
-
-    def read(rest: Sequence[str], into: list[Latest | None]) -> None:
-        for path in rest:
-            into.append(_latest_in_file(path, kinds))
-
-    while len(found) < len(paths):
-        batch: list[Latest | None] = []
-        with suppress(TimeoutError):
-            within(_READ_SECONDS, partial(read, paths[len(found) :], batch))
-        found += batch.copy() or [None]
-    return found
+    """None for a file that cannot be read, or does not answer."""
+    read = partial(_latest_in_file, kinds=kinds)
+    return list(each_within(_READ_SECONDS, read, paths, lambda _: None))
 
 
 def _latest_in_file(path: str, kinds: Sequence[str]) -> Latest | None:

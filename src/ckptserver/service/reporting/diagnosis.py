@@ -5,7 +5,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from heapq import nlargest
@@ -14,10 +14,8 @@ from itertools import islice
 from ...model.errors import CheckpointError
 from ...model.fields import Fields, optional_seconds, required
 from ...model.job import JobState
-from ...model.limits import KEYS_REMEMBERED
-from ...model.manifest import read_digests
 from ...model.names import Job
-from ...model.progress import OVER, OVERDUE_REPEAT_SECONDS, UNCHANGED, last_progress
+from ...model.progress import OVER, OVERDUE_REPEAT_SECONDS, UNCHANGED
 from ...protocol.activity import FRUITLESS_STARTS
 from ...protocol.requests import Diagnose
 from ...storage.interface import Storage
@@ -25,9 +23,9 @@ from ..access import Caller, Identity
 from ..jobs import Jobs, Listing
 from ..space import SpaceAccounts
 from ..transfer.record import OK, STORE, parse_log_line
+from .restarts import fruitless_starts
 from .suspects import DIRECTION, Trial, find_suspects
 from .tally import Tally
-from .timeline import runs_of
 
 _MOST_TRIALS = 20_000
 _LINES_PER_STEP = 100
@@ -71,7 +69,7 @@ def diagnose(
         tally.add(state)
         if (
             state.record.changed >= oldest
-            and (starts := _fruitless(storage, state)) >= FRUITLESS_STARTS
+            and (starts := fruitless_starts(storage, state)) >= FRUITLESS_STARTS
         ):
             stuck[str(state.job)] = starts
         if len(overdue) < _MOST_STUCK_JOBS and (report := _overdue(storage, state, oldest)):
@@ -141,39 +139,6 @@ def _overdue(storage: Storage, state: JobState, oldest: float) -> Fields | None:
                 "detail": required(report, "detail", str),
             }
     return None
-
-
-def _fruitless(storage: Storage, state: JobState) -> int:
-    """The starts since the job last stored something new."""
-    if state.unreadable or state.record.finished is not None:
-        return 0
-    stored_by = _last_progress(storage, state) if state.good else None
-    if stored_by is not None:
-        return state.record.run - stored_by
-    # A removal goes on counting runs but forgets keys, of which a job remembers only the latest.
-    if len(state.record.keys) < KEYS_REMEMBERED:
-        return len(state.record.keys)
-    runs = runs_of(storage.history(state.job), state.record.run)
-    skipped = (run["run"] + 1 for run in runs if run["ending"] in ("removed", "expired"))
-    return max(state.record.run - int(max(skipped, default=0)), KEYS_REMEMBERED)
-
-
-def _last_progress(storage: Storage, state: JobState) -> int:
-    def is_repeat(noted_run: int, _: object) -> bool:
-        # The server cannot tell which files are append-only, so it compares them all.
-        if len(state.good) > 1 and state.record.run - noted_run >= FRUITLESS_STARTS:
-            with suppress(CheckpointError):
-                previous, latest = (_content(storage, state.job, n) for n in state.good[-2:])
-                return previous == latest
-        return False
-
-    newest = state.summaries[state.good[-1]]
-    return last_progress(newest.meta, newest.run, is_repeat)
-
-
-def _content(storage: Storage, job: Job, number: int) -> dict[str, bytearray]:
-    with closing(storage.open_checkpoint(job, number)) as reader:
-        return read_digests(reader.manifest())
 
 
 def _trials(lines: Iterable[str], identity: Identity, oldest: float) -> Iterator[Trial]:

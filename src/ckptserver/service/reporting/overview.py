@@ -2,15 +2,25 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 
+from ...model.errors import CheckpointError
 from ...model.fields import Fields
 from ...model.job import JobState
 from ...model.names import Job
-from ...protocol.activity import TELLING_EVENTS, Evidence, Save, Wanted, activity_view
+from ...protocol.activity import (
+    FRUITLESS_STARTS,
+    TELLING_EVENTS,
+    Evidence,
+    Save,
+    Wanted,
+    activity_view,
+)
 from ...protocol.requests import Jobs
 from ...storage.interface import Storage
 from ..access import Identity
+from .restarts import fruitless_starts
 
 _JOBS_PER_READ = 64
 _BATCH_SECONDS = 0.5
@@ -31,9 +41,17 @@ def with_activity(
             for number, each in state.checkpoints.items()
         ]
         storing = bool(shown["under_way_bytes"] or shown["reserved_bytes"])
-        known = (record.run, len(record.keys), record.changed, record.finished)
-        evidence = Evidence(*known, saves, latest.get(state.job), storing)
+        known = (record.run, bool(record.keys), record.changed, record.finished)
+        evidence = Evidence(*known, saves, latest.get(state.job), _in_vain(storage, state), storing)
         yield shown | activity_view(evidence, time.time())
+
+
+def _in_vain(storage: Storage, state: JobState) -> int:
+    """A removal or a repair skips runs, so only a job that was started this often can be stuck."""
+    with suppress(CheckpointError, OSError):  # one job must not fail the listing
+        if len(state.record.keys) >= FRUITLESS_STARTS:
+            return fruitless_starts(storage, state)
+    return 0
 
 
 def overview(

@@ -35,7 +35,7 @@ def _in_time(server: str | None, find: Callable[[Operations], Names]) -> Names:
 
 
 def _owners(ops: Operations, start: str) -> list[str]:
-    jobs = list_jobs(ops, Jobs(match=f"{glob.escape(start)}*/*", most=1), look_up=False)
+    jobs = list_jobs(ops, Jobs(match=f"{glob.escape(start)}*/*", most=1), look_up=0)
     return [job.job.partition("/")[0] for job in jobs]
 
 
@@ -52,7 +52,7 @@ def job_names(start: str, server: str | None) -> Names:
         if not slash:
             owner, name = status["owner"], start
         request = Jobs(owner=owner, match=f"*/{glob.escape(name)}*", most=_MOST_JOBS)
-        jobs = {job.job: job.activity or "" for job in list_jobs(ops, request, look_up=False)}
+        jobs = {job.job: job.activity or "" for job in list_jobs(ops, request, look_up=0)}
         # With some left out, the shell must not take what the others share for certain.
         unsure = {start: "and more"} if len(jobs) == _MOST_JOBS else {}
         if slash:

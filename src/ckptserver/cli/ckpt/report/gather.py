@@ -17,7 +17,9 @@ from ....protocol.requests import Diagnose, History, Jobs, Owners, Status
 from .verdicts import CHECK, Verdict, judge
 
 _MOST_DRAWN = 4
-# For each further server of a list. The report goes on without one that is away.
+_MOST_LOOKED_UP = 10_000
+_SERVERS_AT_ONCE = 32
+# The report goes on without the log of a server that is away.
 _SERVER_SECONDS = 5.0
 
 
@@ -61,20 +63,14 @@ def gather_job(ops: Operations, name: str) -> JobFacts:
 
 
 def gather_site(ops: Operations, filters: dict[str, Any], since: float) -> SiteFacts:
-    walk, log_only = Diagnose(since=since), Diagnose(since=since, log_only=True)
-    jobs, owners = list_jobs(ops, Jobs(**filters)), ops.items(Owners())
+    diagnose = Diagnose(since=since, log_only=True)
+    jobs, owners = list_jobs(ops, Jobs(**filters), _MOST_LOOKED_UP), ops.items(Owners())
     timeout = min(ops.config.timeout, _SERVER_SECONDS)
     each = [ops.config._replace(endpoints=[e], timeout=timeout) for e in ops.config.endpoints]
-    if len(each) == 1:
-        servers = [_examine(walk, ops.config)]
-        whole = servers[0].diagnosis
-    else:
-        with ThreadPoolExecutor(16) as threads:
-            servers = list(threads.map(partial(_examine, log_only), each))
-        (whole,) = ops.items(walk)
+    with ThreadPoolExecutor(_SERVERS_AT_ONCE) as threads:
+        servers = list(threads.map(partial(_examine, diagnose), each))
     status = ops.ask(Status())
-    stuck = {each["job"]: each["starts"] for each in whole.get("stuck", ())}
-    judged = [(judge(job, status["time"], stuck.get(job.job, 0)), job) for job in jobs]
+    judged = [(judge(job, status["time"]), job) for job in jobs]
     judged.sort(key=lambda pair: (pair[0].order, pair[1].job))
     runs = {}
     for verdict, job in judged[:_MOST_DRAWN]:

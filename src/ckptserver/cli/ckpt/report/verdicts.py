@@ -4,7 +4,6 @@ import shlex
 from typing import NamedTuple
 
 from ....client.results import JobInfo
-from ....protocol.activity import FRUITLESS_STARTS
 from ..listing import format_age
 
 
@@ -32,7 +31,6 @@ KINDS = (
     DAMAGED := Kind(RISK, "No usable checkpoint", "ckpt ls {}"),
     LOST := Kind(RISK, "Stopped with nothing saved", _HISTORY),
     TROUBLE := Kind(RISK, "Latest work not saved", _HISTORY),
-    STUCK := Kind(RISK, "Restarting without progress", _HISTORY),
     FAILED := Kind(CHECK, "Failed", _HISTORY),
     SILENT := Kind(CHECK, "Gone silent", _HISTORY),
     BEHIND := Kind(CHECK, "Stopped long after its last checkpoint", _HISTORY),
@@ -61,7 +59,7 @@ class Verdict(NamedTuple):
         return self.kind.advice.format(shlex.quote(job))
 
 
-def judge(job: JobInfo, now: float, fruitless_starts: int = 0) -> Verdict:
+def judge(job: JobInfo, now: float) -> Verdict:
     heard = job.heard or job.time
     ago, at_stake = format_age(now - heard), now - (job.saved or heard)
     kept = f"checkpoint {job.newest}"
@@ -79,9 +77,6 @@ def judge(job: JobInfo, now: float, fruitless_starts: int = 0) -> Verdict:
     if job.trouble:
         trouble = job.trouble[0].upper() + job.trouble[1:].rstrip(".")
         return Verdict(TROUBLE, f"{ended}{trouble}. {resumes}", at_stake)
-    if fruitless_starts >= FRUITLESS_STARTS:
-        why = f"{ended}It has started {fruitless_starts:,} times and stored nothing new. {resumes}"
-        return Verdict(STUCK, why, at_stake)
     if job.activity == "failed":
         return Verdict(FAILED, ended + resumes, heard)
     if job.activity == "silent":
