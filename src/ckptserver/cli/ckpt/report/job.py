@@ -30,11 +30,12 @@ def job_page(facts: JobFacts) -> Page:
         if level == SAFE:
             age = f", made {format_age(now - job.saved)} ago" if job.saved else ""
             headline = f"Safe up to checkpoint {job.newest}{age}"
-        notes = [step["detail"] for step in job.pending or ()]
-        notes += [f"On the server, {each['detail']}" for each in facts.status.get("troubles", ())]
+        notes = [f"On the server, {each['detail']}" for each in facts.status.get("troubles", ())]
         more = (tag("p", tag("b", f"{note}.")) for note in notes)
         said = tag("p", verdict.why), more, command(verdict.advice(job.job))
         top = banner(level, headline, said), tag("dl.tiles", _figures(job, runs, now))
+    steps = (job.pending if job else None) or ()
+    waiting = (tag("p", f"Not yet a checkpoint: {step['detail']}.") for step in steps)
     return page(
         facts.name,
         headline,
@@ -42,7 +43,7 @@ def job_page(facts: JobFacts) -> Page:
         facts.servers,
         top,
         card("Runs", timeline(runs, job, now, _MOST_RUNS), note=totals(runs)),
-        card("Checkpoints on the server", _checkpoints(facts.checkpoints)),
+        card("Checkpoints on the server", _checkpoints(facts.checkpoints), waiting),
         card("What happened", map(_events, reversed(runs[-_MOST_RUNS:]))) if runs else None,
     )
 

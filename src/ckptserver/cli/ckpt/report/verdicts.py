@@ -31,6 +31,7 @@ KINDS = (
     DAMAGED := Kind(RISK, "No usable checkpoint", "ckpt ls {}"),
     LOST := Kind(RISK, "Stopped with nothing saved", _HISTORY),
     TROUBLE := Kind(RISK, "Latest work not saved", _HISTORY),
+    PARTS := Kind(CHECK, "Parts that do not join", "ckpt ls {}"),
     FAILED := Kind(CHECK, "Failed", _HISTORY),
     SILENT := Kind(CHECK, "Gone silent", _HISTORY),
     BEHIND := Kind(CHECK, "Stopped long after its last checkpoint", _HISTORY),
@@ -43,6 +44,7 @@ KINDS = (
 )
 # As long as `ckpt run` waits before it warns of unsaved work.
 _MUCH_WORK_SECONDS = 30 * 60
+_PART_SECONDS = 10 * 60
 
 
 class Verdict(NamedTuple):
@@ -77,6 +79,9 @@ def judge(job: JobInfo, now: float) -> Verdict:
     if job.trouble:
         trouble = job.trouble[0].upper() + job.trouble[1:].rstrip(".")
         return Verdict(TROUBLE, f"{ended}{trouble}. {resumes}", at_stake)
+    # Ranks that go on storing are signs of life, even if their steps never become checkpoints.
+    if (steps := job.pending) and (steps[2:] or now - steps[0]["time"] > _PART_SECONDS):
+        return Verdict(PARTS, f"{ended}The step {steps[0]['detail']}. {resumes}", at_stake)
     if job.activity == "failed":
         return Verdict(FAILED, ended + resumes, heard)
     if job.activity == "silent":
