@@ -121,7 +121,9 @@ def test_each_fate_gets_its_verdict(server, client, make):
 
 def test_a_run_whose_steps_never_join_is_not_called_safe(server, client, make):
     client.start("sim"), put(client), put(client, label="step-1", part=(0, 2))
-    make(server.env(), "sim").has_in_order("Safe up to checkpoint 1", "Not yet a checkpoint: step-1")
+    make(server.env(), "sim").has_in_order(
+        "Safe up to checkpoint 1", "Not yet a checkpoint: step-1"
+    )
     put(client, label="step-2", part=(0, 2)), put(client, label="step-3", part=(0, 2))
     make(server.env()).has_in_order("1 of 1 job needs a look", "Parts that do not join", "lacks")
 

@@ -19,6 +19,7 @@ from ...model.job import JobState, Record
 from ...model.names import Job
 from ...model.record import guess_state, record_fields
 from ...model.summary import checksummed
+from ...system.batches import each_within
 from ...system.disk import durable
 from ...system.disk.buffers import BufferPool
 from ...system.locks import KeyedLocks
@@ -177,15 +178,22 @@ class Spool(LocalDisk):
 
     def jobs(self, owner: str, wanted: Callable[[str], bool] = bool) -> Iterator[JobState]:
         folder = self.layout.owner(owner)
-        for name in _subfolders(folder):
+
+        def read(name: str) -> JobState | None:
             as_shown = Job(owner, name)
             job = self._name(f"{folder}/{name}", as_shown) if "~" in name else as_shown
             if "~" in name and job is as_shown:
-                yield guess_state(as_shown, {}, [], f"{folder}/{name}: it does not answer")
-            elif job is not None and wanted(job.name) and component(job.name) == name:
-                state = self._load_or_guess(Job(owner, job.name))
-                if state.known:
-                    yield state
+                return stuck(name)
+            if job is None or not wanted(job.name) or component(job.name) != name:
+                return None
+            return self._load_or_guess(Job(owner, job.name))
+
+        def stuck(name: str) -> JobState:
+            return guess_state(Job(owner, name), {}, [], f"{folder}/{name}: it does not answer")
+
+        names = [name for name in _subfolders(folder) if "~" in name or wanted(name)]
+        states = each_within(READ_SECONDS, read, names, stuck)
+        yield from (state for state in states if state and state.known)
 
     def _name(self, folder: str, as_shown: Job) -> Job | None:
         """Whose folder this is. If it does not answer, all that is known is how it is shown."""
@@ -202,7 +210,7 @@ class Spool(LocalDisk):
     def _load_or_guess(self, job: Job) -> JobState:
         """One job's bad folder must not end a walk over all the others."""
         try:
-            return within(READ_SECONDS, partial(self.load, job))
+            return self.load(job)
         except OSError as error:
             if error.errno in SHORTAGE_ERRNOS:
                 raise
