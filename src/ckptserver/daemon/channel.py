@@ -23,6 +23,7 @@ from ..model.limits import MAX_GREETING_BYTES
 from ..protocol import frames
 from ..protocol.frames import Decoder, Header
 from ..service.transfer.record import Ended, Transfer
+from ..system import baton
 from .threadsender import WOULD_BLOCK, ThreadSender
 
 T = TypeVar("T")
@@ -49,6 +50,7 @@ class Channel:
         self._read_ahead = _READ_AHEAD
         self._calls = 0
         self._reset: OSError | None = None
+        self._posting = threading.Lock()
         # OpenSSL allows one call at a time, and a notice may go out while a thread receives.
         self._exclusive: AbstractContextManager[object] = nullcontext()
 
@@ -161,9 +163,9 @@ class Channel:
             return None
         return header, frames.parse_message(header, payload) if is_message else {}
 
-    def receive_within(self, seconds: float) -> bool:
-        """For a thread. Whether more has come for `take_frame` that soon."""
-        data = self._call_until(time.monotonic() + seconds, self.socket.recv, self._read_ahead)
+    def receive_until(self, until: float) -> bool:
+        """For a thread. Whether more has come for `take_frame` by that time."""
+        data = self._call_until(until, self.socket.recv, self._read_ahead)
         self.decoder.feed(data or b"")
         return data is not None
 
@@ -185,7 +187,9 @@ class Channel:
                     got = receive(*args)
             except WOULD_BLOCK:
                 (poll := select.poll()).register(self.socket, select.POLLIN)
-                if (left := until - time.monotonic()) <= 0 or not poll.poll(left * 1000):
+                if (left := until - time.monotonic()) <= 0 or not baton.without(
+                    poll.poll, left * 1000
+                ):
                     return None
             except OSError as error:
                 raise peer_lost(error) from None
@@ -259,7 +263,17 @@ class Channel:
         """Send without waiting, or not at all. False if the peer is known to be gone."""
         if self.sending:
             return True
-        self._unsent = self._unsent or data
+        with self._posting:
+            self._unsent = self._unsent or data
+            return self._push()
+
+    def send_soon(self, data: bytes) -> None:
+        """For a thread. What the socket has no room for goes ahead of the next data."""
+        with self._posting:
+            self._unsent = bytes(self._unsent) + data
+            self._push()
+
+    def _push(self) -> bool:
         try:
             with self._exclusive:
                 self._unsent = self._unsent[self.socket.send(self._unsent) :]

@@ -81,14 +81,10 @@ class ActiveTransfers:
             if not self._jobs[job]:
                 del self._jobs[job]
 
-    def enter(self, transfer: Transfer, idle: bool = False) -> Turn:
-        """Join the queue. An `idle` transfer does so only once it waits for its turn."""
+    def enter(self, transfer: Transfer) -> Turn:
+        """Take a place. It is idle until the transfer first waits for its turn."""
         queue, held_up = self._queues[transfer.direction], self._held_up(transfer)
-        turn = self._turns[transfer] = queue.enter(transfer, transfer.deadline, held_up, idle)
-        if not idle:
-            self._entered.set()
-        if turn.queued:
-            transfer.notify()
+        turn = self._turns[transfer] = queue.enter(transfer, transfer.deadline, held_up, idle=True)
         return turn
 
     async def wait_for_turn(self, transfer: Transfer) -> None:
@@ -96,6 +92,9 @@ class ActiveTransfers:
         turn = self._turns[transfer] or self.enter(transfer)
         if turn.idle:
             self._entered.set()
+            self._queues[transfer.direction].wake(turn)
+            if turn.queued and not turn.has_rested:
+                transfer.notify()
         await turn.wait()
 
     def patience(self, transfer: Transfer) -> float:

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
 from functools import partial
+from typing import TypeVar, TypeVarTuple
 
 import trio
 from attrs import define, field
@@ -13,12 +14,15 @@ from ..model.errors import Damaged, NotFound, Unavailable
 from ..model.job import JobState
 from ..model.manifest import too_many_entries
 from ..model.names import Job
+from ..model.summary import Summary
 from ..protocol.requests import Store
 from ..storage.interface import Reader, Storage, Upload
 from ..storage.usage import NOTHING, Usage
+from ..system import baton
 from ..system.disk.buffers import BufferPool
 from ..system.locks import KeyedLocks
 from .active import ActiveTransfers
+from .admission import Turn
 from .pending import StoreResult
 from .recent import Recent
 from .reporting.recorder import Recorder
@@ -32,6 +36,10 @@ from .transfer.reservations import Reservation
 
 Receive = Callable[[Incoming], Awaitable[None]]
 """A front door's part: it gives the Incoming every entry and block."""
+AtOnce = Callable[[Incoming], None]
+"""The start of that part, for a small store. It runs on a thread, and waits only for a moment."""
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 # Offering a smaller checkpoint's blocks takes longer than receiving them again.
 _WORTH_A_DELTA = 64 << 10
@@ -43,6 +51,26 @@ _THREADS_FOR_A_JOBS_PARTS = 8
 @define
 class _Repeated(Exception):
     first_answer: StoreResult
+
+
+@define
+class _Store:
+    """What has been decided of one store so far."""
+
+    transfer: Transfer
+    request: Store
+    group: str | None
+    held: ExitStack
+    turn: Turn
+    loop: trio.lowlevel.TrioToken = field(factory=trio.lowlevel.current_trio_token)
+    state: JobState = field(init=False)
+    upload: Upload = field(init=False)
+    reservation: Reservation = field(init=False)
+    is_small: bool = False
+    is_open: bool = False
+    base_number: int = 0
+    base: Reader | None = None
+    incoming: Incoming | None = None
 
 
 def _check_wanted(transfer: Transfer, upload: str, highest: int, state: JobState) -> None:
@@ -79,7 +107,12 @@ class Stores:
     )
 
     async def store(
-        self, transfer: Transfer, request: Store, receive: Receive, group: str | None = None
+        self,
+        transfer: Transfer,
+        request: Store,
+        receive: Receive,
+        group: str | None = None,
+        at_once: AtOnce | None = None,
     ) -> StoreResult:
         """Returns when it is durable and on record. With a `group`, it is left pending there."""
         control, bulk, active = self._lanes.control, self._lanes.bulk, self._active
@@ -90,55 +123,65 @@ class Stores:
             active.tracking(transfer) as held,
         ):
             with writer.until_displaced():
+                store = _Store(transfer, request, group, held, active.enter(transfer))
                 try:
-                    async with self._gate(transfer, control):
-                        state, upload, reservation, small = await control.run(
-                            self._admit, transfer, request, held
-                        )
-                    turn = active.enter(transfer, idle=small)
-                    if turn.queued:
-                        await active.wait_for_turn(transfer)
-                    if transfer.waited > _FRESH_SECONDS:
+                    if at_once is not None and request.part is None:
+                        if result := await bulk.run(self._in_turn, self._begin, store, at_once):
+                            return result
+                    else:
                         async with self._gate(transfer, control):
-                            state = await control.run(self._check, transfer, request)
+                            await control.run(self._admit, store)
+                    if not store.is_small:
+                        await self._wait_and_open(store)
                 except _Repeated as repeated:
                     transfer.on_record = False  # the first try was the transfer
                     return repeated.first_answer
-                number, base = self._base_of(request, state), None
-                # With no blocks to offer, it is opened by its first write.
-                if open_now := number is not None or bool(upload.earlier.data):
-                    base = await control.run(self._open, transfer, number, upload, held)
-                check = partial(_check_wanted, transfer, request.upload, state.highest)
-                results: list[StoreResult] = []
-
-                def commit() -> None:
-                    results.append(self._commit(incoming, reservation, group, check, held))
-
-                def stint(work: Callable[[], None]) -> None:
-                    work()
-                    if incoming.ended and incoming.is_small:  # it holds no slot to give up
-                        incoming.seal() if request.part is not None else commit()
-
-                coordinator = Coordinator(
-                    turn,
-                    partial(active.wait_for_turn, transfer),
-                    partial(self._take_room, reservation),
-                    partial(self._note_fault, transfer.job, number or 0),
-                    lambda work: bulk.run(stint, work),
-                )
-                grant = StoreGrant(request, self._settings.max_files, open_now, small)
-                incoming = Incoming(grant, transfer, upload, base, self._pool, bulk, coordinator)
-                held.callback(incoming.close)
-                self._space.ledger.use(reservation, NOTHING)  # from now on it can lapse
-                await receive(incoming)
+                await receive(incoming := store.incoming or self._grant(store))
                 # The link is free from here on, so the next store need not wait for our fsyncs.
                 active.release_slot(transfer)
-                if request.part is not None and incoming.summary is None:
-                    await bulk.run(incoming.seal)
-                if not results:
-                    async with self._gate(transfer, bulk):
-                        await bulk.run(commit)
-                return results[0]
+                sealed = None if request.part is None else await bulk.run(incoming.seal)
+                async with self._gate(transfer, bulk):
+                    return await bulk.run(self._commit, store, incoming, sealed)
+
+    def _in_turn(self, work: Callable[[*Args], T], *args: *Args) -> T:
+        """A bucket's answers take far longer than the work between them."""
+        return work(*args) if self._settings.remote else baton.holding(work, *args)
+
+    def _begin(self, store: _Store, at_once: AtOnce) -> StoreResult | None:
+        """A small store whose sender is quick is over in this one trip to a thread."""
+        self._admit(store)
+        if not store.is_small:
+            return None
+        at_once(incoming := self._grant(store))
+        return self._commit(store, incoming) if incoming.ended else None
+
+    async def _wait_and_open(self, store: _Store) -> None:
+        transfer, control = store.transfer, self._lanes.control
+        await self._active.wait_for_turn(transfer)
+        if transfer.waited > _FRESH_SECONDS:
+            async with self._gate(transfer, control):
+                store.state = await control.run(self._check, transfer, store.request)
+        store.base_number = self._base_of(store.request, store.state)
+        # With no blocks to offer, it is opened by its first write.
+        if store.base_number or store.upload.earlier.data:
+            await control.run(self._open, store)
+
+    def _grant(self, store: _Store) -> Incoming:
+        transfer = store.transfer
+        grant = StoreGrant(store.request, self._settings.max_files, store.is_open, store.is_small)
+        coordinator = Coordinator(
+            store.turn,
+            partial(self._active.wait_for_turn, transfer),
+            partial(self._take_room, store.reservation),
+            partial(self._note_fault, transfer.job, store.base_number),
+            partial(store.loop.run_sync_soon, transfer.notify),
+        )
+        store.incoming = incoming = Incoming(
+            grant, transfer, store.upload, store.base, self._pool, self._lanes.bulk, coordinator
+        )
+        store.held.callback(incoming.close)
+        self._space.ledger.use(store.reservation, NOTHING)  # from now on it can lapse
+        return incoming
 
     def _gate(self, transfer: Transfer, lane: Lane) -> AbstractAsyncContextManager[object]:
         """A job's parts wait for each other's commit, and must not take every thread to do so."""
@@ -156,62 +199,55 @@ class Stores:
         rules.check_room_for_pins(state, request.pins)
         return state
 
-    def _admit(
-        self, transfer: Transfer, request: Store, held: ExitStack
-    ) -> tuple[JobState, Upload, Reservation, bool]:
+    def _admit(self, store: _Store) -> None:
         """It opens nothing, or thousands of queued stores would use up the descriptors."""
-        state = self._check(transfer, request)
+        transfer, request, held = store.transfer, store.request, store.held
+        store.state = state = self._check(transfer, request)
         if state.good:
             transfer.likely_size = state.summaries[state.good[-1]].bytes
-        reservation = Reservation(transfer, prunes=not request.retain)
+        store.reservation = reservation = Reservation(transfer, prunes=not request.retain)
         held.callback(self._space.release, reservation)
-        upload = self._storage.claim_upload(transfer.job, request.upload)
+        store.upload = upload = self._storage.claim_upload(transfer.job, request.upload)
         held.callback(self._let_go, lambda: upload.close(keep=transfer.may_resume))
         size = _expected_size(request, state)
-        small = size is not None and size <= SMALL_BYTES and not upload.earlier.data
-        likely = size if size and small and request.size is None else 0
+        if size is not None and size <= SMALL_BYTES:
+            store.is_small = not upload.earlier.data and not self._base_of(request, state)
+        likely = size if size and store.is_small and request.size is None else 0
         with self._space.expecting(transfer, request, state.highest):
             self._space.reserve(reservation, least_usage(request), upload.earlier, likely)
-        return state, upload, reservation, small
 
-    def _base_of(self, request: Store, state: JobState) -> int | None:
-        """The checkpoint that a delta can be made against, if there is one."""
+    def _base_of(self, request: Store, state: JobState) -> int:
+        """The number of the checkpoint that a delta can be made against, or 0."""
         for number in state.good[-1:] if request.delta else ():
             summary, part = state.summaries[number], request.part
             alike = summary.parts is None if part is None else part < (summary.parts or 0)
             worthwhile = alike and summary.stored_bytes > _WORTH_A_DELTA
             if worthwhile and not self._unreachable_bases.get((state.job, number)):
                 return number
-        return None
+        return 0
 
-    def _open(
-        self, transfer: Transfer, number: int | None, upload: Upload, held: ExitStack
-    ) -> Reader | None:
-        upload.open()
-        if number is not None:
+    def _open(self, store: _Store) -> None:
+        store.upload.open()
+        store.is_open, job, number = True, store.transfer.job, store.base_number
+        if number:
             try:
-                base = self._storage.open_checkpoint(transfer.job, number, transfer.part)
-                held.callback(self._let_go, base.close)
-                return base
+                store.base = self._storage.open_checkpoint(job, number, store.request.part)
+                store.held.callback(self._let_go, store.base.close)
             except Unavailable as error:
-                self._note_fault(transfer.job, number, error)
+                self._note_fault(job, number, error)
             except (NotFound, Damaged):
                 pass  # a store must not depend on its predecessor
-        return None
 
     def _take_room(self, reservation: Reservation, size: Usage) -> None:
         while not self._space.ledger.use(reservation, size):
             self._space.grow(reservation, size)
 
     def _commit(
-        self,
-        incoming: Incoming,
-        reservation: Reservation,
-        group: str | None,
-        check: Callable[[JobState], None],
-        held: ExitStack,
+        self, store: _Store, incoming: Incoming, sealed: Summary | None = None
     ) -> StoreResult:
-        transfer, summary = incoming.transfer, incoming.summary or incoming.seal()
+        transfer, reservation, group = store.transfer, store.reservation, store.group
+        summary = sealed or incoming.seal()
+        check = partial(_check_wanted, transfer, summary.upload, store.state.highest)
         if not summary.bytes:
             self._space.check_empty(reservation)
         if transfer.part is not None:
@@ -225,7 +261,7 @@ class Stores:
         transfer.number, transfer.expected = result.number, summary.bytes
         transfer.step = dict(result.step)
         transfer.end(None)
-        held.close()
+        store.held.close()
         return result
 
     def _note_fault(self, job: Job, base_number: int, fault: Damaged | Unavailable) -> None:

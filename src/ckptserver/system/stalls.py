@@ -14,6 +14,8 @@ from typing import NamedTuple, TypeVar
 
 from trio.lowlevel import start_thread_soon
 
+from . import baton
+
 T = TypeVar("T")
 
 _MOST_WAITING = 10_000
@@ -116,7 +118,7 @@ class Outlet:
             if self._patience and not done.acquire(blocking=False):
                 stuck = self.stopwatch.overdue(self._patience)
                 if key not in stuck and len(stuck) < _MANY_KEYS:
-                    done.acquire(timeout=max(until - time.monotonic(), 0))
+                    baton.without(done.acquire, True, max(until - time.monotonic(), 0))
 
         return wait
 

@@ -1,7 +1,6 @@
 """The `store` request: frames in, and the answer out."""
 
 import time
-from functools import partial
 
 from ...model import paths
 from ...model.blocks import BLOCK_SIZE
@@ -11,18 +10,23 @@ from ...protocol import compression, frames
 from ...protocol.frames import Header, unexpected
 from ...protocol.requests import Store
 from ...service.transfer.incoming import Incoming
-from ..channel import Channel
 from .session import Session, aborted
 
 # After this the thread is given back, so that a cancellation takes effect.
 _STINT_SECONDS = 0.05
 _NEXT_FRAME_SECONDS = 0.005
+_ANSWER_SECONDS = 0.02
 
 
 async def serve_store(session: Session, message: Fields) -> Fields:
     async with session.transfer(message) as transfer:
-        request, receive = Store.from_message(message), partial(_receive, session)
-        number, summary, warnings, _ = await session.service.store(transfer, request, receive)
+        request, receiver = Store.from_message(message), _Receiver(session)
+        try:
+            number, summary, warnings, _ = await session.service.store(
+                transfer, request, receiver.receive, at_once=receiver.at_once
+            )
+        finally:
+            receiver.close()
     return {
         "job": str(transfer.job),
         "number": number,
@@ -34,70 +38,81 @@ async def serve_store(session: Session, message: Fields) -> Fields:
     }
 
 
-async def _receive(session: Session, incoming: Incoming) -> None:
-    channel, transfer, lists = session.channel, incoming.transfer, incoming.held_lists()
-    session.idle.check_room(transfer.job)
-    ready = {"type": "ready", "run": transfer.run, "held": len(lists)}
-    await channel.send_message(ready | {"previous": True} if incoming.has_base else ready)
-    for chunks in lists:
-        await channel.send_list(chunks)
-    receiver = _Receiver(channel, incoming)
-    try:
-        while not incoming.ended:
-            if receiver.frame is None:
-                await incoming.room()
-                receiver.frame = await session.idle.next_frame(channel, transfer, incoming.rest)
-            await receiver.prepare()
-            await incoming.run_stint(receiver.stint)
-    finally:
-        receiver.close()
-
-
 class _Receiver:
     """Turns frames into entries and blocks on a thread, for as long as they keep coming.
 
     Whatever takes longer, such as a turn or a slow peer, is waited for on the event loop.
     """
 
-    def __init__(self, channel: Channel, incoming: Incoming) -> None:
-        self._channel = channel
-        self._incoming = incoming
-        self.frame: tuple[Header, Fields] | None = None
+    _incoming: Incoming
+
+    def __init__(self, session: Session) -> None:
+        self._channel, self._idle = session.channel, session.idle
+        self._is_ready = False
+        self._frame: tuple[Header, Fields] | None = None
         """One that has been begun."""
         self._payload: memoryview | None = None
         self._filled = 0
 
-    async def prepare(self) -> None:
+    def _ready(self, incoming: Incoming, lists: int) -> bytes:
+        self._idle.check_room(incoming.transfer.job)
+        self._incoming, self._is_ready = incoming, True
+        ready = {"type": "ready", "run": incoming.transfer.run, "held": lists}
+        return frames.message_frame(ready | {"previous": True} if incoming.has_base else ready)
+
+    def at_once(self, incoming: Incoming) -> None:
+        self._channel.send_soon(self._ready(incoming, 0))
+        if self._take_next(_ANSWER_SECONDS):
+            self._stint()
+
+    async def receive(self, incoming: Incoming) -> None:
+        channel = self._channel
+        if self._is_ready:
+            await channel.send(b"")  # what is left of it
+        else:
+            await channel.send(self._ready(incoming, len(lists := incoming.held_lists())))
+            for chunks in lists:
+                await channel.send_list(chunks)
+        while not incoming.ended:
+            if self._frame is None:
+                await incoming.room()
+                self._frame = await self._idle.next_frame(channel, incoming.transfer, incoming.rest)
+            await self._prepare(*self._frame)
+            await incoming.run_stint(self._stint)
+
+    async def _prepare(self, header: Header, message: Fields) -> None:
         """Wait for whatever keeps a thread from taking the frame."""
-        assert self.frame is not None
-        (header, message), incoming = self.frame, self._incoming
+        incoming = self._incoming
         if self._payload is not None:
             await self._channel.payload_into(self._payload[self._filled :], incoming.transfer)
             self._filled = len(self._payload)
         elif message.get("type") not in ("commit", "abort"):
             await incoming.wait_for_turn(0 if message else header.size)
 
-    def stint(self) -> None:
+    def _stint(self) -> None:
         incoming, until = self._incoming, time.monotonic() + _STINT_SECONDS
-        while self.frame is not None and self._take(*self.frame):
-            self.frame = None
-            if incoming.ended:
-                break
+        while self._frame is not None and self._take(*self._frame):
+            self._frame = None
             if incoming.must_write:
                 incoming.write()
-            if time.monotonic() < until:
-                self.frame = self._next_frame()
-                if self.frame and not incoming.may_take(0 if self.frame[1] else self.frame[0].size):
-                    break
-        if not incoming.is_small:
-            incoming.write_out() if incoming.ended else incoming.write()
-
-    def _next_frame(self) -> tuple[Header, Fields] | None:
-        channel = self._channel
-        while (frame := channel.take_frame()) is None:
-            if not channel.receive_within(_NEXT_FRAME_SECONDS * self._incoming.has_slot):
+            patience = _NEXT_FRAME_SECONDS * incoming.has_slot
+            if incoming.ended or time.monotonic() > until or not self._take_next(patience):
                 break
-        return frame
+        if incoming.is_small:
+            return
+        if incoming.ended:
+            incoming.write_out()
+        else:
+            incoming.write()
+
+    def _take_next(self, patience: float) -> bool:
+        """Whether another frame has come, and the store may go on with it."""
+        until = time.monotonic() + patience
+        while (frame := self._channel.take_frame()) is None:
+            if not self._channel.receive_until(until):
+                return False
+        header, message = self._frame = frame
+        return self._incoming.may_take(0 if message else header.size)
 
     def _take(self, header: Header, message: Fields) -> bool:
         """False if the rest of its payload has yet to come."""

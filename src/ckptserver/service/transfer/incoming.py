@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import trio
 from attrs import define, field
 
 from ...model import limits
@@ -65,8 +64,8 @@ class Coordinator(NamedTuple):
     """Blocking. Is told all that the store takes so far, before it is written."""
     report_base: Callable[[Damaged | Unavailable], None]
     """Blocking. At once, so that no other commit takes a damaged base for good."""
-    run_stint: Callable[[Callable[[], None]], Awaitable[None]]
-    """On a thread. If the stint gives the `end`, the commit may follow there at once."""
+    acknowledge: Callable[[], None]
+    """Has the sender told how much is written. Any thread may call it."""
 
 
 @define(eq=False)
@@ -85,8 +84,6 @@ class Incoming:
     _lane: Lane
     _coordinator: Coordinator
     ended: bool = False
-    summary: Summary | None = None
-    """Once it is sealed."""
     _steps: list[tuple[Any, ...]] = field(factory=list)
     """Each is a function and its arguments."""
     _weight: int = 0
@@ -108,7 +105,6 @@ class Incoming:
     _pairs_bytes: int = field(init=False)
     _manifest: ManifestWriter = field(init=False)
     _queue: WriteQueue = field(init=False)
-    _loop: trio.lowlevel.TrioToken = field(init=False, factory=trio.lowlevel.current_trio_token)
 
     def __attrs_post_init__(self) -> None:
         self.is_small, self._is_open = self._grant.is_small, self._grant.is_open
@@ -156,7 +152,8 @@ class Incoming:
             await self._coordinator.wait_for_turn()
 
     async def run_stint(self, stint: Callable[[], None]) -> None:
-        await self._coordinator.run_stint(stint)
+        """On a thread."""
+        await self._lane.run(stint)
 
     async def room(self) -> None:
         """On the event loop, call this before each entry or block."""
@@ -230,7 +227,7 @@ class Incoming:
         self.transfer.written = written = self._queue.done
         if written - self._acknowledged >= _ACKNOWLEDGE_EVERY:
             self._acknowledged = written
-            self._loop.run_sync_soon(self.transfer.notify)
+            self._coordinator.acknowledge()
 
     def add_entry(self, entry: Entry) -> None:
         self._end_file()
@@ -372,7 +369,6 @@ class Incoming:
         )
         self.upload.add_manifest(manifest.take() + encode_summary(summary))
         self.upload.seal()
-        self.summary = summary
         return summary
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from ...model.job import JobState
 from ...model.names import Job
+from ...system import baton
 from ...system.locks import KeyedLocks
 from ...system.stalls import Stopwatch
 from .jobfolder import ALWAYS_READ
@@ -30,13 +31,18 @@ class JobLocks:
 
     @contextmanager
     def holding(self, job: Job) -> Iterator[None]:
-        with self._locks[job], self.stopwatch.timing(job):
-            yield
+        if not (lock := self._locks[job]).acquire(blocking=False):
+            baton.without(lock.acquire)
+        try:
+            with self.stopwatch.timing(job):
+                yield
+        finally:
+            lock.release()
 
     @contextmanager
     def updating(self, job: Job, has_read: bool = False) -> Iterator[JobState]:
         """If the same request `has_read` the job just now, the files need no second look."""
-        with self._locks[job], self.stopwatch.timing(job):
+        with self.holding(job):
             at, state = self._last_read.pop(job, (0.0, None))
             if state is None or not has_read or time.monotonic() > at + _RECENT_SECONDS:
                 state = self._load(job, True)
@@ -48,14 +54,14 @@ class JobLocks:
 
     def read(self, job: Job) -> JobState:
         """Behind a slow update it gives the state before, since nobody has been told of another."""
-        lock, wait = self._locks[job], 0.0
-        while not lock.acquire(timeout=wait):
+        taken = (lock := self._locks[job]).acquire(blocking=False)
+        while not taken:
             before, held = self._before_update.get(job), self.stopwatch.seconds(job)
             if before is not None and held >= _UPDATE_SECONDS:
                 return before
             if held >= READ_SECONDS:
                 raise TimeoutError(errno.ETIMEDOUT, f"the folder of {job} does not answer")
-            wait = _POLL_SECONDS
+            taken = baton.without(lock.acquire, True, _POLL_SECONDS)
         try:
             self._last_read.pop(job, None)
             with self.stopwatch.timing(job):
