@@ -115,7 +115,7 @@ def test_each_fate_gets_its_verdict(server, client, make):
     }.items():
         make(server.env(), job).has_in_order(*words)
     make(server.env()).has_in_order(
-        "2 of 5 jobs are at risk", "alice/sim", "alice/breaks", "1 more"
+        "2 of 5 jobs are at risk", "alice/sim", "alice/breaks", "2 more"
     )
 
 

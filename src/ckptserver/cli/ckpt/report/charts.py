@@ -13,7 +13,7 @@ from ....model.names import plural
 from .gather import SiteFacts
 from .markup import Content, Html, percent, tag
 from .parts import axis, card, legend, moment, sign, table
-from .verdicts import CHECK, DONE, RISK, SAFE
+from .verdicts import CHECK, DONE, RISK, SAFE, Level
 
 _NONE, _UNKNOWN = "No checkpoint", "Not known"
 _AGES = {
@@ -40,8 +40,13 @@ def _age(job: JobInfo, now: float) -> str:
     return next(name for name, limit in reversed(_AGES.items()) if now - job.saved < limit)
 
 
+def _worst_share(counts: Counter[Level]) -> str | None:
+    level = RISK if counts[RISK] else CHECK
+    return f" ({counts[level]:,} {level.title.lower()})" if counts[level] else None
+
+
 def ages(facts: SiteFacts) -> Html:
-    counts = {name: Counter[object]() for name in (_NONE, _UNKNOWN, *_AGES)}
+    counts = {name: Counter[Level]() for name in (_NONE, _UNKNOWN, *_AGES)}
     for verdict, job in facts.jobs:
         if verdict.kind.level != DONE:
             counts[_age(job, facts.status["time"])][verdict.kind.level] += 1
@@ -53,7 +58,7 @@ def ages(facts: SiteFacts) -> Html:
             most,
             (
                 tag("b", f"{each.total():,}"),
-                tag("small", f" ({each[RISK]:,} at risk)" * bool(each[RISK])),
+                tag("small", _worst_share(each)),
             ),
         )
         for name, each in counts.items()
@@ -168,7 +173,7 @@ def _suspect(traits: list[Fields], where: str) -> Html:
         "The others": first["others_failed"] / max(first["others"], 1),
     }
     bars = (
-        _bar(who, [("fill.risk", rate)], 1, f"{rate:.0%} failed") for who, rate in rates.items()
+        _bar(who, [("fill.risk", rate)], 1, f"{rate:.1%} failed") for who, rate in rates.items()
     )
     title = tag("h3", sign(CHECK), tag("span.name", name + where))
     return tag("article", title, tag("p", f"{_evidence(first)}."), tag("ul.bars", bars))

@@ -4,6 +4,7 @@ import glob
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from ....client.config import Config
@@ -16,7 +17,7 @@ from ....model.names import parse_job
 from ....protocol.requests import Diagnose, History, Jobs, Owners, Status
 from .verdicts import CHECK, Verdict, judge
 
-_MOST_DRAWN = 4
+_MOST_DRAWN = 3
 _MOST_LOOKED_UP = 10_000
 _SERVERS_AT_ONCE = 32
 # The report goes on without the log of a server that is away.
@@ -73,11 +74,17 @@ def gather_site(ops: Operations, filters: dict[str, Any], since: float) -> SiteF
     judged = [(judge(job, status["time"]), job) for job in jobs]
     judged.sort(key=lambda pair: (pair[0].order, pair[1].job))
     runs = {}
-    for verdict, job in judged[:_MOST_DRAWN]:
+    for name in _worst(judged):
         with suppress(NotFound):
-            if verdict.kind.level <= CHECK:
-                runs[job.job] = ops.results(RunInfo, History(job=job.job))
+            runs[name] = ops.results(RunInfo, History(job=name))
     return SiteFacts(status, servers, filters, since, judged, runs, owners)
+
+
+def _worst(judged: list[tuple[Verdict, JobInfo]]) -> list[str]:
+    """The worst of each kind comes before the second worst of any, which would look the same."""
+    doubtful = [pair for pair in judged if pair[0].kind.level <= CHECK]
+    firsts = [next(alike) for _, alike in groupby(doubtful, lambda pair: pair[0].kind)]
+    return [*dict.fromkeys(job.job for _, job in firsts + doubtful)][:_MOST_DRAWN]
 
 
 def _examine(request: Diagnose, config: Config) -> Server:

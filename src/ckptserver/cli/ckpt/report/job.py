@@ -7,7 +7,7 @@ from ....client.results import CheckpointInfo, JobInfo, RunInfo
 from ....config.units import format_size, format_time
 from ....model.names import plural
 from ..display import local_time
-from ..history import happenings, runs_ever, totals
+from ..history import happenings, lost_text, runs_ever, totals
 from ..listing import format_age, meta_text
 from .gather import JobFacts
 from .markup import Content, Html, tag
@@ -53,11 +53,11 @@ def _figures(job: JobInfo, runs: list[RunInfo], now: float) -> Iterator[Html]:
     ended = (f"{endings[each]:,} {each}" for each in ("evicted", "failed") if endings[each])
     least = format_time(sum(run.lost_at_least or 0 for run in runs))
     most = format_time(sum(run.lost_at_most or 0 for run in runs))
-    is_open = bool(runs) and runs[-1].ended is None
+    lost = least, f"or up to {most}" * (most != least)
     age = "none" if job.saved is None else f"{format_age(now - job.saved)} ago"
     figures = {
         "Last checkpoint": (age, job.saved and moment(job.saved)),
-        "Work lost": (least, f"or up to {most}" if most != least else "in ended runs" * is_open),
+        "Work lost": lost if lost_text(runs) else ("none known", ""),
         "Runs": (f"{runs_ever(runs):,}", ", ".join(ended)),
         "Space": (format_size(job.bytes), plural(job.checkpoints, "checkpoint")),
     }

@@ -30,7 +30,7 @@ def site_page(facts: SiteFacts) -> Page:
         tag(f"div.{each.style}", tag("dt", sign(each), each.title), tag("dd", f"{counts[each]:,}"))
         for each in LEVELS
     )
-    worst = [_worst(facts, *pair) for pair in facts.jobs[:10] if pair[1].job in facts.runs]
+    worst = [_worst(facts, *pair) for pair in facts.jobs if pair[1].job in facts.runs]
     more = counts[RISK] + counts[CHECK] - len(worst)
     rest = tag("p", tag("a", f"{more:,} more to look at", href="#jobs")) if more else None
     return page(

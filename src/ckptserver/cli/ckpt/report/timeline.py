@@ -26,7 +26,7 @@ _LEGEND = {
 _ENDINGS = {"replaced": "ended without a word"}
 # A long silence would squeeze the runs into nothing, so it gets this share of their time at most.
 _SILENCE_DRAWN = 0.3
-_MARKS_APART = 0.012
+_MARKS_APART = 0.02
 _FORGOTTEN = "It stored checkpoints, but the history no longer has its events"
 
 _Shape = tuple[str, float, float | None, str]
