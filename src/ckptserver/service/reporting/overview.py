@@ -97,5 +97,6 @@ def _is_wanted(state: JobState, wanted: Wanted) -> bool:
     return (
         state.exists
         and wanted.name(state.job.name)
+        and (state.record.finished is None or wanted.activity("finished"))
         and wanted.age(saved, state.changed, time.time())
     )
