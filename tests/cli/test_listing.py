@@ -9,6 +9,7 @@ from ckptserver import Denied, Invalid, Superseded
 from ckptserver.protocol.activity import Evidence, Save, activity_view
 from ckptserver.protocol.requests import Jobs, Overdue
 from ckptserver.storage import latest
+from ckptserver.storage.bucket.jobs.history import Histories
 from tests.support.commands import as_json, assert_fails, succeeded
 from tests.support.pasts import ago, leave
 from tests.support.servers import eventually
@@ -63,6 +64,21 @@ def test_it_tells_each_activity_apart_and_state_keeps_its_values(servers):
     assert (jobs["failed"].detail, jobs["resumed"].saved) == ("solver exited 3", None)
     assert [job.trouble for job in jobs.values()] == [None] * 7
     assert names(reader.jobs(activity=["failed", "silent"])) == ["alice/died", "alice/failed"]
+
+
+def test_a_fleet_reads_again_only_the_histories_that_have_changed(serve, tmp_path, monkeypatch):
+    (tmp_path / "bucket").mkdir()
+    one, other = (serve("--remote", f"file://{tmp_path}/bucket") for _ in range(2))
+    writer, reader = one.client(), other.client()
+    runs = [writer.start(job) for job in "abc"]
+    assert [job.activity for job in reader.jobs()] == ["running"] * 3
+    read, real = [], Histories.latest
+    monkeypatch.setattr(Histories, "latest", lambda *given: read.append(given[1]) or real(*given))
+    leave(writer, runs[1], "failed")
+    assert [job.activity for job in reader.jobs()] == ["running", "failed", "running"]
+    assert read == ["alice/b"]
+    leave(writer, runs[2], "evicted")  # and a token for one job lists no histories
+    assert other.client(token=other.token("alice", job="c")).jobs()[0].activity == "evicted"
 
 
 def test_filters_choose_by_owner_pattern_and_age(servers):

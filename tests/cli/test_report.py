@@ -98,7 +98,7 @@ def test_the_timeline_puts_each_thing_at_its_time(server, make):
 
 
 def test_each_fate_gets_its_verdict(server, client, make):
-    make(server.env()).has_in_order("There are no jobs")
+    make(server.env()).has_in_order("There is no job to show")
     put(client), flip_bit(stored_file(server, 1)), client.verify("sim")
     client.start("breaks"), put(client, "breaks"), broken_store(server, "breaks")
     play_run(server, "alice/crashed", "a", 9, [8], (7, "failed", "solver exited 3"))

@@ -215,7 +215,10 @@ class Storage(Protocol):
     def latest_events(
         self, jobs: Sequence[Job], kinds: Sequence[str]
     ) -> list[dict[str, Fields] | None]:
-        """Of each kind, from the end of each job's history. None where that cannot be read."""
+        """Of each kind, from the end of each job's history. None where that cannot be read.
+
+        Several jobs must come from `jobs`, and the answer may be as old as that listing.
+        """
 
     def takes_turn(self, chore: str, seconds: float) -> bool:
         """Whether this server should do a chore that one server in each such period could do."""

@@ -63,7 +63,7 @@ def _headline(counts: Counter[Level], problems: list[tuple[Level, str]]) -> tupl
     if levels:
         return CHECK, "The server needs a look"
     if not counts:
-        return DONE, "There are no jobs"
+        return DONE, "There is no job to show"
     return SAFE, "Every unfinished job has a good checkpoint" if counts[
         SAFE
     ] else "Every job has finished"

@@ -141,8 +141,13 @@ class Catalog:
         return self.histories.read(key_of(job))
 
     def latest_events(self, jobs: Sequence[Job], kinds: Sequence[str]) -> list[Latest | None]:
+        keys = [key_of(job) for job in jobs]
+        found = {key: self.histories.as_listed(key, kinds) for key in keys if len(keys) > 1}
+        changed = [key for key in keys if found.get(key) is None]
         with ThreadPoolExecutor(_READ_AT_ONCE, "ckpt-listing") as readers:
-            return list(readers.map(lambda job: self.histories.latest(key_of(job), kinds), jobs))
+            read = readers.map(lambda key: self.histories.latest(key, kinds), changed)
+            found.update(zip(changed, read, strict=True))
+        return [found[key] for key in keys]
 
     def owners(self) -> list[str]:
         owners, recorded = set(), self._bucket.folders(JOBS)
@@ -170,7 +175,7 @@ class Catalog:
 
     def _listing(self, owner: str) -> Iterator[Listed]:
         """The records, and then the jobs that may have lost theirs."""
-        traced = {each.name for each in self._bucket.objects(f"{HISTORY}/{owner}")}
+        traced = self.histories.names(owner)
         traced.update(self._bucket.folders(f"{DATA}/{owner}"))
         for record in self._bucket.objects(f"{JOBS}/{owner}"):
             traced.discard(record.name)

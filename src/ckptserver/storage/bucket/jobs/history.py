@@ -12,6 +12,7 @@ from ..bucket import RACE_PAUSE, Bucket, Pauses, Undelivered
 from ..layout import HISTORY
 
 _FAILURES_REMEMBERED = 1024
+_ENDS_REMEMBERED = 20_000
 
 
 class Histories:
@@ -21,6 +22,20 @@ class Histories:
         self._waiting: dict[str, list[Fields]] = {}
         self._waiting_lock = threading.Lock()
         self._failures: set[tuple[object, ...]] = set()
+        self._ends: dict[str, tuple[str, Sequence[str], bytes]] = {}
+        """The ETag of a history, and the lines of its latest events of some kinds."""
+
+    def names(self, owner: str) -> set[str]:
+        """The listing's ETags spare a request for each history that has not changed."""
+        etags = {each.name: each.etag for each in self._bucket.objects(f"{HISTORY}/{owner}")}
+        for name, etag in etags.items():
+            if (end := self._ends.get(job_key := f"{owner}/{name}")) and end[0] != etag:
+                self._ends.pop(job_key, None)
+        return set(etags)
+
+    def as_listed(self, job_key: str, kinds: Sequence[str]) -> Latest | None:
+        end = self._ends.get(job_key)
+        return latest_in(end[2], kinds) if end and end[1] == kinds else None
 
     def read(self, job_key: str) -> list[Fields]:
         found = self._bucket.get(f"{HISTORY}/{job_key}")
@@ -31,7 +46,10 @@ class Histories:
             found = self._bucket.peek(f"{HISTORY}/{job_key}")
         except Undelivered:
             return None
-        return latest_in(found.content if found else b"", kinds)
+        latest = latest_in(found.content if found else b"", kinds)
+        if found and len(self._ends) < _ENDS_REMEMBERED:
+            self._ends[job_key] = found.etag, kinds, _lines([*latest.values()])
+        return latest
 
     def append(self, job_key: str, event: Fields, is_known: Callable[[], bool]) -> None:
         """One write takes all events that wait."""
