@@ -295,7 +295,7 @@ def test_ckpt_run_warns_leaves_that_save_and_stores_the_next(server, client, tmp
             patch.setattr(queue, "_slots", 0)
             process = runs.start(script, "--watch", "state")
             client.cancel(the_transfer(client, "queued").id)
-        hear_line(process, "a checkpoint was not stored: the store of alice/sim was cancelled by")
+        hear_line(process, "the store of alice/sim was cancelled by alice")
         time.sleep(1.5)  # longer than the pause before another try
         assert runs.numbers() == []
         runs.allow("next")

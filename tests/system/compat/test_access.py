@@ -121,7 +121,7 @@ def test_the_releases_runner_does_not_retry(released, server, client, tmp_path, 
         process = released(server, *run, stdin=subprocess.DEVNULL)
         (seen,) = eventually(lambda: [it for it in client.transfers() if it.state == "queued"])
         client.cancel(seen.id)
-    hear_line(process, "a checkpoint was not stored: the store of alice/sim was cancelled")
+    hear_line(process, "the store of alice/sim was cancelled by alice")
     time.sleep(2)  # longer than its pause before another try
     assert states(client) == {}
     (tmp_path / "go").touch()
