@@ -59,9 +59,10 @@ def test_links_lead_to_a_file_and_a_heading(path):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [path for path in PAGES[1:] if f"]({path.relative_to(ROOT)}) |" not in readme] == []
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\) \|", index.read_text(), re.M)
+    assert {(index.parent / name).resolve() for name in listed} == set(PAGES[1:]) - {index}
 
 
 def test_the_tables_of_settings_have_every_setting_with_its_default():
@@ -184,15 +185,26 @@ def test_the_table_of_targets_has_every_target_and_marks_those_that_ci_calls():
     assert marked == set(re.findall(r"^ *make ([\w-]+)", (ROOT / ".ci/run").read_text(), re.M))
 
 
-def test_the_examples_of_the_readme_run(run, client):
+def test_the_example_of_the_readme_runs(run):
     # Its folders move into the test's own, and its program does not wait.
     readme = PAGES[0].read_text().replace("/tmp/", "./").replace("sleep 2", "true")
-    for start, program in {"ckpt run count": "sh", "mkdir": "sh", "import": sys.executable}.items():
-        [example] = re.findall(rf"^({start} .*?)^```$", readme, re.M | re.S)
-        run(program, "-c", example)
-    assert len(run("ckpt", "cat", "count", "log").splitlines()) == 5
-    assert [each.label for each in client.list("sim")] == ["step-100", "step-200"]
-    assert run("cat", "sim/elsewhere/state/step") == "100\n"
+    [example] = re.findall(r"^(ckpt run count .*?)^```$", readme, re.M | re.S)
+    assert "finished" in run("sh", "-ec", example)
+    assert len(run("cat", "results/log").splitlines()) == 5
+
+
+def test_the_guide_has_the_job_script_that_is_tested_under_slurm():
+    assert blocks("jobs/will-my-program-work", "bash")[0] == blocks("jobs/slurm", "sh")[0]
+
+
+@pytest.mark.lengthy
+def test_the_guide_shows_how_to_see_fetch_and_share(run):
+    run("sh", "-c", "echo 100 > state && touch log && ckpt store sim state log")
+    run("sh", "-ec", blocks("jobs/will-my-program-work", "bash")[1])
+    assert run("ls", "results").split() == ["log", "state"]
+    assert run("ls", "look").split() == ["state"]
+    colleague = "env", "-u", "CKPT_TOKEN", "CKPT_TOKEN_FILE=sim.token"
+    assert run(*colleague, "ckpt", "cat", "alice/sim", "state") == "100\n"
 
 
 @pytest.mark.lengthy

@@ -41,8 +41,9 @@ def blocks(name, language):
 
 
 def recipes():
-    """The command lines of "Will my program work?", by the heading that each stands under."""
-    sections = re.findall(r"^#+ (.*)\n((?s:.*?))(?=^#|\Z)", page("jobs/will-my-program-work"), re.M)
+    """The command lines of the two guides to programs, by the heading that each stands under."""
+    guides = page("jobs/will-my-program-work") + page("jobs/applications")
+    sections = re.findall(r"^#+ (.*)\n((?s:.*?))(?=^#|\Z)", guides, re.M)
     found = {
         title: re.findall(r"^```sh\n(.*?)^```$", text, re.M | re.S) for title, text in sections
     }

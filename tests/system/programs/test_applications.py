@@ -11,7 +11,7 @@ from tests.support.manual import blocks, recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-GUIDE = "jobs/will-my-program-work"
+GUIDE = "jobs/applications"
 ENV = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
