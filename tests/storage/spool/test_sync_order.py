@@ -78,6 +78,20 @@ def test_every_operation_is_durable_when_answered_and_atomic_before(tmp_path):
 
 
 @pytest.mark.lengthy
+@pytest.mark.parametrize("suits", [True, False], ids=["syncfs", "fsync"])
+def test_many_files_are_durable_when_answered(tmp_path, monkeypatch, suits):
+    monkeypatch.setattr(syncfs, "suits", lambda fd: suits)
+    monkeypatch.setattr("ckptserver.system.disk.syncbatch._BATCH_FILES", 16)
+    rig, calls = Rig(tmp_path), []
+    label = next(f"{n} many" for n in range(9) if len(oracle.files_of(f"{n} many")) < 50)
+    watched = intercepted(SYNCING, lambda name, call: calls.append(name) or call())
+    with rig.disk.watching(), watched, rig.server:
+        rig.perform("store", label)
+    assert ("syncfs" in calls) == suits
+    rig.check_images()
+
+
+@pytest.mark.lengthy
 @pytest.mark.parametrize("first", [("store", "pinned"), ("store", "more"), ("pin", 1)])
 def test_a_pin_or_a_count_comes_with_its_commit_and_after_the_format(tmp_path, first):
     rig = Rig(tmp_path)

@@ -7,12 +7,16 @@ from pathlib import Path
 
 import pytest
 
+from ckptserver.system.disk import syncfs
+
 NAMING = ("open", "mkdir", "rename", "symlink", "unlink", "rmdir")
 WRITING = ("write", "pwrite", "pwritev", "ftruncate", "posix_fallocate", "sendfile")
 LABELLING = ("chmod", "fchmod", "utime")
-SYNCING = ("fsync", "fdatasync")
+SYNCING = ("fsync", "fdatasync", "syncfs")
 CHANGING = NAMING + WRITING + LABELLING + SYNCING
 READING = ("read", "pread", "preadv", "listdir", "stat", "lstat", "fstat", "statvfs")
+# `os` lacks these.
+_IN_LIBC = {"syncfs": "_sync_file_system", "sync_file_range": "_raise_write_error"}
 
 
 @contextmanager
@@ -24,7 +28,8 @@ def intercepted(names, hook):
 
     with pytest.MonkeyPatch.context() as patch:
         for name in names:
-            patch.setattr(os, name, stand_in(name, getattr(os, name)))
+            module, function = (syncfs, _IN_LIBC[name]) if name in _IN_LIBC else (os, name)
+            patch.setattr(module, function, stand_in(name, getattr(module, function)))
         yield
 
 

@@ -16,12 +16,13 @@ from tests.support.trees import MIB, contents, noise
 
 EARLIER = {"model": noise(MIB) + b"earlier", "logs/out": b"step 1"}
 LATER = {"model": noise(MIB) + bytes(MIB) + noise(MIB, 1) + b"later", "logs/out": b"step 2"}
-CALLS = (*CHANGING, *READING, "close", "posix_fadvise")
+CALLS = (*CHANGING, *READING, "close", "posix_fadvise", "sync_file_range")
 _STORE_MODULES = (
     "ckptserver.service.jobs",
     "ckptserver.service.stores",
     "ckptserver.service.reporting.recorder",
     "ckptserver.service.transfer.incoming",
+    "ckptserver.system.disk.syncbatch",
     "ckptserver.system.disk.writequeue",
 )
 

@@ -1,6 +1,7 @@
 """Real processes that start in milliseconds, since their parent has done the imports."""
 
 import itertools
+import math
 import multiprocessing
 import os
 import signal
@@ -12,6 +13,7 @@ import ckptserver
 from ckptserver.config.settings import Settings
 from ckptserver.daemon.logs import configure_logging
 from ckptserver.daemon.main import Daemon
+from ckptserver.system.disk import syncfs
 from tests.support.crash.calls import CHANGING, changes_disk, intercepted
 from tests.support.servers import Server
 
@@ -26,8 +28,9 @@ def _serve(spool, pipe, skip_fsync):
             pipe.send(daemon.port)
             await daemon.run()
 
+    syncfs._LITTLE_KIB = math.inf  # or the test's own writes would keep `syncfs` from being used
     if skip_fsync:
-        os.fsync = lambda fd: None
+        os.fsync = syncfs._sync_file_system = lambda fd: None
     configure_logging("error")
     trio.run(serve)
 

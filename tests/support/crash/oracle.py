@@ -25,6 +25,9 @@ def files_of(label):
     files = {"state": chance.randbytes(chance.randrange(1, 9000)), "a/b/step": label.encode()}
     if label.endswith("large"):
         files["a/model"] = _UNCHANGING_BLOCK + bytes(MIB) + chance.randbytes(MIB + 17)
+    if label.endswith("many"):  # enough for a `syncfs`, and at times for a second
+        count = chance.choice((20, 150))
+        files |= {f"a/{index % 3}/{index}": chance.randbytes(500) for index in range(count)}
     return files
 
 

@@ -2,7 +2,8 @@
 
 A file's content is durable as of its last fsync. A name is durable as of its folder's last
 fsync; any later change of a name may or may not have reached the disk, in any order. The one
-further assumption is that a synced rename has also taken the old name away.
+further assumption is that a synced rename has also taken the old name away. Linux's `syncfs`
+counts as an fsync of everything.
 """
 
 import errno
@@ -61,7 +62,9 @@ class Disk:
                 if self.syncs_left < 0:
                     raise os_error(errno.EIO)
             result = call()
-            if syncs:
+            if syncs and name == "syncfs":
+                self._sync_all(self._root)
+            elif syncs:
                 self._sync(self._hold(f"/proc/self/fd/{call.args[0]}", follow=True))
             if syncs or name in NAMING:
                 self.look()

@@ -31,6 +31,7 @@ class Worker:
         if not facts.finished:
             choices += [("store", unique)] * 5 + [("store", unique + "large")] * 2
             choices += [("store", unique + "pinned")] * 2 + [("store", unique + "more")]
+            choices += [("store", unique + "many")] * 2
         if facts.kept:
             number = self._chance.choice(facts.kept)[0]
             choices += [("finish", None), ("remove", None), ("pin", number)]

@@ -11,13 +11,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
 _SYNC = re.compile(
-    r"os\.f(data)?sync|(.*\.)?(_?sync_\w+|_sync|seal)|self\._\w+\.sync|self\._batch\.add"
+    r"os\.f(data)?sync|(.*\.)?(_?sync_\w+|_sync|syncfs|seal)|self\._\w+\.sync|self\._batch\.add"
 )
 # No test of the order of calls covers these; docs/guarantees.md says so.
 _UNCOVERED = re.compile(r"/bucket/|/storage/move\.py|/runner/|/daemon/disk\.py")
 _ORDER = "tests/storage/spool/test_sync_order.py"
 _TESTS = [
     "tests/storage/spool/test_lone_syncs.py",
+    "tests/storage/spool/test_syncfs.py",
     _ORDER,
     "tests/storage/spool/test_pending_sync_order.py",
     "tests/storage/spool/test_full_disk.py",
@@ -26,11 +27,16 @@ _TESTS = [
 ]
 
 
+def _callee(call):
+    name = ast.unparse(call.func)
+    return ast.unparse(call.args[0]) if name == "baton.without" else name
+
+
 def mutants(source):
     """The line number, the call, and the source without that call."""
     lines = source.splitlines(keepends=True)
     for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Call) and _SYNC.fullmatch(ast.unparse(node.func)):
+        if isinstance(node, ast.Call) and _SYNC.fullmatch(_callee(node)):
             start = sum(map(len, lines[: node.lineno - 1])) + node.col_offset
             end = sum(map(len, lines[: node.end_lineno - 1])) + node.end_col_offset
             yield node.lineno, ast.unparse(node), source[:start] + b"None" + source[end:]

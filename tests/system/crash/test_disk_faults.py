@@ -5,10 +5,20 @@ import itertools
 import pytest
 
 from ckptserver import CheckpointError
-from tests.support.crash.calls import intercepted
-from tests.support.crash.disk_faults import CALLS, EARLIER, ERRORS, KINDS, Fault, inject_at
+from ckptserver.system.disk import syncfs
+from tests.support.crash.calls import SYNCING, intercepted
+from tests.support.crash.disk_faults import (
+    CALLS,
+    EARLIER,
+    ERRORS,
+    KINDS,
+    Fault,
+    check_nothing_is_held,
+    inject_at,
+)
 from tests.support.servers import ThreadServer, eventually
 from tests.support.spools import fill, format_of, pins, put
+from tests.support.trees import contents, make_tree
 
 
 @pytest.mark.slow
@@ -20,6 +30,39 @@ def test_a_fault_at_each_disk_call_of_a_store_harms_nothing(
 ):
     steps = itertools.count()
     assert inject_at(steps, server, tree(EARLIER), target, kind, ERRORS[error], lasting) >= 20
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("lasting", [False, True], ids=["once", "lasting"])
+@pytest.mark.parametrize("error", ERRORS)
+@pytest.mark.parametrize("count", [1, 16], ids=["in one trip", "with syncfs"])
+def test_a_fault_at_each_disk_call_of_small_files_harms_nothing(
+    server, tmp_path, target, monkeypatch, count, error, lasting
+):
+    monkeypatch.setattr(syncfs, "suits", lambda fd: True)
+    client, struck = server.client(timeout=0), set()
+    client.store("sim", make_tree(tmp_path / "first", newest := {"first": b""}))
+    for step in itertools.count():
+        files = {f"{index}": f"{step} {index}".encode() for index in range(count)}
+        source = make_tree(tmp_path / "source", files)
+        with intercepted(CALLS, fault := Fault(step, ERRORS[error], lasting)):
+            try:
+                client.store("sim", source)
+                allowed = [files]
+                assert {*SYNCING, "sync_file_range"}.isdisjoint(fault.struck) or error == "ENOSPC"
+            except CheckpointError:  # a disk that stays broken cannot take a rename back
+                allowed = [newest, files][: 1 + lasting]
+            eventually(lambda: not server.daemon.service.transfers)
+        check_nothing_is_held(server, client, resumable=True)
+        client.restore("sim", target, exact=True)
+        newest = contents(target)
+        assert newest in allowed
+        struck.update(fault.struck[:1])
+        if not fault.struck:
+            break
+    assert {"mkdir", "fsync", "rename"} <= struck
+    assert ({"syncfs", "sync_file_range"} <= struck) == (count > 1)
 
 
 # Whether checkpoint 1 has the pin at first, what is done, and the pins once that has succeeded.
