@@ -55,6 +55,13 @@ def test_a_checkpoint_travels_over_tls_with_an_intermediate_certificate(serve, a
     assert server.ckpt("cat", "sim", env=env, text=False).stdout == data
 
 
+def test_notices_go_out_while_a_thread_receives(serve, authority, secure, monkeypatch):
+    monkeypatch.setattr("ckptserver.daemon.native.connections._NOTICE_SECONDS", 0.001)
+    server = serve(*authority.issue())
+    put(client := secure(server, timeout=0), content=(data := noise(24 * MIB + 1)))
+    assert get(client) == data
+
+
 @pytest.mark.parametrize(
     ("certificate", "client", "cause"),
     [

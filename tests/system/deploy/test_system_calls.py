@@ -56,7 +56,7 @@ def test_the_filter_allows_every_call_of_real_traffic(way, stack, spawn, tree, t
     )
     env = {"CKPT_SERVER": f"{scheme}://{server.address}", "CKPT_CA_FILE": str(tmp_path / "ca.pem")}
     files = {"big": noise(9 * MIB), "sparse": bytes(3 * MIB), "text/a": b"text" * MIB, "b": b"1"}
-    source = tree(files)
+    source = tree(files | {f"many/{index}": b"1" for index in range(20)})
     for arguments in (
         ["start", "sim"],
         ["store", "sim", source, "--compress"],

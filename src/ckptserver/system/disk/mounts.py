@@ -3,7 +3,6 @@
 import os
 import re
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from . import durable
@@ -50,7 +49,7 @@ def unmounted_above(path: str) -> str | None:
         for line in durable.read_file(FSTAB).splitlines():
             if len(fields := line.split()) > 1 and not fields[0].startswith(b"#"):
                 point = os.path.normpath(_unescaped(fields[1]))
-                if Path(path).is_relative_to(point) and point not in {"/", *points}:
+                if f"{path}/".startswith(f"{point}/") and point not in {"/", *points}:
                     return point
     return None
 
