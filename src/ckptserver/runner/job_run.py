@@ -11,7 +11,7 @@ from ..client.net.retry import check_cancelled
 from ..client.operations import Operations
 from ..client.results import Stored
 from ..model.copies import FINAL
-from ..model.errors import CheckpointError, Finished
+from ..model.errors import CheckpointError, Finished, Superseded
 from ..model.names import plural
 from ..system.backoff import pauses
 from ..system.process import raise_descriptor_limit
@@ -63,6 +63,7 @@ class JobRun:
         defaults = scheduler.deadlines() if options.deadline is None else {}
         self._signals = Signals(options.deadline, scheduler.more_warnings, defaults)
         self._has_computed = False
+        self._has_left = False
         self._images: Images | None = None
 
     def run(self) -> int:
@@ -71,8 +72,22 @@ class JobRun:
             return self._run()
         except Evicted:
             return self._leave()
+        except CheckpointError as error:
+            self._signals.ignore()
+            self._record_error(error)
+            raise
         finally:
             self._signals.ignore()
+
+    def _record_ending(self, ending: str, detail: str | None = None) -> None:
+        """A run that ends without a word is listed as running."""
+        if hasattr(self._progress, "run") and not self._has_left:
+            self._has_left = True
+            self._ops.leave(self._progress.run, ending, detail)
+
+    def _record_error(self, error: CheckpointError) -> None:
+        if not isinstance(error, Superseded | Finished):  # the server has ended the run itself
+            self._record_ending("failed", str(error))
 
     def _run(self) -> int:
         check_cancelled.set(self._signals.check_warning)
@@ -205,6 +220,7 @@ class JobRun:
                 f"{self._program} has finished, but its results are only in "
                 f"{self._options.folder}; copy them from there, or run the job again"
             )
+            self._record_error(result)
             return result.exit_status
         self._ops.finish(self._progress.options.job, self._progress.run.number)
         self._options.tell(
@@ -246,7 +262,7 @@ class JobRun:
             how = f"exited {status}" if status > 0 else f"was killed ({signal.strsignal(-status)})"
         kept = f"; the next run resumes from checkpoint {number}" if number else ""
         self._options.tell(f"{self._program} {how}{kept}")
-        self._ops.leave(progress.run, "failed", f"{self._program} {how}")
+        self._record_ending("failed", f"{self._program} {how}")
         self._warn_if_unsaved()
         if number and progress.idle_runs > 1:
             self._options.warn(
@@ -275,7 +291,7 @@ class JobRun:
         progress, began = self._progress, hasattr(self._progress, "run")
         job = progress.run.job if began else progress.options.job
         if began:
-            self._ops.leave(progress.run, "interrupted" if self._signals.interrupt else "evicted")
+            self._record_ending("interrupted" if self._signals.interrupt else "evicted")
             self._warn_if_unsaved()
         how = f"`ckpt run {shlex.quote(job)} ...` resumes it"
         if progress.newest:

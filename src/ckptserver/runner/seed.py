@@ -40,12 +40,11 @@ class Seed:
         return newest
 
     def plant(self, run: Run, meta: Mapping[str, str]) -> int:
-        """Returns the copy's number. A run that gets none has failed."""
+        """Returns the copy's number."""
         try:
             return self._copy(run, meta)
         except CheckpointError as error:
             cause = f"{run.job} cannot begin from {self._source}: {error}"
-            self._ops.leave(run, "failed", cause)
             raise type(error)(cause, error.code, error.retry) from None
 
     def _copy(self, run: Run, meta: Mapping[str, str]) -> int:
