@@ -1,6 +1,7 @@
 """What `ckpt ls` says that each job is doing, and its filters, on a spool and on a fleet."""
 
 import os
+import shutil
 import time
 
 import pytest
@@ -11,7 +12,7 @@ from ckptserver.protocol.requests import Jobs, Overdue
 from ckptserver.storage import latest
 from ckptserver.storage.bucket.jobs.history import Histories
 from tests.support.commands import as_json, assert_fails, succeeded
-from tests.support.pasts import ago, leave
+from tests.support.pasts import ago, broken_store, leave
 from tests.support.servers import eventually
 from tests.support.spools import get, put, stored_file
 from tests.support.trees import flip_bit
@@ -77,8 +78,23 @@ def test_a_fleet_reads_again_only_the_histories_that_have_changed(serve, tmp_pat
     leave(writer, runs[1], "failed")
     assert [job.activity for job in reader.jobs()] == ["running", "failed", "running"]
     assert read == ["alice/b"]
+    for path in tmp_path.glob("bucket/history/alice/b#"):
+        shutil.rmtree(path)
+    assert [job.activity for job in reader.jobs()] == ["running"] * 3
     leave(writer, runs[2], "evicted")  # and a token for one job lists no histories
     assert other.client(token=other.token("alice", job="c")).jobs()[0].activity == "evicted"
+
+
+def test_a_replaced_run_cannot_hide_what_its_successor_has_said(servers):
+    writer, reader = (each.client() for each in servers)
+    old, new = writer.start("sim"), writer.start("sim")
+    put(writer), broken_store(servers[0], "sim"), leave(writer, new, "failed")
+    with pytest.raises(Superseded):
+        put(writer, run=old.number)
+    servers[0].transfers(3), leave(writer, old, "evicted")
+    (job,) = reader.jobs()
+    assert job.activity == "failed"
+    assert job.trouble.startswith("the latest store failed")
 
 
 def test_filters_choose_by_owner_pattern_and_age(servers):
@@ -147,6 +163,23 @@ def test_a_real_run_that_fails_or_is_evicted_is_listed_so(server, client, tmp_pa
     assert found == [("failed", "sh exited 3"), ("evicted", None)]
 
 
+@pytest.mark.lengthy
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        (["no-such-program"], "cannot run no-such-program"),
+        (["sh", "-c", "head -c 2M /dev/urandom > results"], "quota"),
+        (["sh", "-c", "exit 85"], "without progress"),
+    ],
+)
+def test_a_run_that_ends_with_an_error_is_not_listed_as_running(serve, tmp_path, command, cause):
+    server, flags = serve("--quota", "1M"), ["--dir", tmp_path / "work", "--max-restarts", "1"]
+    assert server.ckpt("run", "sim", *flags, "--", *command).returncode
+    (job,) = server.client().jobs()
+    assert job.activity == "failed"
+    assert cause in job.detail
+
+
 def test_trouble_lasts_until_the_next_checkpoint(server, client):
     def trouble():
         return client.jobs()[0].trouble
@@ -158,6 +191,10 @@ def test_trouble_lasts_until_the_next_checkpoint(server, client):
         assert client.jobs()[0].activity == "running"
     server.transfers(2)
     assert eventually(trouble).startswith("the latest store failed: ")
+    with logged_in(server) as peer:
+        peer.begin_store("sim", size=4096)  # a further try has saved nothing yet
+        assert trouble().startswith("the latest store failed: ")
+    server.transfers(3)
     client._ops.ask(Overdue(job="sim", run=1, seconds=60, cause="no-save", detail="no save"))
     assert trouble() == "a checkpoint is overdue: no save"
     put(client)

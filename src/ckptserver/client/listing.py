@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from ..model.errors import Damaged, Denied, NotFound
 from ..model.fields import Fields
+from ..model.telling import latest_telling
 from ..protocol import requests
-from ..protocol.activity import TELLING_EVENTS, Evidence, Save, Wanted, activity_view
+from ..protocol.activity import Evidence, Save, Wanted, activity_view
 from .operations import Operations
 from .results import JobInfo, read_result
 
@@ -50,13 +51,15 @@ def _evidence(ops: Operations, job: Fields) -> Evidence:
     saves = [Save(each.number, each.state, each.time, each.run) for each in ops.list(job["job"])]
     if job["state"] == "finished":
         return Evidence(job["run"], False, job["time"], job["time"], saves, {})
+    events: list[Fields] = []
     latest: dict[str, Fields] = {}
     starts = 0
     for run in ops.items(requests.History(job=job["job"])):
-        latest = {event["event"]: event for event in run["events"]}
+        events = run["events"]
+        latest = {event["event"]: event for event in events}
         starts = 0 if run["ending"] in ("removed", "expired") else starts + ("start" in latest)
     finished = latest["finish"]["time"] if "finish" in latest else None  # and damaged since
-    telling = {kind: latest[kind] for kind in TELLING_EVENTS if kind in latest}
+    telling = latest_telling(lambda kind: (each for each in events[::-1] if each["event"] == kind))
     stored_by = max((each.run or 0 for each in saves if each.state == "good"), default=0)
     in_vain = min(starts, job["run"] - stored_by)
     return Evidence(job["run"], starts > 0, job["time"], finished, saves, telling, in_vain)

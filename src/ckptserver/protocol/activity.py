@@ -13,15 +13,12 @@ from ..model.fields import Fields
 from ..model.progress import OVER, UNCHANGED
 from .requests import Jobs
 
-TELLING_EVENTS = ("start", "store", "overdue", "leave")
 # The current run may yet store something, so this is two that were in vain.
 FRUITLESS_STARTS = 3
 _ENDINGS = ("evicted", "failed", "interrupted")
 # A run counts as running until its next checkpoint is this late, within these bounds.
 _LATE = 1.5
 _LEAST_SILENCE, _MOST_SILENCE = 5 * 60, 90 * 60
-# These tell of the caller, and not of the job's current run.
-_REFUSALS = ("superseded", "finished", "invalid", "denied")
 
 
 class Save(NamedTuple):
@@ -56,13 +53,14 @@ def activity_view(job: Evidence, now: float) -> Fields:
         return view | {"activity": "finished", "heard": job.finished}
     if job.latest is None:
         return view
-    events = {kind: event for kind, event in job.latest.items() if _is_of_run(event, job.run)}
+    # A store that fails early may name no run.
+    events = {kind: e for kind, e in job.latest.items() if e.get("run", job.run) == job.run}
     start, store, leave = (events.get(kind, {}) for kind in ("start", "store", "leave"))
     times = [each["time"] for each in events.values()]
     times += [each.time for each in job.saves if each.run == job.run]
     heard = now if job.storing else max(filter(None, times), default=job.changed)
     view |= {"heard": heard, "host": _text(start, "host") or _text(store, "host")}
-    view["trouble"] = view["trouble"] or _trouble(events, saved or 0, job.storing)
+    view["trouble"] = view["trouble"] or _trouble(events, saved or 0)
     if job.fruitless_starts >= FRUITLESS_STARTS and not view["trouble"]:
         view["trouble"] = f"it has started {job.fruitless_starts:,} times and stored nothing new"
     if leave.get("ending") in _ENDINGS:
@@ -78,12 +76,6 @@ def _text(event: Fields, name: str) -> str | None:
     return value if isinstance(value := event.get(name), str) else None
 
 
-def _is_of_run(event: Fields, run: int) -> bool:
-    """The history has no checksum. A store that fails early may name no run."""
-    is_sound = type(event.get("time")) in (int, float) and 0 < event["time"] < 1 << 36
-    return is_sound and event.get("run", run) == run and event.get("outcome") not in _REFUSALS
-
-
 def _pace(job: Evidence, start: Fields) -> float:
     """The time that its newest checkpoint was in coming, if that is known."""
     moments = [(each.run, each.time) for each in job.saves if each.time]
@@ -97,12 +89,12 @@ def _damage(saves: Sequence[Save]) -> str | None:
     return f"checkpoint {newest.number} is damaged" if newest and newest.state != "good" else None
 
 
-def _trouble(events: Mapping[str, Fields], saved: float, storing: bool) -> str | None:
+def _trouble(events: Mapping[str, Fields], saved: float) -> str | None:
     overdue, store = events.get("overdue"), events.get("store")
     cause = overdue and overdue.get("cause")
     if overdue and cause != OVER and (cause == UNCHANGED or overdue["time"] > saved):
         return f"a checkpoint is overdue: {_text(overdue, 'detail')}"
-    if store and store.get("outcome") != "ok" and store["time"] > saved and not storing:
+    if store and store.get("outcome") != "ok" and store["time"] > saved:
         return f"the latest store failed: {_text(store, 'detail') or _text(store, 'outcome')}"
     return None
 

@@ -212,10 +212,8 @@ class Storage(Protocol):
 
     def history(self, job: Job) -> list[Fields]: ...
 
-    def latest_events(
-        self, jobs: Sequence[Job], kinds: Sequence[str]
-    ) -> list[dict[str, Fields] | None]:
-        """Of each kind, from the end of each job's history. None where that cannot be read.
+    def latest_events(self, jobs: Sequence[Job]) -> list[dict[str, Fields] | None]:
+        """The telling ones, by kind, from each job's history. None where that cannot be read.
 
         Several jobs must come from `jobs`, and the answer may be as old as that listing.
         """

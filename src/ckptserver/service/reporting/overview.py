@@ -9,14 +9,7 @@ from ...model.errors import CheckpointError
 from ...model.fields import Fields
 from ...model.job import JobState
 from ...model.names import Job
-from ...protocol.activity import (
-    FRUITLESS_STARTS,
-    TELLING_EVENTS,
-    Evidence,
-    Save,
-    Wanted,
-    activity_view,
-)
+from ...protocol.activity import FRUITLESS_STARTS, Evidence, Save, Wanted, activity_view
 from ...protocol.requests import Jobs
 from ...storage.interface import Storage
 from ..access import Identity
@@ -31,7 +24,7 @@ def with_activity(
 ) -> Iterator[Fields]:
     """Each job's view. Only an unfinished job's history is read, and only the end of that."""
     jobs = [each.job for each in states if each.record.finished is None and not each.unreadable]
-    latest = dict(zip(jobs, storage.latest_events(jobs, TELLING_EVENTS), strict=True))
+    latest = dict(zip(jobs, storage.latest_events(jobs), strict=True))
     for state in states:
         record, shown = state.record, view(state)
         saves = [

@@ -19,6 +19,7 @@ from ...model.job import JobState, Record
 from ...model.names import Job
 from ...model.record import guess_state, record_fields
 from ...model.summary import checksummed
+from ...model.telling import Latest
 from ...system.batches import each_within
 from ...system.disk import durable
 from ...system.disk.buffers import BufferPool
@@ -26,7 +27,7 @@ from ...system.locks import KeyedLocks
 from ...system.stalls import within
 from .. import history
 from ..interface import Transition, Upload
-from ..latest import Latest, latest_in_files
+from ..latest import latest_in_files
 from ..local.disk import LocalDisk
 from ..local.layout import HISTORY, RECORD, component, is_component, number_name
 from ..local.pending import PendingFolders
@@ -262,8 +263,8 @@ class Spool(LocalDisk):
     def history(self, job: Job) -> list[Fields]:
         return within(READ_SECONDS, partial(history.read, f"{self.layout.job(job)}/{HISTORY}"))
 
-    def latest_events(self, jobs: Sequence[Job], kinds: Sequence[str]) -> list[Latest | None]:
-        return latest_in_files([f"{self.layout.job(job)}/{HISTORY}" for job in jobs], kinds)
+    def latest_events(self, jobs: Sequence[Job]) -> list[Latest | None]:
+        return latest_in_files([f"{self.layout.job(job)}/{HISTORY}" for job in jobs])
 
 
 def _to_write(old: JobState, new: JobState) -> Record:

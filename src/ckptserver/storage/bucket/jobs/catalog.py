@@ -9,8 +9,8 @@ from ....model.errors import CheckpointError, Damaged, NoSpace, Unavailable
 from ....model.fields import Fields
 from ....model.job import JobState
 from ....model.names import Job
+from ....model.telling import Latest
 from ...interface import Transition
-from ...latest import Latest
 from ...local.layout import component, is_component
 from ..backend import Listed
 from ..data.uploader import UploadedData
@@ -140,13 +140,13 @@ class Catalog:
     def history(self, job: Job) -> list[Fields]:
         return self.histories.read(key_of(job))
 
-    def latest_events(self, jobs: Sequence[Job], kinds: Sequence[str]) -> list[Latest | None]:
+    def latest_events(self, jobs: Sequence[Job]) -> list[Latest | None]:
         keys = [key_of(job) for job in jobs]
-        found = {key: self.histories.as_listed(key, kinds) for key in keys if len(keys) > 1}
+        # A single job may not have come from a listing.
+        found = {key: self.histories.as_listed(key) for key in keys if len(keys) > 1}
         changed = [key for key in keys if found.get(key) is None]
         with ThreadPoolExecutor(_READ_AT_ONCE, "ckpt-listing") as readers:
-            read = readers.map(lambda key: self.histories.latest(key, kinds), changed)
-            found.update(zip(changed, read, strict=True))
+            found.update(zip(changed, readers.map(self.histories.latest, changed), strict=True))
         return [found[key] for key in keys]
 
     def owners(self) -> list[str]:

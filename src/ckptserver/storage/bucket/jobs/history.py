@@ -1,13 +1,15 @@
 """A job's history as one bounded object, which any server may add to."""
 
+import json
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from ....model.errors import failure
 from ....model.fields import Fields, dump
+from ....model.telling import Latest
 from ....system.locks import KeyedLocks
 from ... import history
-from ...latest import Latest, latest_in
+from ...latest import latest_in
 from ..bucket import RACE_PAUSE, Bucket, Pauses, Undelivered
 from ..layout import HISTORY
 
@@ -22,33 +24,37 @@ class Histories:
         self._waiting: dict[str, list[Fields]] = {}
         self._waiting_lock = threading.Lock()
         self._failures: set[tuple[object, ...]] = set()
-        self._ends: dict[str, tuple[str, Sequence[str], bytes]] = {}
-        """The ETag of a history, and the lines of its latest events of some kinds."""
+        self._ends: dict[str, dict[str, tuple[str, str]]] = {}
+        """By owner and name, a history's ETag and its latest events. As JSON they are smaller."""
 
     def names(self, owner: str) -> set[str]:
         """The listing's ETags spare a request for each history that has not changed."""
         etags = {each.name: each.etag for each in self._bucket.objects(f"{HISTORY}/{owner}")}
-        for name, etag in etags.items():
-            if (end := self._ends.get(job_key := f"{owner}/{name}")) and end[0] != etag:
-                self._ends.pop(job_key, None)
+        ends = self._ends.pop(owner, {}).copy()
+        if etags:
+            self._ends[owner] = {n: end for n, end in ends.items() if end[0] == etags.get(n)}
         return set(etags)
 
-    def as_listed(self, job_key: str, kinds: Sequence[str]) -> Latest | None:
-        end = self._ends.get(job_key)
-        return latest_in(end[2], kinds) if end and end[1] == kinds else None
+    def as_listed(self, job_key: str) -> Latest | None:
+        owner, _, name = job_key.partition("/")
+        end = self._ends.get(owner, {}).get(name)
+        return json.loads(end[1]) if end else None
 
     def read(self, job_key: str) -> list[Fields]:
         found = self._bucket.get(f"{HISTORY}/{job_key}")
         return history.parse(found.content) if found else []
 
-    def latest(self, job_key: str, kinds: Sequence[str]) -> Latest | None:
+    def latest(self, job_key: str) -> Latest | None:
+        owner, _, name = job_key.partition("/")
+        # Taken before the read, so that a listing which overtakes it never gets the older events.
+        ends = self._ends.get(owner, {})
         try:
             found = self._bucket.peek(f"{HISTORY}/{job_key}")
         except Undelivered:
             return None
-        latest = latest_in(found.content if found else b"", kinds)
-        if found and len(self._ends) < _ENDS_REMEMBERED:
-            self._ends[job_key] = found.etag, kinds, _lines([*latest.values()])
+        latest = latest_in(found.content if found else b"")
+        if found and sum(map(len, [*self._ends.values()])) < _ENDS_REMEMBERED:
+            ends[name] = found.etag, json.dumps(latest)
         return latest
 
     def append(self, job_key: str, event: Fields, is_known: Callable[[], bool]) -> None:
