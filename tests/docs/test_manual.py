@@ -178,10 +178,9 @@ def test_the_walk_through_a_store_names_at_most_ten_real_files_once_each():
 
 def test_the_table_of_targets_has_every_target_and_marks_those_that_ci_calls():
     phony = re.findall(r"^\.PHONY:(.*)", (ROOT / "Makefile").read_text(), re.M)
-    assert sorted(first_column("../CONTRIBUTING", "Target")) == sorted(" ".join(phony).split())
-    marked = {
-        name for row in table("../CONTRIBUTING", "Target") if row[-1] for name in codes(row[0])
-    }
+    rows = [row for rows in tables("../CONTRIBUTING", "Target") for row in rows]
+    assert sorted(name for row in rows for name in codes(row[0])) == sorted(" ".join(phony).split())
+    marked = {name for row in rows if row[-1] for name in codes(row[0])}
     assert marked == set(re.findall(r"^ *make ([\w-]+)", (ROOT / ".ci/run").read_text(), re.M))
 
 
