@@ -3,6 +3,8 @@
 import pytest
 
 from tests.support.commands import succeeded
+from tests.support.programs import Runs
+from tests.support.sites import folder_fleet
 from tests.support.spools import get, put
 
 SHOW = 'say "$CKPT_RESUMED ${CKPT_SAVED##*/} $(cat state)"'
@@ -20,9 +22,34 @@ def test_a_job_begins_from_a_finished_one_and_then_goes_its_own_way(runs, tmp_pa
     assert [run.resumed_from for run in runs.client.history("sim")] == [1, 2]
 
 
-def test_a_missing_job_is_an_error_and_never_a_fresh_start(runs):
+def test_a_missing_job_is_an_error_that_leaves_no_job_and_never_a_fresh_start(runs):
     assert "cannot begin from base" in runs.run("say ran", "--from", "base", status=3)
-    assert (runs.said(), runs.client.history("sim")[0].ending) == ([], "failed")
+    assert (runs.said(), runs.states()) == ([], {})
+
+
+@pytest.mark.lengthy
+def test_a_job_that_exists_has_the_failure_in_its_history(runs):
+    runs.client.start("sim")
+    runs.run("say ran", "--from", "base", status=3)
+    assert (runs.said(), runs.client.history("sim")[-1].ending) == ([], "failed")
+
+
+@pytest.mark.lengthy
+def test_on_a_fleet_it_begins_at_one_server_and_goes_on_at_another(serve, tmp_path):
+    first, second, third = folder_fleet(serve, tmp_path, 3)
+    put(first.client("bob"), "base", b"bob's")
+    (token := tmp_path / "token").write_text(first.client("bob").token(job="base", read_only=True))
+    first.stop()
+    flags, script = ("--from", "bob/base", "--from-token-file", token), "say $(cat data)"
+    with Runs(second, tmp_path) as runs:
+        listed = {"CKPT_SERVER": f"{first.address},{second.address}"}
+        runs.run(f"{script}; echo own > data; ckpt commit; exit 7", *flags, env=listed, status=7)
+    second.stop()
+    third.client("bob").remove("base")
+    with Runs(third, tmp_path) as runs:
+        runs.run(script, *flags, folder=tmp_path / "elsewhere")
+        assert runs.said() == ["bob's", "own"]
+        assert [run.resumed_from for run in runs.client.history("sim")] == [1, 2]
 
 
 @pytest.mark.lengthy
@@ -48,7 +75,7 @@ def test_a_checkpoint_that_the_run_could_not_use_is_not_copied(runs, how, folder
     put(runs.client, "base", **how)
     flags = ["--from", "base", *["--require", "gpu=a100"] * ("require" in how)]
     assert words in runs.run("say ran", *flags, folder=folder, status=status)
-    assert (runs.said(), runs.numbers()) == ([], [])
+    assert (runs.said(), [*runs.states()]) == ([], ["alice/base"])
 
 
 @pytest.mark.lengthy

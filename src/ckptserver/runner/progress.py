@@ -25,6 +25,7 @@ from .naming.namer import Namer
 from .notes import DOUBT, SAVED, saved_path, spare
 from .options import RunOptions
 from .overdue.saves import Saves
+from .seed import Seed
 from .workdir import links
 from .workdir.folder import Folder
 from .workdir.junk import is_repeat, looks_same
@@ -78,6 +79,8 @@ class JobProgress:
             if after is None:
                 with suppress(NotFound):
                     self._consider_newest()
+            if self.options.source and self._is_new():
+                self._seed().check()
             try:
                 self.run = self._ops.start(
                     job, reopen=self.options.reopen, after=after, keep=self.options.keep
@@ -86,10 +89,7 @@ class JobProgress:
                 if after is None:
                     raise
         if self.run.resume_from is None and self.options.source:
-            from .seed import Seed
-
-            seed = Seed(self._ops, self.options, self._check_resumable)
-            self.run.resume_from = seed.plant(self.run, self._seed_notes())
+            self.run.resume_from = self._seed().plant(self.run, self._seed_notes())
             self._progress_run = self.run.number
         self.newest = self.run.resume_from
         if self.newest is None:
@@ -97,6 +97,16 @@ class JobProgress:
         os.environ.update(CKPT_JOB=self.run.job, CKPT_RUN=str(self.run.number))
         origin.export()
         return self.run
+
+    def _is_new(self) -> bool:
+        try:
+            self._ops.list(self.options.job)
+        except NotFound:
+            return True
+        return False
+
+    def _seed(self) -> Seed:
+        return Seed(self._ops, self.options, self._check_resumable)
 
     def _consider_newest(self) -> None:
         options, ops = self.options, self._ops
