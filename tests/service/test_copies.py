@@ -1,9 +1,12 @@
 """`ckpt cp`."""
 
 import os
+import signal
 import threading
+from pathlib import Path
 
 import pytest
+import trio
 
 from ckptserver import (
     AsyncClient,
@@ -18,9 +21,11 @@ from ckptserver import (
 )
 from ckptserver.daemon.native.handlers import HANDLERS
 from ckptserver.service.transfer import feed
-from tests.support.commands import assert_fails, succeeded
+from ckptserver.service.transfer.record import Ended
+from tests.support.commands import BIN, assert_fails, ended, running, succeeded
 from tests.support.proxy import DOWN, Fault
 from tests.support.servers import eventually
+from tests.support.sites import client_of, folder_fleet
 from tests.support.spools import fill, get, put, states, stored_file
 from tests.support.trees import MIB, contents, flip_bit, noise, snapshot
 
@@ -71,6 +76,10 @@ class Pause:
             yield from real(source)
 
         monkeypatch.setattr(feed, "_contents", contents)
+
+
+def is_asleep(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "S"
 
 
 def in_thread(call):
@@ -291,6 +300,64 @@ def test_a_cancelled_copy_is_not_tried_again_and_leaves_no_checkpoint(server, cl
     pause.go.set()
     assert not isinstance(cancelled(), CheckpointError)
     assert (result().code, states(client, "fork")) == ("cancelled", {})
+
+
+@pytest.mark.lengthy
+def test_a_cancel_is_the_cause_even_if_the_client_has_heard_and_gone_first(
+    server, client, monkeypatch
+):
+    put(client)
+    reached, gone = threading.Event(), threading.Event()
+
+    async def busy(self, incoming):
+        reached.set()
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(gone.wait, 20)
+        raise Ended("peer-reset")
+
+    monkeypatch.setattr(feed.Feed, "receive", busy)
+    result = in_thread(lambda: server.client().copy("sim", "fork"))
+    assert reached.wait(20)
+    client.cancel(client.transfers()[0].id)
+    assert result().code == "cancelled"
+    gone.set()
+    assert server.transfers(2)[1]["cause"] == "cancelled"
+    assert eventually(lambda: client.history("fork")[0].ending) == "failed"
+
+
+@pytest.mark.lengthy
+def test_ctrl_c_ends_the_copy_and_its_run(servers, monkeypatch):
+    put(client := servers[0].client())
+    pause, copier = Pause(monkeypatch, nth=1), servers[1]
+    monkeypatch.setattr(feed, "_REPORT_SECONDS", 0)
+    with running([BIN / "ckpt", "cp", "sim", "fork"], copier.env()) as copying:
+        assert pause.reached.wait(20)
+        eventually(lambda: is_asleep(copying.pid))  # so it has read all that it was told
+        copying.send_signal(signal.SIGINT)
+        assert ended(copying).returncode == 130
+    pause.go.set()
+    [failed] = eventually(lambda: [each for each in copier.transfers() if "cause" in each])
+    assert failed["cause"] == "cancelled"
+    assert eventually(lambda: client.history("fork")[0].ending) == "interrupted"
+    assert states(client, "fork") == {}
+    assert client.copy("sim", "fork").number == 1
+
+
+@pytest.mark.lengthy
+def test_another_server_of_a_fleet_completes_a_copy(serve, stack, tmp_path, monkeypatch):
+    first, second = folder_fleet(serve, tmp_path, 2)
+    put_parts(client := second.client(), "sim", b"x")
+    pause = Pause(monkeypatch, nth=2)
+    result = in_thread(lambda: client_of(stack, first.token(), first, second).copy("sim", "fork"))
+    assert pause.reached.wait(20)
+    put_parts(client, "sim", b"y")
+    [busy] = [each for each in (first, second) if each.client().transfers()]
+    client = (second if busy is first else first).client()
+    in_thread(lambda: eventually(busy.daemon.cut_off.is_set) and pause.go.set())
+    busy.stop()
+    assert result().number == 1
+    assert parts_of(client, "fork") == [b"x0", b"x1", b"x2"]
+    assert [run.ending for run in client.history("fork")] == ["copied"]
 
 
 def test_a_server_that_cannot_copy_says_what_to_do(client, monkeypatch):

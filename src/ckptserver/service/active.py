@@ -68,6 +68,8 @@ class ActiveTransfers:
                 raise transfer.cancellation(transfer.cancelled_by)
         except BaseException as error:
             transfer.end(error)
+            if transfer.cancelled_by and isinstance(error, Ended):
+                raise transfer.cancellation(transfer.cancelled_by) from None
             raise
         finally:
             transfer.end(Ended("aborted"))  # unless it has succeeded

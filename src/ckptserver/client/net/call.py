@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from ...model.errors import CheckpointError, DiskFull, Invalid, NotFound, Unavailable
 from ...model.fields import optional_seconds
-from ...protocol.requests import Request, Restore, Store
+from ...protocol.requests import Copy, Request, Restore, Store
 from . import pings
 from .connection import Connection
 from .retry import RetryPolicy
@@ -115,7 +115,7 @@ class RetryingCall(AbstractContextManager["RetryingCall"]):
         if connection is None:
             return
         # After an abort the server deletes an upload; after a plain close it keeps it for us.
-        if isinstance(self._request, Store | Restore) and not getattr(error, "retry", False):
+        if isinstance(self._request, Store | Restore | Copy) and not getattr(error, "retry", False):
             connection.abort(error)
         else:
             connection.close()

@@ -81,6 +81,7 @@ class Copies:
             await feed.report()  # so that a retry asks for this very checkpoint
             run = await self._lane.run(self._begin, door.writer, job, request, source)
             try:
+                await door.report({"number": number, "done": 0, "total": whole.bytes, "run": run})
                 for part in range(whole.parts) if whole.parts else [None]:
                     if part:
                         await source.lane.run(source.open_part, part)

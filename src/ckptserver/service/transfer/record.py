@@ -154,7 +154,8 @@ class Transfer:
         if self.outcome is not None:
             return
         self.seconds, self.ended_at = time.monotonic() - self._began, time.time()
-        if self.cancelled_by is not None and isinstance(error, trio.Cancelled):
+        # Its client may hear of a cancel and leave before the transfer itself has noticed.
+        if self.cancelled_by is not None and isinstance(error, trio.Cancelled | Ended):
             error = self.cancellation(self.cancelled_by)
         if error is None:
             self.outcome = OK
