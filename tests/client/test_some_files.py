@@ -160,6 +160,18 @@ def test_one_file_of_a_large_checkpoint_travels_alone(serve, proxy, tree, target
     assert MIB < sum(via.passed.values()) < MIB + 20_000
 
 
+@pytest.mark.parametrize("part", [None, (0, 1)])
+def test_only_the_wanted_lines_of_the_manifest_travel(server, client, proxy, tree, target, part):
+    odd = os.fsdecode(b'a/%41 "\xff\n')
+    files = {f"a/{index:0200}": b"" for index in range(100)} | {odd: b"1", "a/b/c": b"2", "ab": b""}
+    client.store("sim", tree(files), part=part, label="step")
+    reader = server.client(via=(via := proxy(server)))
+    reader.restore("sim", target, paths=[odd, "a/b"], part=part and "all")
+    assert contents(target) == {odd: b"1", "a/b/c": b"2"}
+    assert [each.path for each in reader.files("sim", paths="a/b")] == ["a/b", "a/b/c"]
+    assert sum(via.passed.values()) < 100 * 200
+
+
 def test_the_async_client_has_both(server, source, target):
     async def look():
         async with AsyncClient(server.address, token=server.token()) as client:

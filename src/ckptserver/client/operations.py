@@ -224,7 +224,7 @@ class Operations:
         If `require` is None, its platform is not looked at, and nothing is warned of.
         """
         if selection is not None:  # only a whole checkpoint can be a job's resume
-            request = request.replace(browse=True)
+            request = selection.narrow(request).replace(browse=True)
         stated = None if require is None else parse_requirements(require)
 
         def compare(info: CheckpointInfo) -> str | None:

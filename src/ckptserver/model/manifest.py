@@ -4,7 +4,7 @@ A file's line comes after its blocks, when its size is known. A long file's earl
 ahead in `blocks` lines, so that every line is short. The summary holds the digest of it all.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from xxhash import xxh3_128
 
@@ -121,12 +121,16 @@ def _wrong_size(file: Entry, size: int) -> CheckpointError:
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[Fields]:
+    return map(load, _split(chunks))
+
+
+def _split(chunks: Iterable[bytes]) -> Iterator[bytes]:
     rest = b""
     for chunk in chunks:
         *lines, rest = (rest + chunk).split(b"\n")
         if max(map(len, [rest, *lines])) > MAX_MESSAGE_BYTES:
             raise failure("protocol", "a line is too long")
-        yield from map(load, lines)
+        yield from lines
     if rest:
         raise failure("protocol", "the last line is cut short")
 
@@ -173,6 +177,27 @@ def read_entries(chunks: Iterable[bytes]) -> Iterator[Entry]:
         if error.code not in ("protocol", "invalid", "limit"):
             raise
         raise Damaged(f"the manifest is broken: {error}") from None
+
+
+def lines_about(
+    manifest: Callable[[], Iterable[bytes]], chosen: frozenset[bytes]
+) -> Iterator[bytes]:
+    """The lines at, below and above these paths, which form a tree of their own.
+
+    If a path is missing, the other lines follow, so that the client can say what there is instead.
+    """
+    above, missing = {each for path in chosen for each in paths.lineage(path)}, set(chosen)
+
+    def lines(wanted: bool) -> Iterator[bytes]:
+        for line in _split(manifest()):
+            path = paths.from_text(required(load(line), "path", str))
+            missing.discard(path)
+            if wanted == (path in above or not chosen.isdisjoint(paths.lineage(path))):
+                yield line + b"\n"
+
+    yield from lines(wanted=True)
+    if missing:
+        yield from lines(wanted=False)
 
 
 def read_digests(chunks: Iterable[bytes]) -> dict[str, bytearray]:

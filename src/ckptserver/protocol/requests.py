@@ -123,6 +123,8 @@ class Restore(Request, kind="restore"):
     """The same in every try, as a store's `upload` is."""
     browse: bool = False
     """Only for the record too: the client looks at files, and resumes no run."""
+    paths: tuple[str, ...] = ()
+    """The manifest may leave out what is neither below these nor on the way to them."""
     deadline: float | None = None
 
     def check(self) -> None:

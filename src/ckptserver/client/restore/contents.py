@@ -12,6 +12,7 @@ from .selection import NOTHING, Selection
 
 
 def list_files(ops: Operations, request: Restore, selection: Selection | None) -> list[FileInfo]:
+    request = request if selection is None else selection.narrow(request)
     opener = partial(ops.opener, request, ops.policy(), selection=NOTHING)
     try:
         receiver = opener()()

@@ -185,9 +185,9 @@ class Receiver:
 
     def _take_description(self, connection: Connection, part: int | None) -> None:
         answer = frames.expect(connection.message(), "opened")
-        chunks = checked_chunks(
-            connection.manifest_chunks(), required(answer, "entries_digest", str)
-        )
+        chunks = connection.manifest_chunks()
+        if not flag(answer, "partial"):  # or else the server has checked the whole
+            chunks = checked_chunks(chunks, required(answer, "entries_digest", str))
         if part not in self._opened:
             entries = list(read_entries(chunks))
             info = read_result(CheckpointInfo, required(answer, "checkpoint", dict))

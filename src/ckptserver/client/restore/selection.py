@@ -6,8 +6,11 @@ from collections.abc import Iterable
 from ...model import paths
 from ...model.blocks import digest_of
 from ...model.errors import CheckpointError, Invalid
+from ...model.fields import dump
+from ...model.limits import MAX_MESSAGE_BYTES
 from ...model.names import some_names
 from ...model.tree import FOLDER, Entry
+from ...protocol.requests import Restore
 from ..store.sources import AnyPath
 
 
@@ -21,6 +24,12 @@ class Selection:
             if not self.covers(folder)
         }
         self.key = digest_of(b"\0".join(sorted(chosen))).hex()[:16].encode()
+
+    def narrow(self, request: Restore) -> Restore:
+        """So that only their part of the manifest travels, unless naming them is too long."""
+        texts = tuple(map(paths.to_text, sorted(self._chosen)))
+        fits = texts and len(dump({"paths": texts})) <= MAX_MESSAGE_BYTES // 2
+        return request.replace(paths=texts) if fits else request
 
     def covers(self, path: bytes) -> bool:
         return not self._chosen.isdisjoint(paths.lineage(path))

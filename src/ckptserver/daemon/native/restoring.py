@@ -25,12 +25,13 @@ _Framed = tuple[bytes, int, int]
 async def serve_restore(session: Session, message: Fields) -> Fields:
     async with (
         session.transfer(message) as transfer,
-        session.service.restore(transfer, Restore.from_message(message)) as outgoing,
+        session.service.restore(transfer, request := Restore.from_message(message)) as outgoing,
     ):
         session.idle.check_room(transfer.job)
-        await _describe(session.channel, outgoing)
+        chosen = frozenset(map(paths.from_text, request.paths))
+        await _describe(session.channel, outgoing, chosen)
         try:
-            await _serve_reads(session, outgoing)
+            await _serve_reads(session, outgoing, chosen)
         except (Ended, trio.Cancelled):
             if transfer.outcome is None:
                 transfer.moved = max(transfer.moved - session.channel.undelivered(), 0)
@@ -38,7 +39,7 @@ async def serve_restore(session: Session, message: Fields) -> Fields:
     return {}
 
 
-async def _describe(channel: Channel, outgoing: Outgoing) -> None:
+async def _describe(channel: Channel, outgoing: Outgoing, chosen: frozenset[bytes]) -> None:
     (number, state, warnings), summary = outgoing.grant, outgoing.summary
     await channel.send_message(
         {
@@ -48,12 +49,13 @@ async def _describe(channel: Channel, outgoing: Outgoing) -> None:
             "entries_digest": summary.entries_digest,
             "finished": state.record.finished is not None,
             "warnings": warnings,
+            **({"partial": True} if chosen else {}),
         }
     )
-    await channel.send_list(outgoing.manifest())
+    await channel.send_list(outgoing.manifest(chosen))
 
 
-async def _serve_reads(session: Session, outgoing: Outgoing) -> None:
+async def _serve_reads(session: Session, outgoing: Outgoing, chosen: frozenset[bytes]) -> None:
     channel, lane = session.channel, outgoing.lane
     while True:
         session.client_waits = False  # it may hold a checkpoint open and not be listening
@@ -66,7 +68,7 @@ async def _serve_reads(session: Session, outgoing: Outgoing) -> None:
         elif kind == "part":
             await lane.run(outgoing.open_part, count(message, "part"))
             if flag(message, "describe"):
-                await _describe(channel, outgoing)
+                await _describe(channel, outgoing, chosen)
         elif kind == "confirm":
             return outgoing.confirm()
         elif kind == "suspect":

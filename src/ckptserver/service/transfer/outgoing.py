@@ -11,7 +11,7 @@ from ...model import paths
 from ...model.blocks import BLOCK_SIZE
 from ...model.errors import CheckpointError, Damaged, Invalid
 from ...model.job import JobState, check_part
-from ...model.manifest import read_entries
+from ...model.manifest import lines_about, read_entries
 from ...model.parts import Part
 from ...model.summary import Summary
 from ...model.tree import Entry
@@ -66,8 +66,10 @@ class Outgoing:
     def summary(self) -> Summary:
         return self._reader.summary
 
-    def manifest(self) -> Batches[bytes]:
-        return self.lane.batches(self._reader.manifest(), len, BLOCK_SIZE)
+    def manifest(self, chosen: frozenset[bytes] = frozenset()) -> Batches[bytes]:
+        """All of it, unless some paths are chosen."""
+        whole = self._reader.manifest
+        return self.lane.batches(lines_about(whole, chosen) if chosen else whole(), len, BLOCK_SIZE)
 
     def entries(self) -> Iterator[Entry]:
         """Blocking."""
