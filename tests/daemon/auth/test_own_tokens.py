@@ -211,6 +211,7 @@ def test_the_commands_on_a_fleet(serve, tmp_path, stack):
 
     assert_fails(admin(first, "revoke"), 2, "--owner")
     assert_fails(admin(first, "revoke", ME), 2, "--owner")
+    assert_fails(admin(first, "revoke", tmp_path / "fleet.key"), 2, "is a file", "revoke - <")
     assert made["id"] in succeeded(admin(first, "revoke", made["token"]))
     assert "revoked" in refusal(second, made["token"])
     succeeded(run_ckpt("ls", env=bob))

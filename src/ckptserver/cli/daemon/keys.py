@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shlex
 import sys
 import time
 from argparse import Namespace
@@ -114,6 +115,8 @@ def revoke(arguments: list[str]) -> None:
 
 
 def _token_id(given: str, key_file: str) -> str:
+    if os.path.isfile(given):
+        raise Invalid(f"{given} is a file; write `ckptserver revoke - < {shlex.quote(given)}`")
     if "." not in given:
         return given
     claims = tokens.parse_token(given, "TOKEN").claims
