@@ -6,10 +6,11 @@ from html.parser import HTMLParser
 import pytest
 
 from ckptserver.cli.ckpt.report import report
+from ckptserver.service.reporting.health import Health
 from ckptserver.storage import history
 from tests.support.commands import assert_fails, succeeded
 from tests.support.pasts import ago, broken_store, play_a_day, play_run
-from tests.support.servers import eventually
+from tests.support.servers import ThreadServer, eventually
 from tests.support.spools import fill, put, stored_file
 from tests.support.trees import flip_bit
 
@@ -63,9 +64,18 @@ def test_a_days_work_is_told_worst_first_and_with_the_callers_rights(server, mak
         "Finished1 job",
     )
     own = make(server.env())
-    own.has_in_order("Jobs of alice", "Every unfinished job has a good checkpoint", "1 of 40")
+    own.has_in_order(
+        "Jobs of alice", "Every job has finished or has a good", "1 transfer failed", "1 of 40"
+    )
     assert not any(word in own.text for word in ("bob", "carol", "127.0.4"))
-    make(server.env(), "--match", "sweep*").has_in_order("--match sweep*", "8 unfinished jobs")
+    make(server.env(), "--match", "sweep*").has_in_order(
+        "Some jobs of alice", "Every chosen job", "--match sweep*", "8 unfinished jobs"
+    )
+    bobs = make({"CKPT_TOKEN": server.token("root", admin=True)}, "--owner", "bob")
+    bobs.has_in_order("Jobs of bob", "1 of 3 chosen jobs is at risk", "Space by owner", "bob")
+    assert not any(word in bobs.text for word in ("alice", "carol"))
+    narrow = server.env() | {"CKPT_TOKEN": server.token("bob", job="lattice")}
+    make(narrow).has_in_order("Some jobs of bob", "Every chosen job")
     make(server.env(), "climate").has_in_order(
         "Safe up to checkpoint 12, made 3",
         "Run 1 node03",
@@ -117,6 +127,43 @@ def test_each_fate_gets_its_verdict(server, client, make):
     make(server.env()).has_in_order(
         "2 of 5 jobs are at risk", "alice/sim", "alice/breaks", "2 more"
     )
+
+
+def test_every_job_at_risk_is_drawn_before_one_to_check(server, make):
+    for job in "abc":
+        play_run(server, f"alice/{job}", "node", 9, [], (7, "evicted"))
+    play_run(server, "alice/crashed", "node", 9, [8], (7, "failed"))
+    drawn = make(server.env()).text.partition("1 more to look at")[0]
+    assert drawn.count("Stopped with nothing saved. ") == 3
+
+
+def test_checkpoints_with_no_data_are_not_called_safe(server, client, make):
+    client.start("sim"), put(client, "sim", b"")
+    make(server.env()).has_in_order("1 of 1 job needs a look", "Checkpoints with no data")
+
+
+def test_a_first_store_that_fails_is_told_of_although_it_leaves_no_job(server, client, make):
+    put(client), broken_store(server, "new")
+    make(server.env()).has_in_order("Every job has", "1 transfer failed", "At risk")
+
+
+def test_a_job_is_not_called_safe_on_a_server_with_no_room(serve, make):
+    put((server := serve()).client()), server.stop()
+    with ThreadServer(server.spool, "--min-free", "1000T") as full:
+        make(full.env(), "sim").has_in_order("but new checkpoints may fail", "has no room")
+
+
+def test_no_page_is_green_while_the_next_checkpoint_may_fail(serve, make, monkeypatch):
+    def banners():
+        pages = make(server.env()), make(server.env(), "sim")
+        assert all("checkpoints may fail" in page.text for page in pages)
+        return {a["class"] for p in pages for _, a in p.tags if "banner" in a.get("class", "")}
+
+    server = serve("--quota", "1M")
+    put(server.client(), "sim", b"x" * (950 << 10))
+    assert banners() == {"banner check"}
+    monkeypatch.setattr(Health, "troubles", lambda _: {"disk": "the disk does not answer"})
+    assert banners() == {"banner risk"}
 
 
 def test_a_run_whose_steps_never_join_is_not_called_safe(server, client, make):

@@ -77,7 +77,7 @@ def space(facts: SiteFacts) -> Html:
     for each in owners[:_MOST_OWNERS]:
         share = f" ({each['bytes'] / each['quota']:.0%} of quota)" if each["quota"] else ""
         figure = tag("b", format_size(each["bytes"])), tag("small", share)
-        rows.append(_bar(each["owner"], [("fill", each["bytes"])], used, figure))
+        rows.append(_bar(each["owner"], [("fill", each["bytes"])], owners[0]["bytes"], figure))
     everyone = table(
         ("Owner", ">Jobs", ">Size", ">Quota"),
         (

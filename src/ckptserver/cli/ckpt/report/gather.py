@@ -14,6 +14,7 @@ from ....client.results import CheckpointInfo, JobInfo, RunInfo
 from ....model.errors import CheckpointError, Damaged, NotFound
 from ....model.fields import Fields
 from ....model.names import parse_job
+from ....protocol.activity import Wanted
 from ....protocol.requests import Diagnose, History, Jobs, Owners, Status
 from .verdicts import CHECK, Verdict, judge
 
@@ -32,6 +33,9 @@ class JobFacts(NamedTuple):
     """None once it is removed."""
     runs: list[RunInfo]
     checkpoints: list[CheckpointInfo]
+    diagnosis: Fields
+    owners: list[Fields]
+    """The caller, if a quota makes its space worth counting."""
 
 
 class Server(NamedTuple):
@@ -60,12 +64,19 @@ def gather_job(ops: Operations, name: str) -> JobFacts:
     with suppress(NotFound, Damaged):
         checkpoints = ops.list(name)
     info = next((each for each in listed if each.job == str(job)), None)
-    return JobFacts(status, [*map(str, ops.config.endpoints)], str(job), info, runs, checkpoints)
+    # An admin's request would count the space of every owner.
+    owners = ops.items(Owners()) if status["quota"] and not status["admin"] else []
+    diagnosis: Fields = {}
+    with suppress(CheckpointError):  # it is asked only for the room that is left
+        diagnosis = ops.items(Diagnose(since=1, log_only=True))[0]
+    servers = [*map(str, ops.config.endpoints)]
+    return JobFacts(status, servers, str(job), info, runs, checkpoints, diagnosis, owners)
 
 
 def gather_site(ops: Operations, filters: dict[str, Any], since: float) -> SiteFacts:
     diagnose = Diagnose(since=since, log_only=True)
-    jobs, owners = list_jobs(ops, Jobs(**filters), _MOST_LOOKED_UP), ops.items(Owners())
+    jobs, wanted = list_jobs(ops, request := Jobs(**filters), _MOST_LOOKED_UP), Wanted(request)
+    owners = [each for each in ops.items(Owners()) if wanted.owner(each["owner"])]
     timeout = min(ops.config.timeout, _SERVER_SECONDS)
     each = [ops.config._replace(endpoints=[e], timeout=timeout) for e in ops.config.endpoints]
     with ThreadPoolExecutor(_SERVERS_AT_ONCE) as threads:
@@ -81,10 +92,11 @@ def gather_site(ops: Operations, filters: dict[str, Any], since: float) -> SiteF
 
 
 def _worst(judged: list[tuple[Verdict, JobInfo]]) -> list[str]:
-    """The worst of each kind comes before the second worst of any, which would look the same."""
+    """Within a level, one of each kind comes first, since a second would look the same."""
     doubtful = [pair for pair in judged if pair[0].kind.level <= CHECK]
     firsts = [next(alike) for _, alike in groupby(doubtful, lambda pair: pair[0].kind)]
-    return [*dict.fromkeys(job.job for _, job in firsts + doubtful)][:_MOST_DRAWN]
+    ranked = sorted(firsts + doubtful, key=lambda pair: pair[0].kind.level)
+    return [*dict.fromkeys(job.job for _, job in ranked)][:_MOST_DRAWN]
 
 
 def _examine(request: Diagnose, config: Config) -> Server:

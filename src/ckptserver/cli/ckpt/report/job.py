@@ -9,11 +9,12 @@ from ....model.names import plural
 from ..display import local_time
 from ..history import happenings, lost_text, runs_ever, totals
 from ..listing import format_age, meta_text
+from . import hazards
 from .gather import JobFacts
 from .markup import Content, Html, tag
 from .parts import Page, banner, card, command, moment, page, table
 from .timeline import timeline
-from .verdicts import CHECK, RISK, SAFE, judge
+from .verdicts import CHECK, DONE, RISK, SAFE, judge
 
 _MOST_RUNS = 50
 
@@ -30,9 +31,11 @@ def job_page(facts: JobFacts) -> Page:
         if level == SAFE:
             age = f", made {format_age(now - job.saved)} ago" if job.saved else ""
             headline = f"Safe up to checkpoint {job.newest}{age}"
-        notes = [f"On the server, {each['detail']}" for each in facts.status.get("troubles", ())]
-        more = (tag("p", tag("b", f"{note}.")) for note in notes)
-        said = tag("p", verdict.why), more, command(verdict.advice(job.job))
+        found = [*hazards.of_server("The server", facts.status, facts.diagnosis)]
+        found = [*found, *hazards.of_quotas(facts.owners)] if level != DONE else []
+        if found and level == SAFE:
+            level, headline = found[0].level, f"{headline}, but {found[0].headline.lower()}"
+        said = tag("p", verdict.why), hazards.listed(found), command(verdict.advice(job.job))
         top = banner(level, headline, said), tag("dl.tiles", _figures(job, runs, now))
     steps = (job.pending if job else None) or ()
     waiting = (tag("p", f"Not yet a checkpoint: {step['detail']}.") for step in steps)

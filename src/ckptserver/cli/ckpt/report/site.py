@@ -8,7 +8,7 @@ from ....client.results import JobInfo
 from ....config.units import format_size, format_time
 from ....model.names import plural
 from ..listing import format_age
-from . import charts
+from . import charts, hazards
 from .gather import SiteFacts
 from .markup import Content, Html, tag
 from .parts import Page, banner, card, command, page, sign, table
@@ -16,16 +16,15 @@ from .timeline import timeline
 from .verdicts import CHECK, DONE, LEVELS, RISK, SAFE, Level, Verdict
 
 _RUNS_DRAWN = 3
-_MOST_PROBLEMS = 3
 _MOST_ROWS = 5000
 _MOST_ROWS_OPEN = 8
-_NEARLY_FULL = 0.9
 
 
 def site_page(facts: SiteFacts) -> Page:
     counts = Counter(verdict.kind.level for verdict, _ in facts.jobs)
-    problems = sorted(_server_problems(facts))
-    level, headline = _headline(counts, problems)
+    found = sorted(_hazards(facts))
+    is_all = not facts.filters and not facts.status.get("only_job")
+    level, headline = _headline(counts, found, "job" if is_all else "chosen job")
     tiles = (
         tag(f"div.{each.style}", tag("dt", sign(each), each.title), tag("dd", f"{counts[each]:,}"))
         for each in LEVELS
@@ -34,11 +33,11 @@ def site_page(facts: SiteFacts) -> Page:
     more = counts[RISK] + counts[CHECK] - len(worst)
     rest = tag("p", tag("a", f"{more:,} more to look at", href="#jobs")) if more else None
     return page(
-        "All jobs" if facts.status["admin"] else f"Jobs of {facts.status['owner']}",
+        _title(facts),
         headline,
         facts.status,
         [server.name for server in facts.servers],
-        banner(level, headline, _summary(facts), _problems([text for _, text in problems])),
+        banner(level, headline, _summary(facts), hazards.listed(found)),
         tag("dl.tiles", tiles),
         card("Worst first", worst, rest) if worst else None,
         tag(
@@ -47,26 +46,30 @@ def site_page(facts: SiteFacts) -> Page:
             charts.space(facts),
             charts.failures(facts),
             charts.suspects(facts),
+            id="charts",
         ),
         tag("section.card", tag("h2", "Every job"), _groups(facts), id="jobs") if counts else None,
     )
 
 
-def _headline(counts: Counter[Level], problems: list[tuple[Level, str]]) -> tuple[Level, str]:
-    total, levels = plural(counts.total(), "job"), {level for level, _ in problems}
+def _title(facts: SiteFacts) -> str:
+    owner = facts.filters.get("owner") or (None if facts.status["admin"] else facts.status["owner"])
+    if facts.filters.keys() - {"owner"} or facts.status.get("only_job"):
+        return f"Some jobs of {owner}" if owner else "Some jobs"
+    return f"Jobs of {owner}" if owner else "All jobs"
+
+
+def _headline(counts: Counter[Level], found: list[hazards.Hazard], job: str) -> tuple[Level, str]:
+    total = plural(counts.total(), job)
     if risky := counts[RISK]:
         return RISK, f"{risky:,} of {total} {'is' if risky == 1 else 'are'} at risk"
-    if RISK in levels:
-        return RISK, "New checkpoints may fail"
+    if found and (found[0].level == RISK or not counts[CHECK]):
+        return found[0].level, found[0].headline
     if doubtful := counts[CHECK]:
         return CHECK, f"{doubtful:,} of {total} {'needs' if doubtful == 1 else 'need'} a look"
-    if levels:
-        return CHECK, "The server needs a look"
-    if not counts:
-        return DONE, "There is no job to show"
-    return SAFE, "Every unfinished job has a good checkpoint" if counts[
-        SAFE
-    ] else "Every job has finished"
+    if counts[SAFE]:
+        return SAFE, f"Every {job} has finished or has a good checkpoint"
+    return DONE, f"Every {job} has finished" if counts else "There is no job to show"
 
 
 def _summary(facts: SiteFacts) -> Iterator[Html]:
@@ -77,16 +80,13 @@ def _summary(facts: SiteFacts) -> Iterator[Html]:
             for kind, n in kinds.items()
         )
         yield tag("ul.chips", links)
+    # A job whose very first store fails is in no list.
+    failed = sum(sum(each.diagnosis.get("causes", {}).values()) for each in facts.servers)
+    if failed and not kinds:
+        yield tag("p", tag("a", plural(failed, "transfer"), " failed.", href="#charts"))
     if facts.filters:
         given = (f"--{name.replace('_', '-')} {_typed(v)}" for name, v in facts.filters.items())
         yield tag("p", "Only the jobs of ", tag("code", f"ckpt ls {' '.join(given)}"), " count.")
-
-
-def _problems(texts: list[str]) -> Content:
-    said = [tag("p", tag("b", text)) for text in texts]
-    rest = said[_MOST_PROBLEMS:]
-    more = tag("details", tag("summary", f"{len(rest):,} more"), rest) if rest else None
-    return said[:_MOST_PROBLEMS], more
 
 
 def _typed(value: str | float | list[str]) -> str:
@@ -99,25 +99,16 @@ def _id(title: str) -> str:
     return "-".join(title.lower().replace(",", "").split())
 
 
-def _server_problems(facts: SiteFacts) -> Iterator[tuple[Level, str]]:
+def _hazards(facts: SiteFacts) -> Iterator[hazards.Hazard]:
     for name, status, diagnosis, error in facts.servers:
         if error:
-            yield CHECK, f"The health and the failures of {name} are missing: {error}."
-            continue
-        if status["store"] != facts.status["store"]:
-            yield (
-                CHECK,
-                f"{name} has other jobs than the server that answered, and they are missing.",
+            yield hazards.unknown(f"The health and the failures of {name} are missing: {error}.")
+        elif status["store"] != facts.status["store"]:
+            yield hazards.unknown(
+                f"{name} has other jobs than the server that answered, and they are missing."
             )
-        yield from ((RISK, f"{name}: {each['detail']}.") for each in status.get("troubles", ()))
-        if not diagnosis["room_bytes"]:
-            yield RISK, f"{name} has no room for another checkpoint."
-    full = [
-        o["owner"] for o in facts.owners if o["quota"] and o["bytes"] > _NEARLY_FULL * o["quota"]
-    ]
-    if full:
-        others = f" and {len(full) - 5:,} more" * (len(full) > 5)
-        yield CHECK, f"Near or over the quota: {', '.join(full[:5])}{others}."
+        yield from hazards.of_server(name, status, diagnosis)
+    yield from hazards.of_quotas(facts.owners)
 
 
 def _worst(facts: SiteFacts, verdict: Verdict, job: JobInfo) -> Html:

@@ -36,6 +36,7 @@ KINDS = (
     SILENT := Kind(CHECK, "Gone silent", _HISTORY),
     BEHIND := Kind(CHECK, "Stopped long after its last checkpoint", _HISTORY),
     UNSAVED := Kind(CHECK, "No checkpoint yet"),
+    EMPTY := Kind(CHECK, "Checkpoints with no data", "ckpt files {}"),
     UNKNOWN := Kind(CHECK, "Activity not known", _HISTORY),
     RUNNING := Kind(SAFE, "Running"),
     WAITING := Kind(SAFE, "Ready to resume"),
@@ -89,6 +90,10 @@ def judge(job: JobInfo, now: float) -> Verdict:
         return Verdict(SILENT, why, at_stake)
     if job.newest is None:
         return Verdict(UNSAVED, "An eviction now would lose all its work.", at_stake)
+    if not job.bytes:
+        return Verdict(
+            EMPTY, f"{ended}Its files are empty or all zeros. Where does it save?", at_stake
+        )
     if stopped and (gap := heard - (job.saved or heard)) > _MUCH_WORK_SECONDS:
         why = f"{ended}It can resume from {kept}, made {format_age(gap)} before that."
         return Verdict(BEHIND, why, gap)
