@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -14,6 +15,7 @@ from ckptserver.service import admission
 from ckptserver.service.access import Caller, Identity
 from ckptserver.service.admission import TICK_SECONDS, Admission
 from ckptserver.service.transfer.record import STORE, Transfer
+from tests.support.crash.calls import intercepted
 from tests.support.proxy import Proxy
 from tests.support.servers import eventually
 from tests.support.trees import MIB, contents, noise
@@ -234,6 +236,24 @@ def test_a_store_that_breaks_in_the_queue_keeps_its_run(jammed, tree):
 def test_a_queue_that_stands_still_times_out(jammed, tree):
     with pytest.raises(Unavailable, match="no progress"):
         jammed[0].client(timeout=1).store("sim", tree({"a": noise(MIB)}))
+
+
+def test_a_small_store_queues_too_while_the_threads_are_busy(jammed, tree):
+    (server, holder), freed = jammed, threading.Event()
+    server.daemon.service._lanes.bulk._threads = 1
+
+    def stuck(name, call):
+        freed.wait(20)
+        return call()
+
+    with ThreadPoolExecutor() as pool, intercepted(["rename"], stuck):
+        first = pool.submit(server.client().store, "first", tree({"a": "a"}))
+        eventually(lambda: [each for each in server.client().transfers() if each.done])
+        second = pool.submit(server.client().store, "second", tree({"a": "a"}))
+        eventually(lambda: queued(server))
+        freed.set()
+        assert holder.call("commit", files=0, bytes=0)["type"] == "ok"
+        assert first.result().number == second.result().number == 1
 
 
 def test_a_small_store_needs_no_turn_until_it_turns_out_large(jammed, tree):

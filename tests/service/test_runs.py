@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ckptserver import Finished, Invalid, NotFound, Superseded
+from ckptserver.service.stores import Stores
 from tests.support.proxy import DOWN, UP, Fault, Proxy
 from tests.support.servers import eventually
 from tests.support.spools import get, put, states
@@ -50,6 +51,22 @@ def test_an_upload_that_began_first_cannot_commit(server, client, run, event, er
     assert not list(server.job_folder("alice/sim").glob("0*"))
     assert server.transfers(1)[0]["cause"] == error.code
     assert not os.listdir(server.spool / "uploads")
+
+
+def test_a_store_that_arrived_first_stays_in_its_run_when_a_start_overtakes_it(
+    server, client, monkeypatch
+):
+    client.start("sim")
+    admit = Stores._admit
+
+    def overtaken(*arguments):
+        server.client().start("sim")
+        admit(*arguments)
+
+    monkeypatch.setattr(Stores, "_admit", overtaken)
+    with pytest.raises(Superseded):
+        put(client)
+    assert states(client) == {}
 
 
 def test_a_retry_does_not_slip_into_the_run_that_replaced_it(server, client, tree):

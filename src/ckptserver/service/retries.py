@@ -88,8 +88,8 @@ class Retries:
             earlier.scope.cancel()
             await earlier.ended.wait()
         self._writers[key] = writer = Writer(request)
-        if transfer.run is None:
-            transfer.run = self._broken_runs.get(upload)
+        if request.run is None and (earlier_run := self._broken_runs.get(upload)) is not None:
+            transfer.run = earlier_run
         try:
             yield writer
         finally:

@@ -17,6 +17,7 @@ from ..system.stalls import within
 from .pending import PendingUploads, StoreResult
 from .reporting.recorder import Recorder
 from .space import SpaceAccounts
+from .transfer.record import Transfer
 
 _MARK_SECONDS = 3.0
 
@@ -31,6 +32,16 @@ class JobStates:
     _recorder: Recorder
     _commit_rule: CommitRule
     _unwritten_damage: dict[tuple[Job, int], str] = field(factory=dict)
+    _joining: set[Transfer] = field(factory=set)
+
+    @contextmanager
+    def joining(self, transfer: Transfer) -> Iterator[None]:
+        """A store that names no run stays in this one, even if a `start` overtakes it."""
+        self._joining.add(transfer)
+        try:
+            yield
+        finally:
+            self._joining.remove(transfer)
 
     def load(self, job: Job) -> JobState:
         return self._marked(self._storage.load(job))
@@ -49,7 +60,11 @@ class JobStates:
 
         def watched(state: JobState) -> JobState:
             seen.append(self._marked(state))
-            return transition(seen[-1])
+            if (new := transition(seen[-1])).record.run > state.record.run:
+                for each in self._joining.copy():
+                    if each.job == job and each.run is None:
+                        each.run = state.record.run
+            return new
 
         after = self._storage.update(job, watched, upload)
         dropped: Fields = {}

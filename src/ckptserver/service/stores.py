@@ -115,9 +115,20 @@ class Stores:
         at_once: AtOnce | None = None,
     ) -> StoreResult:
         """Returns when it is durable and on record. With a `group`, it is left pending there."""
-        control, bulk, active = self._lanes.control, self._lanes.bulk, self._active
         transfer.describe(request)
         transfer.caller.identity.check(transfer.job)
+        with self._states.joining(transfer):
+            return await self._store(transfer, request, receive, group, at_once)
+
+    async def _store(
+        self,
+        transfer: Transfer,
+        request: Store,
+        receive: Receive,
+        group: str | None,
+        at_once: AtOnce | None,
+    ) -> StoreResult:
+        control, bulk, active = self._lanes.control, self._lanes.bulk, self._active
         async with (
             self._retries.sole_writer(transfer, request) as writer,
             active.tracking(transfer) as held,
@@ -125,12 +136,14 @@ class Stores:
             with writer.until_displaced():
                 store = _Store(transfer, request, group, held, active.enter(transfer))
                 try:
-                    if at_once is not None and request.part is None:
+                    if at_once is not None and request.part is None and bulk.has_room:
                         if result := await bulk.run(self._in_turn, self._begin, store, at_once):
                             return result
                     else:
                         async with self._gate(transfer, control):
                             await control.run(self._admit, store)
+                        # In a crowd, slots bound the threads and files of small stores too.
+                        store.is_small &= bulk.has_room
                     if not store.is_small:
                         await self._wait_and_open(store)
                 except _Repeated as repeated:

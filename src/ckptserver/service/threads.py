@@ -60,6 +60,11 @@ class Lane:
         self._lock = threading.Lock()
         self._growing = False
 
+    @property
+    def has_room(self) -> bool:
+        """Whether work would begin at once, and without a thread beyond the usual number."""
+        return self.busy < self._threads
+
     async def run(self, work: Callable[[*Args], T], *args: *Args) -> T:
         await checkpoint_if_cancelled()
         piece = _Work(partial(work, *args))

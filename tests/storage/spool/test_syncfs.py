@@ -59,6 +59,26 @@ def test_a_write_error_fails_a_store_and_a_restore(server, tree, target, failing
 
 
 @pytest.mark.parametrize(
+    ("refused", "number"), [("syncfs", errno.ENOSYS), ("sync_file_range", errno.EPERM)]
+)
+@pytest.mark.usefixtures("suited")
+def test_where_a_sandbox_forbids_it_each_file_is_synced(client, tree, target, refused, number):
+    synced = []
+
+    def refuse(name, call):
+        if name == refused:
+            raise os_error(number)
+        synced.append(os.path.basename(os.readlink(f"/proc/self/fd/{call.args[0]}")))
+        return call()
+
+    with intercepted([refused, "fsync"], refuse):
+        client.store("sim", tree(FILES))
+        client.restore("sim", target)
+    assert contents(target) == FILES
+    assert all(synced.count(name) == 2 for name in FILES)
+
+
+@pytest.mark.parametrize(
     ("dirty", "writeback", "kind", "suits"),
     [
         (1000, 1000, syncfs.EXT4, True),

@@ -238,6 +238,7 @@ class Session:
                 raise error
 
     async def _serve(self, request: Fields) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()  # it may have been turned away
         kind = request["type"]
         if kind == "ping":
             return

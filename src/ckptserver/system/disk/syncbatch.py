@@ -63,9 +63,7 @@ class SyncBatch:
 
     def _sync(self, fds: list[int]) -> None:
         try:
-            if len(fds) >= _WORTH_A_SYNCFS and syncfs.suits(fds[0]):
-                syncfs.sync_all(fds)
-            else:
+            if len(fds) < _WORTH_A_SYNCFS or not syncfs.suits(fds[0]) or not syncfs.sync_all(fds):
                 for fd in fds:
                     start_writeback(fd)
                 for fd in reversed(fds):

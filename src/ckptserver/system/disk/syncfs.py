@@ -1,11 +1,12 @@
 """Making many files durable with one `syncfs`, where that is both safe and quick."""
 
+import errno
 import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 
-from .durable import read_file
+from .durable import UNSUPPORTED, read_file
 from .filesystem import EXT4, XFS, kind_of, libc
 
 # `syncfs` also waits for every other program's unwritten data.
@@ -22,14 +23,20 @@ def suits(fd: int) -> bool:
     return False
 
 
-def sync_all(fds: Sequence[int]) -> None:
-    """As good as an fsync of each. They must be on one file system."""
-    _sync_file_system(fds[0])
-    # Before Linux 5.8 `syncfs` hides write errors, and since then those from before its descriptor.
-    for fd in fds:
-        _raise_write_error(fd)
+def sync_all(fds: Sequence[int]) -> bool:
+    """As good as an fsync of each, on one file system. False if a sandbox forbids the calls."""
+    try:
+        _sync_file_system(fds[0])
+        # Before Linux 5.8 it hides write errors, and since then those from before its descriptor.
+        for fd in fds:
+            _raise_write_error(fd)
+    except OSError as error:
+        if error.errno in (*UNSUPPORTED, errno.EPERM):
+            return False
+        raise
     # ext4 without a journal writes its metadata after the flush that `syncfs` asks for.
     os.fsync(fds[0])
+    return True
 
 
 def _sync_file_system(fd: int) -> None:
