@@ -113,19 +113,22 @@ def test_each_fate_gets_its_verdict(server, client, make):
     client.start("breaks"), put(client, "breaks"), broken_store(server, "breaks")
     play_run(server, "alice/crashed", "a", 9, [8], (7, "failed", "solver exited 3"))
     play_run(server, "alice/behind", "a", 200, [190], (7, "evicted"))
+    play_run(server, "alice/requeued", "a", 200, [190], (189, "evicted"))
+    play_run(server, "alice/requeued", "b", 9, [], (7, "evicted"))
     client.start("new"), put(client, "gone"), client.remove("gone")
     eventually(lambda: client.jobs(match="breaks")[0].trouble)
     for job, words in {
         "sim": ("At risk: no usable checkpoint", "damaged"),
         "breaks": ("At risk: latest work not saved", "The latest store failed"),
         "crashed": ("Failed", "solver exited 3. It can resume from checkpoint 1"),
-        "behind": ("Stopped long after its last checkpoint", "made 3h"),
+        "behind": ("Stopped long after its last checkpoint", "without its last 3h"),
+        "requeued": ("Safe up to checkpoint 1",),
         "new": ("No checkpoint yet",),
         "gone": ("Removed", "alice removed the job"),
     }.items():
         make(server.env(), job).has_in_order(*words)
     make(server.env()).has_in_order(
-        "2 of 5 jobs are at risk", "alice/sim", "alice/breaks", "2 more"
+        "2 of 6 jobs are at risk", "alice/sim", "alice/breaks", "2 more"
     )
 
 

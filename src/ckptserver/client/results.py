@@ -88,6 +88,8 @@ class JobInfo(_Result):
     state: str
     activity: str | None
     """One of running, silent, evicted, failed, interrupted, finished and no-run, if it is known."""
+    started: float | None
+    """When its run began, unless it has finished."""
     heard: float | None
     """When its run last gave a sign of life, or said that it had ended."""
     host: str | None

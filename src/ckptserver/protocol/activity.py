@@ -47,7 +47,7 @@ class Evidence(NamedTuple):
 def activity_view(job: Evidence, now: float) -> Fields:
     good = [each for each in job.saves if each.state == "good"]
     saved = good[-1].time if good else None
-    view: Fields = dict.fromkeys(("activity", "heard", "host", "detail", "trouble"))
+    view: Fields = dict.fromkeys(("activity", "started", "heard", "host", "detail", "trouble"))
     view |= {"saved": saved, "trouble": _damage(job.saves)}
     if job.finished is not None:
         return view | {"activity": "finished", "heard": job.finished}
@@ -59,7 +59,8 @@ def activity_view(job: Evidence, now: float) -> Fields:
     times = [each["time"] for each in events.values()]
     times += [each.time for each in job.saves if each.run == job.run]
     heard = now if job.storing else max(filter(None, times), default=job.changed)
-    view |= {"heard": heard, "host": _text(start, "host") or _text(store, "host")}
+    view |= {"started": start.get("time"), "heard": heard}
+    view["host"] = _text(start, "host") or _text(store, "host")
     view["trouble"] = view["trouble"] or _trouble(events, saved or 0)
     if job.fruitless_starts >= FRUITLESS_STARTS and not view["trouble"]:
         view["trouble"] = f"it has started {job.fruitless_starts:,} times and stored nothing new"

@@ -112,7 +112,7 @@ def test_the_local_socket_needs_no_token_and_tcp_does(server, proxy, tree):
 
 
 AS_USER = """
-import json, os, sys, ckptserver
+import json, os, sys, ckptserver.client.listing
 with ckptserver.Client() as client:
     os.setuid(int(sys.argv[1]))  # only now, since that user may be unable to read this Python
     try:

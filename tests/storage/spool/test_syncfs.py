@@ -62,20 +62,21 @@ def test_a_write_error_fails_a_store_and_a_restore(server, tree, target, failing
     ("refused", "number"), [("syncfs", errno.ENOSYS), ("sync_file_range", errno.EPERM)]
 )
 @pytest.mark.usefixtures("suited")
-def test_where_a_sandbox_forbids_it_each_file_is_synced(client, tree, target, refused, number):
-    synced = []
+def test_where_a_sandbox_forbids_it_each_file_is_synced(server, tree, target, refused, number):
+    client, synced = server.client(), set()
 
     def refuse(name, call):
         if name == refused:
             raise os_error(number)
-        synced.append(os.path.basename(os.readlink(f"/proc/self/fd/{call.args[0]}")))
+        synced.add(os.fstat(call.args[0]).st_ino)
         return call()
 
     with intercepted([refused, "fsync"], refuse):
         client.store("sim", tree(FILES))
         client.restore("sim", target)
     assert contents(target) == FILES
-    assert all(synced.count(name) == 2 for name in FILES)
+    for folder in (server.job_folder("alice/sim") / "000001/files", target):
+        assert {(folder / name).stat().st_ino for name in FILES} <= synced
 
 
 @pytest.mark.parametrize(

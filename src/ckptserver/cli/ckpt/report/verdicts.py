@@ -94,8 +94,9 @@ def judge(job: JobInfo, now: float) -> Verdict:
         return Verdict(
             EMPTY, f"{ended}Its files are empty or all zeros. Where does it save?", at_stake
         )
-    if stopped and (gap := heard - (job.saved or heard)) > _MUCH_WORK_SECONDS:
-        why = f"{ended}It can resume from {kept}, made {format_age(gap)} before that."
+    # The wait in the scheduler's queue before this run was no work.
+    if stopped and (gap := heard - max(job.saved or heard, job.started or 0)) > _MUCH_WORK_SECONDS:
+        why = f"{ended}It can resume from {kept}, without its last {format_age(gap)} of work."
         return Verdict(BEHIND, why, gap)
     if stopped:
         return Verdict(WAITING, ended + resumes, at_stake)
