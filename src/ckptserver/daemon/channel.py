@@ -23,7 +23,6 @@ from ..model.limits import MAX_GREETING_BYTES
 from ..protocol import frames
 from ..protocol.frames import Decoder, Header
 from ..service.transfer.record import Ended, Transfer
-from ..system import baton
 from .threadsender import WOULD_BLOCK, ThreadSender
 
 T = TypeVar("T")
@@ -187,9 +186,7 @@ class Channel:
                     got = receive(*args)
             except WOULD_BLOCK:
                 (poll := select.poll()).register(self.socket, select.POLLIN)
-                if (left := until - time.monotonic()) <= 0 or not baton.without(
-                    poll.poll, left * 1000
-                ):
+                if (left := until - time.monotonic()) <= 0 or not poll.poll(left * 1000):
                     return None
             except OSError as error:
                 raise peer_lost(error) from None

@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
 from functools import partial
-from typing import TypeVar, TypeVarTuple
 
 import trio
 from attrs import define, field
@@ -18,7 +17,6 @@ from ..model.summary import Summary
 from ..protocol.requests import Store
 from ..storage.interface import Reader, Storage, Upload
 from ..storage.usage import NOTHING, Usage
-from ..system import baton
 from ..system.disk.buffers import BufferPool
 from ..system.locks import KeyedLocks
 from .active import ActiveTransfers
@@ -38,8 +36,6 @@ Receive = Callable[[Incoming], Awaitable[None]]
 """A front door's part: it gives the Incoming every entry and block."""
 AtOnce = Callable[[Incoming], None]
 """The start of that part, for a small store. It runs on a thread, and waits only for a moment."""
-T = TypeVar("T")
-Args = TypeVarTuple("Args")
 
 # Offering a smaller checkpoint's blocks takes longer than receiving them again.
 _WORTH_A_DELTA = 64 << 10
@@ -137,7 +133,7 @@ class Stores:
                 store = _Store(transfer, request, group, held, active.enter(transfer))
                 try:
                     if at_once is not None and request.part is None and bulk.has_room:
-                        if result := await bulk.run(self._in_turn, self._begin, store, at_once):
+                        if result := await bulk.run(self._begin, store, at_once):
                             return result
                     else:
                         async with self._gate(transfer, control):
@@ -155,10 +151,6 @@ class Stores:
                 sealed = None if request.part is None else await bulk.run(incoming.seal)
                 async with self._gate(transfer, bulk):
                     return await bulk.run(self._commit, store, incoming, sealed)
-
-    def _in_turn(self, work: Callable[[*Args], T], *args: *Args) -> T:
-        """A bucket's answers take far longer than the work between them."""
-        return work(*args) if self._settings.remote else baton.holding(work, *args)
 
     def _begin(self, store: _Store, at_once: AtOnce) -> StoreResult | None:
         """A small store whose sender is quick is over in this one trip to a thread."""

@@ -14,8 +14,6 @@ from typing import NamedTuple, TypeVar
 
 from trio.lowlevel import start_thread_soon
 
-from . import baton
-
 T = TypeVar("T")
 
 _MOST_WAITING = 10_000
@@ -118,7 +116,7 @@ class Outlet:
             if self._patience and not done.acquire(blocking=False):
                 stuck = self.stopwatch.overdue(self._patience)
                 if key not in stuck and len(stuck) < _MANY_KEYS:
-                    baton.without(done.acquire, True, max(until - time.monotonic(), 0))
+                    done.acquire(timeout=max(until - time.monotonic(), 0))
 
         return wait
 

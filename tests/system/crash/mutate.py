@@ -27,16 +27,11 @@ _TESTS = [
 ]
 
 
-def _callee(call):
-    name = ast.unparse(call.func)
-    return ast.unparse(call.args[0]) if name == "baton.without" else name
-
-
 def mutants(source):
     """The line number, the call, and the source without that call."""
     lines = source.splitlines(keepends=True)
     for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Call) and _SYNC.fullmatch(_callee(node)):
+        if isinstance(node, ast.Call) and _SYNC.fullmatch(ast.unparse(node.func)):
             start = sum(map(len, lines[: node.lineno - 1])) + node.col_offset
             end = sum(map(len, lines[: node.end_lineno - 1])) + node.end_col_offset
             yield node.lineno, ast.unparse(node), source[:start] + b"None" + source[end:]

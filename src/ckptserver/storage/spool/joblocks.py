@@ -8,7 +8,6 @@ from contextlib import contextmanager
 
 from ...model.job import JobState
 from ...model.names import Job
-from ...system import baton
 from ...system.locks import KeyedLocks
 from ...system.stalls import Stopwatch
 from .jobfolder import ALWAYS_READ
@@ -31,13 +30,8 @@ class JobLocks:
 
     @contextmanager
     def holding(self, job: Job) -> Iterator[None]:
-        if not (lock := self._locks[job]).acquire(blocking=False):
-            baton.without(lock.acquire)
-        try:
-            with self.stopwatch.timing(job):
-                yield
-        finally:
-            lock.release()
+        with self._locks[job], self.stopwatch.timing(job):
+            yield
 
     @contextmanager
     def updating(self, job: Job, has_read: bool = False) -> Iterator[JobState]:
@@ -61,7 +55,7 @@ class JobLocks:
                 return before
             if held >= READ_SECONDS:
                 raise TimeoutError(errno.ETIMEDOUT, f"the folder of {job} does not answer")
-            taken = baton.without(lock.acquire, True, _POLL_SECONDS)
+            taken = lock.acquire(timeout=_POLL_SECONDS)
         try:
             self._last_read.pop(job, None)
             with self.stopwatch.timing(job):

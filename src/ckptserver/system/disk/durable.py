@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from ...model.blocks import Buffer
-from .. import baton
 
 Path = str | bytes
 
@@ -63,7 +62,7 @@ def write_all(fd: int, data: Buffer) -> None:
 
 def sync_folder(path: Path, dir_fd: int | None = None) -> None:
     with opened(path, FOLDER_FLAGS, dir_fd=dir_fd) as fd:
-        baton.without(os.fsync, fd)
+        os.fsync(fd)
 
 
 def make_folders(path: str) -> None:
@@ -107,7 +106,7 @@ def replace_file(path: str, content: bytes, like: os.stat_result | None = None) 
                 os.fchown(fd, like.st_uid, like.st_gid)
                 os.fchmod(fd, like.st_mode & 0o777)
             write_all(fd, content)
-            baton.without(os.fsync, fd)
+            os.fsync(fd)
         os.rename(temporary, path)
     except OSError:
         with suppress(OSError):

@@ -5,7 +5,6 @@ import resource
 import threading
 from collections import deque
 
-from .. import baton
 from . import syncfs
 from .durable import let_go, start_writeback
 
@@ -50,7 +49,7 @@ class SyncBatch:
     def sync(self) -> None:
         """Returns when everything that was added is durable."""
         fds, self._fds = self._fds, []
-        baton.without(self._sync, fds)
+        self._sync(fds)
         self._join(0)
         self._check()
 
