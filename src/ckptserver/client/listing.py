@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ..model.errors import Damaged, Denied, NotFound
 from ..model.fields import Fields
-from ..model.telling import latest_telling
+from ..model.runs.telling import latest_telling
 from ..protocol import requests
 from ..protocol.activity import Evidence, Save, Wanted, activity_view
 from .operations import Operations

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ..model.fields import Fields
-from ..model.progress import OVER, UNCHANGED
+from ..model.runs.progress import OVER, UNCHANGED
 from .requests import Jobs
 
 # The current run may yet store something, so this is two that were in vain.

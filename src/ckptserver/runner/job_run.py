@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from ..client.net.retry import check_cancelled
 from ..client.operations import Operations
 from ..client.results import Stored
-from ..model.copies import FINAL
 from ..model.errors import CheckpointError, Finished, Superseded
 from ..model.names import plural
+from ..model.runs.copies import FINAL
 from ..system.backoff import pauses
 from ..system.process import raise_descriptor_limit
 from .commit_socket import CommitSocket

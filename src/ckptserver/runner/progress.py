@@ -13,10 +13,10 @@ from ..client.restore.install import OnReplace, OnStray
 from ..client.results import CheckpointInfo, Restored, Run, RunInfo, Stored
 from ..client.store.sources import Source
 from ..model import limits, paths
-from ..model.copies import FINAL, OF_RESULTS
 from ..model.errors import CheckpointError, Finished, Invalid, NotFound, Superseded
 from ..model.names import check_pairs
-from ..model.progress import Content, last_progress, progress_note
+from ..model.runs.copies import FINAL, OF_RESULTS
+from ..model.runs.progress import Content, last_progress, progress_note
 from ..model.tree import Entry
 from ..protocol.requests import History
 from .images.mark import check_checkpoint

@@ -13,9 +13,9 @@ from ..client.restore.target import SAFE_MODE_BITS, naming
 from ..client.results import Restored
 from ..config.units import format_size
 from ..model import paths
-from ..model.copies import FINAL
 from ..model.errors import CheckpointError, NotFound, reason
 from ..model.names import plural, some_names
+from ..model.runs.copies import FINAL
 from ..model.tree import FILE, FOLDER, Entry
 from ..system.disk import folders
 from .images.mark import check_checkpoint

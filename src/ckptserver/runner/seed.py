@@ -11,8 +11,8 @@ from ..client.config import read_token
 from ..client.copying import copy, copy_request
 from ..client.operations import Operations
 from ..client.results import CheckpointInfo, Run, read_result
-from ..model.copies import copied_meta
 from ..model.errors import CheckpointError, Damaged, NotFound
+from ..model.runs.copies import copied_meta
 from .options import RunOptions
 
 

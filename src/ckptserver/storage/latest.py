@@ -7,7 +7,7 @@ from functools import partial
 
 from ..model.errors import CheckpointError
 from ..model.fields import Fields, dump, load
-from ..model.telling import Latest, latest_telling
+from ..model.runs.telling import Latest, latest_telling
 from ..system.batches import each_within
 from ..system.disk import durable
 from .history import MAX_BYTES

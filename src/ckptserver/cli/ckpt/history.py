@@ -7,7 +7,7 @@ from ...client.results import RunInfo
 from ...config.units import format_size, format_time
 from ...model.fields import Fields
 from ...model.names import plural
-from ...model.progress import OVER
+from ...model.runs.progress import OVER
 from . import options
 from .display import local_time, show
 

@@ -6,8 +6,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ...client.results import CheckpointInfo, Restored
-from ...model.copies import FINAL
 from ...model.errors import CheckpointError, Incompatible
+from ...model.runs.copies import FINAL
 
 if TYPE_CHECKING:  # a run with no --image loads only this module
     from .engine import Engine

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from ...client.operations import Operations
 from ...client.results import CheckpointInfo, JobInfo, RunInfo
-from ...model.copies import FINAL, WORK
 from ...model.errors import Damaged, Denied, NotFound
+from ...model.runs.copies import FINAL, WORK
 from ...protocol.requests import History, Jobs
 from ..options import RunOptions
 from ..schedulers.base import Scheduler

@@ -10,7 +10,7 @@ from ...client.operations import Operations
 from ...client.results import RunInfo
 from ...config.units import format_time
 from ...model.errors import CheckpointError, Unavailable
-from ...model.progress import OVER, OVERDUE_REPEAT_SECONDS, UNCHANGED
+from ...model.runs.progress import OVER, OVERDUE_REPEAT_SECONDS, UNCHANGED
 from ...protocol.requests import History, Overdue
 from ..progress import JobProgress
 from ..workdir.folder import Folder

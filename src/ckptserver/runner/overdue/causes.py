@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...config.units import format_size, format_time
 from ...model import paths
-from ...model.progress import UNCHANGED
+from ...model.runs.progress import UNCHANGED
 from ..options import RunOptions
 from ..workdir.folder import Folder
 from .activity import files_being_written

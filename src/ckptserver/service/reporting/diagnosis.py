@@ -15,7 +15,7 @@ from ...model.errors import CheckpointError
 from ...model.fields import Fields, optional_seconds, required
 from ...model.job import JobState
 from ...model.names import Job
-from ...model.progress import OVER, OVERDUE_REPEAT_SECONDS, UNCHANGED
+from ...model.runs.progress import OVER, OVERDUE_REPEAT_SECONDS, UNCHANGED
 from ...protocol.activity import FRUITLESS_STARTS
 from ...protocol.requests import Diagnose
 from ...storage.interface import Storage

@@ -7,7 +7,7 @@ from ...model.job import JobState
 from ...model.limits import KEYS_REMEMBERED
 from ...model.manifest import read_digests
 from ...model.names import Job
-from ...model.progress import last_progress
+from ...model.runs.progress import last_progress
 from ...protocol.activity import FRUITLESS_STARTS
 from ...storage.interface import Storage
 from .timeline import runs_of

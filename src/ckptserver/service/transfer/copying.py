@@ -12,11 +12,11 @@ from typing import NamedTuple
 from attrs import define
 
 from ...model import job as rules
-from ...model.copies import copied_meta
 from ...model.errors import CheckpointError, Invalid
 from ...model.fields import Fields
 from ...model.job import JobState
 from ...model.names import Job, plural
+from ...model.runs.copies import copied_meta
 from ...protocol.requests import Copy, Restore, Start, Store
 from ...storage.usage import checkpoints_usage
 from ..access import Caller

@@ -18,8 +18,8 @@ from ...model.fields import Fields
 from ...model.job import JobState, Record
 from ...model.names import Job
 from ...model.record import guess_state, record_fields
+from ...model.runs.telling import Latest
 from ...model.summary import checksummed
-from ...model.telling import Latest
 from ...system.batches import each_within
 from ...system.disk import durable
 from ...system.disk.buffers import BufferPool

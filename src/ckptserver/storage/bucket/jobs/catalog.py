@@ -9,7 +9,7 @@ from ....model.errors import CheckpointError, Damaged, NoSpace, Unavailable
 from ....model.fields import Fields
 from ....model.job import JobState
 from ....model.names import Job
-from ....model.telling import Latest
+from ....model.runs.telling import Latest
 from ...interface import Transition
 from ...local.layout import component, is_component
 from ..backend import Listed

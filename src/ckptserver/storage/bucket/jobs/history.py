@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ....model.errors import failure
 from ....model.fields import Fields, dump
-from ....model.telling import Latest
+from ....model.runs.telling import Latest
 from ....system.locks import KeyedLocks
 from ... import history
 from ...latest import latest_in

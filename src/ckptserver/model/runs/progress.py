@@ -7,8 +7,8 @@ checkpoint before held, and which run last stored something new.
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Self
 
-from .blocks import digest_of
-from .tree import FILE, Entry
+from ..blocks import digest_of
+from ..tree import FILE, Entry
 
 NOTE_KEY = "ckpt-run.before"
 # Two causes of an overdue checkpoint. A run's further checkpoints do not end the first, since they

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from .fields import Fields
+from ..fields import Fields
 
 # These tell of the caller, and not of the job's current run.
 _REFUSALS = ("superseded", "finished", "invalid", "denied")

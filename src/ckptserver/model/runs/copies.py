@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from . import limits
-from .errors import CheckpointError
-from .names import check_pairs
+from .. import limits
+from ..errors import CheckpointError
+from ..names import check_pairs
 from .progress import NOTE_KEY
 
 FINAL = "ckpt-run.final"

@@ -1,0 +1,1 @@
+"""What histories and the metadata of checkpoints say about the runs of a job."""
