@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ckptserver.service import admission
+from ckptserver.service import admission, stores
 from tests.support.programs import ends_with, hear_line
 from tests.support.servers import eventually
 from tests.support.wire import logged_in
@@ -16,6 +16,7 @@ def jammed(serve, runs, stack, monkeypatch):
     """The peer that holds the server's one store slot."""
     monkeypatch.setattr(admission, "_WINDOW_SECONDS", 1e9)
     monkeypatch.setattr(admission, "_QUANTUM_SECONDS", 1e9)
+    monkeypatch.setattr(stores, "SMALL_BYTES", 0)  # a small store needs no slot
     runs.server = serve("--max-stores", 1, "--keep", 9)
     runs.client = runs.server.client()
     holder = stack.enter_context(logged_in(runs.server))
@@ -24,13 +25,13 @@ def jammed(serve, runs, stack, monkeypatch):
 
 
 @pytest.fixture
-def deadlines(jammed, monkeypatch):
+def deadlines(monkeypatch):
     """Of each store that has joined the server's queue."""
     seen, enter = [], admission.Admission.enter
 
-    def noting(self, transfer, deadline, *rest):
+    def noting(self, transfer, deadline, *rest, **named):
         seen.append(deadline)
-        return enter(self, transfer, deadline, *rest)
+        return enter(self, transfer, deadline, *rest, **named)
 
     monkeypatch.setattr(admission.Admission, "enter", noting)
     return seen
@@ -51,11 +52,7 @@ def test_a_warning_gives_a_queued_store_the_deadline(runs, jammed, deadlines, la
     assert runs.stored() == {"state": f"{last}\n"}
 
 
-def test_a_warning_gives_a_store_that_is_being_retried_the_deadline(runs, monkeypatch):
-    seen, enter = [], admission.Admission.enter
-    monkeypatch.setattr(
-        admission.Admission, "enter", lambda *given: seen.append(given[2]) or enter(*given)
-    )
+def test_a_warning_gives_a_store_that_is_being_retried_the_deadline(runs, deadlines):
     script = "trap 'exit 1' TERM; say up; await down; echo 1 > new; mv new state; idle"
     process = runs.start(script, "--watch", "state")
     runs.hear("up")
@@ -66,7 +63,8 @@ def test_a_warning_gives_a_store_that_is_being_retried_the_deadline(runs, monkey
     hear_line(process, "got SIGTERM")
     runs.server.start()
     ends_with(process, 99)
-    assert seen[-1] is not None  # an attempt without it may have come first, and been withdrawn
+    # An attempt without it may have come first, and been withdrawn.
+    assert deadlines[-1] is not None
     assert runs.stored() == {"state": "1\n"}
 
 

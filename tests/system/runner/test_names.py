@@ -9,7 +9,7 @@ import pytest
 from ckptserver import Superseded
 from ckptserver.client.config import load_config
 from ckptserver.client.operations import Operations
-from ckptserver.model.copies import FINAL
+from ckptserver.model.runs.copies import FINAL
 from ckptserver.runner.naming import marker
 from ckptserver.runner.naming.namer import Namer
 from ckptserver.runner.naming.work import Work
