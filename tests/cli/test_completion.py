@@ -45,7 +45,8 @@ def use(monkeypatch):
 def test_every_command_and_every_option_in_a_help_is_offered():
     assert offered("ckpt ") == offered("ckpt help ") == sorted(COMMANDS)
     for command in COMMANDS:
-        lines = [each.split() for each in parser_of(command).format_help().split("\n  -")[1:]]
+        text = parser_of(command).format_help().replace(",", " ")
+        lines = [each.split() for each in text.split("\n  -")[1:]]
         flags = {next(w for w in ["-" + line[0], *line[1:]] if w[:2] == "--") for line in lines}
         assert offered(f"ckpt {command} --") == sorted(flags), command
 
