@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 import socket
 from contextlib import ExitStack
 
@@ -24,6 +25,9 @@ pytest.register_assert_rewrite(
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and so would every program that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -97,11 +97,8 @@ def test_a_warning_before_the_program_has_started_requeues(runs):
 
 
 def test_an_interrupt_saves_and_asks_for_no_requeue(runs):
-    def as_in_a_terminal():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     script = "trap 'echo 1 > step; exit 85' TERM"
-    evict(runs, script, how=signal.SIGINT, status=130, preexec_fn=as_in_a_terminal)
+    evict(runs, script, how=signal.SIGINT, status=130)
     assert runs.stored() == {"step": "1\n"}
 
 

@@ -15,7 +15,8 @@ from importlib.metadata import distribution
 
 import ckptserver
 
-COMMANDS = {each.name: each.load() for each in distribution("ckptserver").entry_points}
+_SCRIPTS = distribution("ckptserver").entry_points.select(group="console_scripts")
+COMMANDS = {each.name: each.load() for each in _SCRIPTS}
 QUOTA = 1 << 20
 FILLER = "filler"
 _PATIENCE = 120

@@ -78,8 +78,6 @@ class Trial:
         victims, index = list(victims), 0
         while victims:
             how = {"env": {"OUTSIDE": str(self.root)}, "in_scratch": True}
-            # A shell's background job, as the tests may be, ignores INT.
-            how["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
             with started(self.server, self.root, self.command, index, **how) as leg:
                 while victims and self.strike(leg, victims.pop()):
                     victims = [] if until() else victims

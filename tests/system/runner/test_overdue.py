@@ -6,7 +6,7 @@ import time
 import pytest
 
 from ckptserver.daemon.native.handlers import HANDLERS
-from ckptserver.service import admission
+from ckptserver.service import admission, stores
 from ckptserver.service.reporting import diagnosis
 from tests.support import wire
 from tests.support.commands import as_json, succeeded
@@ -112,6 +112,7 @@ def test_a_store_that_does_not_end_is_named(
     monkeypatch.setattr(admission, "_QUANTUM_SECONDS", 1e9)
     server, via = serve("--max-stores", 1), None
     if cause == "waits":
+        monkeypatch.setattr(stores, "SMALL_BYTES", 0)  # a small store needs no slot
         stack.enter_context(wire.logged_in(server)).begin_store("other")
     else:
         via = proxy(server, *(Fault(UP, "stall", at="commit") for _ in range(4)))
