@@ -11,7 +11,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
 _SYNC = re.compile(
-    r"os\.f(data)?sync|(.*\.)?(_?sync_\w+|_sync|syncfs|seal)|self\._\w+\.sync|self\._batch\.add"
+    r"os\.f(data)?sync|(.*\.)?(_?sync_\w+|_sync|syncfs|(?<!munge\.)seal)"
+    r"|self\._\w+\.sync|self\._batch\.add"
 )
 # No test of the order of calls covers these; docs/guarantees.md says so.
 _UNCOVERED = re.compile(r"/bucket/|/storage/move\.py|/runner/|/daemon/disk\.py")
