@@ -44,6 +44,10 @@ def aborted(message: Fields) -> Ended:
     return Ended(cause, optional(message, "reason", str))
 
 
+def store_progress(transfer: Transfer) -> Fields:
+    return {"type": "progress", "steps": transfer.activity, "written": transfer.written}
+
+
 class Session:
     """Any error ends the connection, after it has been sent."""
 
@@ -89,7 +93,7 @@ class Session:
         elif transfer and (place := self._place_in_queue):
             notice = {"type": "queued", **place, "run": transfer.run}
         elif transfer and transfer.direction == STORE:
-            notice |= {"written": transfer.written, "steps": transfer.activity}
+            notice = store_progress(transfer)
         # Whoever is using the socket will find that it has gone, but not a transfer in the queue.
         if not self.channel.post(frames.message_frame(notice)) and self._place_in_queue:
             self._cut_off(Ended("peer-closed"))

@@ -10,7 +10,7 @@ from ...protocol import compression, frames
 from ...protocol.frames import Header, unexpected
 from ...protocol.requests import Store
 from ...service.transfer.incoming import Incoming
-from .session import Session, aborted
+from .session import Session, aborted, store_progress
 
 # After this the thread is given back, so that a cancellation takes effect.
 _STINT_SECONDS = 0.05
@@ -95,6 +95,8 @@ class _Receiver:
             self._frame = None
             if incoming.must_write:
                 incoming.write()
+            if incoming.take_acknowledgement():
+                self._channel.post(frames.message_frame(store_progress(incoming.transfer)))
             patience = _NEXT_FRAME_SECONDS * incoming.has_slot
             if incoming.ended or time.monotonic() > until or not self._take_next(patience):
                 break

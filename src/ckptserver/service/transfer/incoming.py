@@ -95,6 +95,7 @@ class Incoming:
     _base_offset: int = 0
     """With the path, where the base has the next block if that is held."""
     _acknowledged: int = 0
+    _in_stint: bool = False
     _tree_overhead: int = 0
     _least_data: int = 0
     _zeros: ZeroCount = field(factory=ZeroCount)
@@ -152,8 +153,20 @@ class Incoming:
             await self._coordinator.wait_for_turn()
 
     async def run_stint(self, stint: Callable[[], None]) -> None:
-        """On a thread."""
-        await self._lane.run(stint)
+        """On a thread, which acknowledges meanwhile. Waking the loop for it costs a tenth more."""
+        self._in_stint = True
+        try:
+            await self._lane.run(stint)
+        finally:
+            self._in_stint = False
+        self._acknowledge()
+
+    def take_acknowledgement(self) -> bool:
+        """Whether one is due. The caller must then tell the sender how much is written."""
+        written = self.transfer.written
+        if is_due := written - self._acknowledged >= _ACKNOWLEDGE_EVERY:
+            self._acknowledged = written
+        return is_due
 
     async def room(self) -> None:
         """On the event loop, call this before each entry or block."""
@@ -224,9 +237,11 @@ class Incoming:
         return self._tree_overhead + checkpoint_overhead(self._manifest.length + self._pairs_bytes)
 
     def _on_batch(self) -> None:
-        self.transfer.written = written = self._queue.done
-        if written - self._acknowledged >= _ACKNOWLEDGE_EVERY:
-            self._acknowledged = written
+        self.transfer.written = self._queue.done
+        self._acknowledge()
+
+    def _acknowledge(self) -> None:
+        if not self._in_stint and self.take_acknowledgement():
             self._coordinator.acknowledge()
 
     def add_entry(self, entry: Entry) -> None:
