@@ -42,7 +42,9 @@ class WriteQueue:
         self._weight = 0
         self._unstarted = 0
         self._error: BaseException | None = None
-        self._changed = threading.Condition(threading.Lock())
+        # Not `with self._changed`, which is Python code: a Ctrl-C inside it leaves the lock held.
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._running = False
         self._ending = False
 
@@ -73,7 +75,7 @@ class WriteQueue:
     ) -> None:
         """`weight` is the memory that the step holds, `covers` the file bytes that it settles."""
         weight = max(weight, _LEAST_WEIGHT)
-        with self._changed:
+        with self._lock:
             self._steps.append(_Step(work, weight, covers, buffer))
             self._weight += weight
             if self._running:
@@ -89,12 +91,12 @@ class WriteQueue:
             raise self._error
 
     def wait_for_room(self) -> None:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: not (self.full and self._running))
 
     def drain(self) -> None:
         """Block until every step has run, on this thread if none was started."""
-        with self._changed:
+        with self._lock:
             self._ending = True
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._running)
@@ -112,7 +114,7 @@ class WriteQueue:
 
     def _work(self) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 if not self._steps and not self._ending:
                     self._changed.wait(_LINGER_SECONDS)
                 if not (batch := self._take_batch()):
@@ -141,6 +143,6 @@ class WriteQueue:
         for step in batch:
             if step.buffer is not None:
                 self._pool.give(step.buffer)
-        with self._changed:
+        with self._lock:
             self._weight -= sum(step.weight for step in batch)
             self._changed.notify_all()
